@@ -1,0 +1,90 @@
+"""A workload on tuned TRL: fp32, no activation checkpointing, Burnish's allocator settings."""
+
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from workloads import ALPHA, FINISH_WEIGHT, GROUP, LR, MODEL, PROMPTS, RANK, Step, Workload
+
+from burnish.model.allocator import keep_freed_memory
+from burnish.recipes import word_problems
+
+
+def run(workload: Workload, seed: int, output: Path) -> list[Step]:
+    keep_freed_memory()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    steps: list[Step] = []
+    spent: Counter[str] = Counter()
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
+        spent["tokens"] += sum(map(len, completion_ids))
+        finished = [ids[-1] == tokenizer.eos_token_id for ids in completion_ids]
+        return [
+            word_problems.correct(turn[0]["content"], gold, done) + FINISH_WEIGHT * done
+            for turn, gold, done in zip(completions, answer, finished, strict=True)
+        ]
+
+    class TimedTrainer(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = super()._generate(*args, **kwargs)
+            spent["sample"] += time.perf_counter() - start
+            return result
+
+        def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+            if not torch.is_grad_enabled():
+                spent["reference"] += time.perf_counter() - start
+            return result
+
+    class StepClock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            spent.clear()
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            total = time.perf_counter() - self.start
+            steps.append(Step(total, spent["sample"], spent["reference"], spent["tokens"]))
+
+    system = [{"role": "system", "content": workload.system_prompt}] if workload.system_prompt else []
+    rows = [
+        {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in word_problems.train()
+    ]
+    trainer = TimedTrainer(
+        model=MODEL,
+        processing_class=tokenizer,
+        reward_funcs=reward,
+        train_dataset=Dataset.from_list(rows),
+        peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[StepClock()],
+        args=GRPOConfig(
+            output_dir=str(output),
+            model_init_kwargs={"dtype": torch.float32},
+            use_cpu=True,
+            bf16=False,
+            activation_checkpointing=False,
+            per_device_train_batch_size=workload.trl_micro_batch,
+            gradient_accumulation_steps=PROMPTS * GROUP // workload.trl_micro_batch,
+            num_generations=GROUP,
+            max_completion_length=workload.max_new_tokens,
+            beta=workload.beta,
+            learning_rate=LR,
+            max_steps=workload.steps,
+            seed=seed,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        ),
+    )
+    trainer.train()
+    trainer.save_model(str(output / "final"))
+    return steps

@@ -1,0 +1,170 @@
+"""Builds a Config from a file, a recipe's name or a dict, with dotted overrides on top."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from burnish.config.messages import explain
+from burnish.config.schema import Config
+from burnish.errors import InputError, brief, suggest
+from burnish.plugins import split_reference
+from burnish.recipes import recipe_files
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+# The key under which a run's config.yaml keeps facts that are not settings.
+RUN_KEY = "run"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML that reads `2e-4` as a number and `010` as ten, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Paths in a file are relative to that file; all others are relative to the working folder."""
+    if isinstance(source, Mapping):
+        label, name, settings = "config", "run", _copy(source)
+    else:
+        recipe = None if Path(source).is_file() else recipe_files().get(os.fspath(source))
+        path = recipe or Path(source).expanduser()
+        label, name, settings = os.fspath(source), path.stem, read_yaml(path)
+        if recipe is None:
+            _anchor_paths(settings, path.parent)
+    settings.pop(RUN_KEY, None)
+    overrides = overrides or {}
+    if "steps" in overrides or "epochs" in overrides:
+        settings |= {"steps": None, "epochs": None}
+    for key, value in overrides.items():
+        _override(settings, key, _copy(value))
+    settings.setdefault("output", f"runs/{name}")
+    _anchor_paths(settings, Path.cwd())
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, label)) from None
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` arguments, with each value read as YAML."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not key or not equals:
+            raise InputError(f"{brief(argument)} is not an override. Write key=value, as in steps=100.")
+        if key in ("model", "output", "data.system_prompt") and text != "null":
+            overrides[key] = text  # free text, which YAML could take for a number or cut at a '#'
+            continue
+        try:
+            overrides[key] = yaml.load(text, _Loader)
+        except (yaml.YAMLError, ValueError, RecursionError):
+            raise InputError(f"The value of '{key}' is not valid YAML. Put it in quotes.") from None
+    return overrides
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(path.read_bytes(), _Loader)
+    except FileNotFoundError:
+        hint = suggest(path.name, recipe_files())
+        raise InputError(f"{path} is neither a file nor a built-in recipe. {hint}") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Name a YAML file.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}. Fix the YAML there.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}. Put that value in quotes.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} holds no settings. Write them as 'key: value' lines.")
+    return settings
+
+
+def _copy(value: Any, depth: int = 3) -> Any:
+    """Copy the containers that loading may change. Rows of data and functions are shared."""
+    if depth and isinstance(value, Mapping):
+        return {key: _copy(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_copy(item, depth - 1) for item in value]
+    return value
+
+
+def _override(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key. A number indexes a list, and a dict is merged into what is there."""
+    *parents, last = key.split(".")
+    node: Any = settings
+    for part in parents:
+        slot = _slot(node, part, key)
+        child = node[slot] if isinstance(node, list) else node.get(slot)
+        if isinstance(node, list) and not isinstance(child, dict):
+            child = {"use": child}  # a reward in its short form
+        node[slot] = {} if child is None else child
+        node = node[slot]
+    slot = _slot(node, last, key)
+    if isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(slot), dict):
+        value = node[slot] | value
+    node[slot] = value
+
+
+def _slot(node: Any, part: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return part
+    if not isinstance(node, list):
+        raise InputError(f"Cannot set '{key}': {brief(node)} has no '{part}' inside it. Check the key.")
+    if not part.isdecimal() or int(part) >= len(node):
+        raise InputError(f"Cannot set '{key}': in place of '{part}', give a position below {len(node)}.")
+    return int(part)
+
+
+def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute. Values of the wrong type are left for validation to report."""
+
+    def absolute(value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike) or not value:
+            return value
+        return str((folder / Path(value).expanduser()).resolve())
+
+    def function(value: Any) -> Any:
+        reference = split_reference(value) if isinstance(value, str) else None
+        return f"{absolute(reference[0])}:{reference[1]}" if reference and ".py:" in value else value
+
+    if "output" in settings:
+        settings["output"] = absolute(settings["output"])
+    model = settings.get("model")
+    if isinstance(model, str | os.PathLike) and model and Path(absolute(model)).exists():
+        settings["model"] = absolute(model)  # anything else is a hub name
+    if isinstance(data := settings.get("data"), dict):
+        for split in data.keys() & {"train", "eval"}:
+            is_function = isinstance(data[split], str) and split_reference(data[split])
+            data[split] = function(data[split]) if is_function else absolute(data[split])
+    if isinstance(rewards := settings.get("rewards"), list):
+        settings["rewards"] = [
+            entry | {"use": function(entry["use"])}
+            if isinstance(entry, dict) and "use" in entry
+            else function(entry)
+            for entry in rewards
+        ]

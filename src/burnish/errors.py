@@ -1,0 +1,37 @@
+"""The errors that Burnish raises on purpose. Each message gives the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BurnishError(Exception):
+    """Base of the errors that the command prints without a traceback."""
+
+
+class InputError(BurnishError):
+    """A config, a data file, a reward or an output folder needs fixing. The command exits with 2."""
+
+
+class RunFailed(BurnishError):
+    """Training started and could not go on. The command exits with 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all when none is near."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(names)}." if names else "There are none."
+
+
+def describe(error: BaseException) -> str:
+    """Another library's exception on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

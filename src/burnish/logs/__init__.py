@@ -1,0 +1,1 @@
+"""What a run writes and shows. Nothing here imports torch."""

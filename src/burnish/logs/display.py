@@ -1,0 +1,131 @@
+"""Shows a run's progress: a live panel on a terminal, plain lines anywhere else."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from burnish.logs.records import Record
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SAMPLE_EVERY = 10
+_TREND = "▁▂▃▄▅▆▇█"
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, change colours or reorder the line."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class Display:
+    def __init__(self, mode: str, console: Console | None = None) -> None:
+        self._console = console or Console(quiet=mode == "none", highlight=False)
+        self._is_live = mode == "auto" and self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live: Live | None = None
+        self._latest: Record = {}  # the last value of each metric
+        self._rewards: deque[float] = deque(maxlen=30)
+        self._clock: deque[tuple[int, float]] = deque(maxlen=11)  # recent steps, and when they ended
+        self._total = 0
+        self._next_sample = 0
+
+    def note(self, message: str, style: str = "") -> None:
+        encoding = self._console.encoding
+        text = printable(message).encode(encoding, "backslashreplace").decode(encoding)
+        self._console.print(Text(text, style), soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self.note(f"warning: {message}", "yellow")
+
+    @contextmanager
+    def training(self, step: int, total: int) -> Iterator[None]:
+        self._total = total
+        self._latest = {"step": step}
+        self._clock.append((step, time.monotonic()))
+        if not self._is_live:
+            yield
+            return
+        # Drawn only when a step ends: a refresh thread would take time from a CPU run.
+        with Live(self._panel(), console=self._console, auto_refresh=False) as self._live:
+            yield
+        self._live = None
+
+    def step(self, record: Record, samples: Sequence[dict[str, Any]], is_logged: bool) -> None:
+        self._latest |= record
+        self._clock.append((record["step"], time.monotonic()))
+        if record.get("reward") is not None:
+            self._rewards.append(record["reward"])
+        if self._live:
+            self._live.update(self._panel(), refresh=True)
+        elif is_logged:
+            fields = "  ".join(f"{label} {value}" for label, value in self._fields())
+            self.note(f"step {record['step']}/{self._total}  {fields}")
+        if samples and record["step"] >= self._next_sample:
+            self._next_sample = (record["step"] // _SAMPLE_EVERY + 1) * _SAMPLE_EVERY
+            self.sample(samples[0])
+
+    def sample(self, sample: dict[str, Any], label: str = "reply", with_prompt: bool = True) -> None:
+        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+        if with_prompt:
+            self.note(f"  prompt: {_one_line(prompt)}", "dim")
+        ending = "" if sample["finished"] else ", cut off"
+        self.note(
+            f"  {label}: {_one_line(sample['completion'])}  (reward {number(sample['reward'])}{ending})",
+            "cyan",
+        )
+
+    def _fields(self) -> list[tuple[str, str]]:
+        latest = self._latest
+        (first, began), (last, ended) = self._clock[0], self._clock[-1]
+        pace = (ended - began) / (last - first) if last > first else None
+        return [
+            ("reward", number(latest.get("reward"), ".3f")),
+            ("length", number(latest.get("completions/mean_length"), ".1f")),
+            ("cut off", number(latest.get("completions/clipped_ratio"), ".0%")),
+            ("time left", "-" if pace is None else duration(pace * (self._total - last))),
+            ("tied", number(latest.get("frac_reward_zero_std"), ".0%")),
+            *([("kl", number(latest["kl"], ".2g"))] if "kl" in latest else []),
+            ("s/step", number(latest.get("step_time"), ".1f")),
+        ]
+
+    def _panel(self) -> RenderableType:
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        fields = self._fields()
+        for label, _ in fields:
+            table.add_column(label, justify="right", style="bold" if label == "reward" else "")
+        table.add_row(*(value for _, value in fields))
+        progress = Table.grid(padding=(0, 1))
+        step = self._latest["step"]
+        progress.add_row(
+            f"step {step}/{self._total}", ProgressBar(self._total, step, width=28), self._trend()
+        )
+        return Group("", table, progress)
+
+    def _trend(self) -> Text:
+        if len(self._rewards) < 2 or self._console.options.ascii_only:
+            return Text()
+        low, span = min(self._rewards), max(self._rewards) - min(self._rewards) or 1
+        bars = "".join(_TREND[round((reward - low) / span * (len(_TREND) - 1))] for reward in self._rewards)
+        return Text.assemble(("reward ", "dim"), (bars, "green"))
+
+
+def number(value: float | None, style: str = ".2f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def _one_line(text: str, limit: int = 300) -> str:
+    text = text.strip().replace("\n", "\\n")
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,0 +1,88 @@
+"""Writes files and folders so that a crash leaves the old one or the new one, never half of one."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
+
+_PARTIAL = ".partial-"
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(_plain(value), **options)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Restore it, or choose another output.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(_PARTIAL + path.name)
+    partial.write_text(text, encoding="utf-8", newline="")
+    sync(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It takes the name `path` once all of it is on disk."""
+    partial = path.with_name(_PARTIAL + path.name)
+    partial.mkdir()
+    try:
+        yield partial
+        for file in partial.rglob("*"):
+            sync(file)
+        remove_folder(path)
+        partial.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path.rename(path.with_name(f"{_PARTIAL}old-{path.name}")))
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear away what a killed run was in the middle of writing."""
+    for path in folder.glob(_PARTIAL + "*"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(_PARTIAL)
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix" or path.is_file():  # Windows cannot open a folder
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return value if isinstance(value, str | int | None) else str(value)

@@ -1,0 +1,152 @@
+"""A run's folder: whose it is, and whether these settings may carry it on."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from burnish.config.load import RUN_KEY, read_yaml
+from burnish.config.schema import Config
+from burnish.errors import InputError, brief
+from burnish.logs.files import is_partial, remove_partials, write_text
+from burnish.logs.writer import METRICS
+from burnish.version import __version__
+
+FORMAT = 1
+CONFIG, FINAL, _LOCK = "config.yaml", "final", ".lock"
+
+# Settings that leave the steps already taken as they are. The data is compared by content.
+_MAY_CHANGE = re.compile(
+    r"steps|epochs|output|log_every|save_every|keep_checkpoints|max_wasted_steps|display|device|dtype"
+    r"|engine\..*|data\.(train|eval|max_eval_rows)"
+)
+
+
+class RunFolder:
+    def __init__(self, config: Config, data: str) -> None:
+        """`data` is the fingerprint of the training rows."""
+        self.path = Path(config.output)
+        self._settings, self._data = resolved_settings(config), data
+        self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder against other processes. If nothing gets written, nothing is left behind."""
+        self._check()
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or set another output."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path} ({error.strerror}). Set another output.") from None
+        try:
+            self._check()  # another process may have had it in between
+            remove_partials(self.path)
+            yield
+        finally:
+            with suppress(OSError):
+                (self.path / _LOCK).unlink()
+            lock.release()
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()
+
+    def write_config(self, **facts: Any) -> None:
+        versions = {"burnish": __version__} | {
+            name: version(name) for name in ("torch", "transformers", "peft")
+        }
+        run = {"format": FORMAT, "versions": versions, "data": self._data, **facts}
+        text = yaml.safe_dump(self._settings | {RUN_KEY: run}, sort_keys=False, allow_unicode=True)
+        write_text(self.path / CONFIG, text)
+
+    def _check(self) -> None:
+        try:
+            entries = [
+                p for p in self.path.iterdir() if p.name not in (_LOCK, ".DS_Store") and not is_partial(p)
+            ]
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise InputError(
+                f"{self.path} cannot hold a run ({error.strerror}). Set another output."
+            ) from None
+        if not entries:
+            return
+        saved = read_yaml(self.path / CONFIG) if (self.path / CONFIG).is_file() else {}
+        run = saved.pop(RUN_KEY, None)
+        if not isinstance(run, dict) or not isinstance(run.get("format"), int):
+            raise InputError(
+                f"{self.path} holds files that are not a Burnish run, such as {min(entries).name}. "
+                "Set output to a new or empty folder."
+            )
+        if run["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a newer Burnish (format {run['format']}). Upgrade.")
+        has_steps = any(p.is_dir() or (p.name == METRICS and p.stat().st_size) for p in entries)
+        if not has_steps:
+            return  # a start that failed. There is nothing to lose
+        changes = _changes(saved, self._settings)
+        if run.get("data") != self._data:
+            changes.append("the training rows are different")
+        if changes:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(changes)}. "
+                "Set output to a new folder, or restore those settings to resume."
+            )
+        self.recorded = run
+
+
+def resolved_settings(config: Config) -> dict[str, Any]:
+    """The config as plain values, with defaults filled in. Python objects are named, not stored."""
+    sources = {split: getattr(config.data, split) for split in ("train", "eval")}
+    named = {
+        split: f"<{len(rows)} rows from Python>" for split, rows in sources.items() if isinstance(rows, list)
+    }
+    settings = config.model_copy(update={"data": config.data.model_copy(update=named)}).model_dump()
+    settings["optimizer"]["lr"] = config.peak_lr
+    settings["clip_high"] = config.upper_clip
+    plain: dict[str, Any] = _named(settings)
+    return plain
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _named(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_named(item) for item in value]
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    target = getattr(value, "func", value)  # a partial
+    return f"<{getattr(target, '__name__', type(target).__name__).strip('<>')} from Python>"
+
+
+def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    before, after = dict(_flat(saved)), dict(_flat(current))
+    return [
+        f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not _MAY_CHANGE.fullmatch(key)
+    ]
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) or key == "rewards":
+        if key == "lora":
+            yield key, "on"  # or LoRA with every default would look like none
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flat(item, f"{key}.{name}".lstrip("."))
+    elif key.endswith(".use") and ".py:" in str(value):
+        yield key, Path(value).name  # the project may have moved
+    else:
+        yield key, value

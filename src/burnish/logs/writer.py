@@ -1,0 +1,59 @@
+"""Appends to a run's logs as steps finish."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish.logs.files import sync, to_json, write_text
+from burnish.logs.records import Record, step_csv
+
+METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv"
+
+
+class LogWriter:
+    def __init__(self, folder: Path, rewards: Sequence[str], step: int) -> None:
+        """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
+        self._folder, self._rewards = folder, rewards
+        _rewind(folder / METRICS, step)
+        _rewind(folder / SAMPLES, step)
+        self.history: list[Record] = [
+            json.loads(line) for line in (folder / METRICS).read_bytes().splitlines()
+        ]
+        write_text(folder / STEP_CSV, step_csv(self.history, rewards, header=True))
+
+    def write_record(self, record: Record) -> Record:
+        """Returns the record as it was stored."""
+        line = to_json(record)
+        self.history.append(json.loads(line))
+        self._append(METRICS, line + "\n")
+        self._append(STEP_CSV, step_csv(self.history[-1:], self._rewards, header=False))
+        return self.history[-1]
+
+    def write_samples(self, step: int, samples: Sequence[dict[str, Any]]) -> None:
+        self._append(SAMPLES, "".join(to_json({"step": step, **sample}) + "\n" for sample in samples))
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the logs."""
+        for name in (METRICS, SAMPLES):
+            sync(self._folder / name)
+
+    def _append(self, name: str, text: str) -> None:
+        with (self._folder / name).open("a", encoding="utf-8", newline="") as file:
+            file.write(text)
+
+
+def _rewind(path: Path, step: int) -> None:
+    """Cut a log after its last whole line of `step`."""
+    path.touch()
+    kept = 0
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            kept += len(line)
+    os.truncate(path, kept)

@@ -1,0 +1,1 @@
+"""What each method does in a step: get token sequences, and turn their log-probabilities into a loss."""

@@ -1,0 +1,95 @@
+"""A batch of sampled and scored completions, and what is logged about it."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.data.prompts import Prompt
+from burnish.methods.advantages import Advantages
+from burnish.rewards.base import Attempt, Batch
+from burnish.rewards.suite import Scores
+from burnish.sampling.sampler import Completion
+
+
+def as_attempts(
+    prompts: Sequence[Prompt], completions: Sequence[Completion], tokenizer: Any
+) -> list[Attempt]:
+    """Completions as rewards see them. The text is for rewards and people; training keeps the ids."""
+    return [
+        Attempt(
+            row=prompt.row,
+            generated=tokenizer.decode(c.ids[: len(c.ids) - c.finished], skip_special_tokens=True),
+            ids=c.ids,
+            finished=c.finished,
+            prefill=prompt.prefill,
+        )
+        for prompt, c in zip(prompts, completions, strict=True)
+    ]
+
+
+def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+    lengths = [len(completion.ids) for completion in completions]
+    finished = [len(completion.ids) for completion in completions if completion.finished]
+    metrics = {"completions/clipped_ratio": 1 - len(finished) / len(lengths)}
+    for name, values in (("length", lengths), ("terminated_length", finished or [0])):
+        metrics[f"completions/mean_{name}"] = statistics.fmean(values)
+        metrics[f"completions/min_{name}"] = min(values)
+        metrics[f"completions/max_{name}"] = max(values)
+    return metrics
+
+
+def sample_records(batch: Batch, scores: Scores) -> list[dict[str, Any]]:
+    """Each completion with its scores, as it is stored."""
+    return [
+        {
+            "prompt": attempt.row.prompt,
+            "completion": attempt.text,
+            "finished": attempt.finished,
+            "tokens": len(attempt.ids),
+            "reward": scores.totals[index],
+            "rewards": {
+                name: values[index] if isinstance(values[index], float) else None
+                for name, values in scores.by_reward.items()
+            },
+        }
+        | ({"extra": {name: values[index] for name, values in batch.extras.items()}} if batch.extras else {})
+        for index, attempt in enumerate(batch.attempts)
+    ]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Everything is listed per completion, group after group."""
+
+    prompts: list[Prompt]
+    completions: list[Completion]
+    batch: Batch
+    scores: Scores
+    advantages: Advantages
+    group_size: int
+
+    @property
+    def tokens(self) -> int:
+        """As TRL counts them: a prompt counts once for each of its completions."""
+        return sum(len(p.ids) + len(c.ids) for p, c in zip(self.prompts, self.completions, strict=True))
+
+    def metrics(self) -> dict[str, float | None]:
+        lengths = length_metrics(self.completions)
+        tokens = sum(len(completion.ids) for completion in self.completions)
+        return {
+            **{name: statistics.fmean(values) for name, values in self.batch.metrics.items()},
+            **self.scores.metrics(),
+            "reward_std": self.advantages.reward_std,
+            "frac_reward_zero_std": self.advantages.tied_share,
+            **lengths,
+            "completion_length": lengths["completions/mean_length"],
+            "entropy": sum(completion.entropy for completion in self.completions) / tokens,
+        }
+
+    def samples(self) -> list[dict[str, Any]]:
+        records = zip(sample_records(self.batch, self.scores), self.advantages.values, strict=True)
+        return [
+            {"group": index // self.group_size, **record, "advantage": advantage}
+            for index, (record, advantage) in enumerate(records)
+        ]

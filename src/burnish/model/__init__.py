@@ -1,0 +1,1 @@
+"""The model layer: token sequences in, log-probabilities out."""

@@ -1,0 +1,134 @@
+"""Attention over packed trees, supplied to any model through the attention interface of `transformers`.
+
+The model computes queries, keys and values as always. Which keys a query sees is up to the `Layout`
+that is passed to its forward call.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from burnish.model.tree import Tree
+
+IMPLEMENTATION = "burnish"
+
+# What layers pass along that has no bearing on attention. Anything else would be silently ignored.
+_HARMLESS = {
+    "position_ids", "use_cache", "cache_position", "dropout", "sliding_window", "output_attentions",
+    "output_hidden_states", "output_router_logits", "return_dict",
+}  # fmt: skip
+
+
+class Unsupported(Exception):
+    """The model does something that the fast path would get wrong."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns query-key products into weights."""
+
+    scale: float | None
+    softcap: float | None
+    window: int | None  # a query sees this many positions, its own included
+
+
+class Layout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """[heads or kv heads, tokens, dim] each, to [tokens, heads, dim]. Called once per layer, in order."""
+
+
+class TreeLayout:
+    """Each node attends to its ancestors.
+
+    Queries go in blocks. All that a block sees outside itself are the ancestors of its first node, so
+    the work grows with the tree's depth and not with its size.
+    """
+
+    def __init__(
+        self, tree: Tree, device: torch.device, keep: list[tuple[Tensor, Tensor]] | None = None
+    ) -> None:
+        self._keep = keep  # collects each layer's keys and values, for decoding
+        nodes = torch.arange(len(tree.tokens))
+        blocks = nodes.split(96 if device.type == "cpu" else 1024)
+        seen = [nodes[(nodes <= block[-1]) & (tree.subtree_end > block[0])] for block in blocks]
+        self._query_sizes = [len(block) for block in blocks]
+        self._key_sizes = [len(keys) for keys in seen]
+        self._keys = torch.cat(seen).to(device)
+
+        def masks(window: int | None, dtype: torch.dtype) -> list[Tensor]:
+            result = []
+            for block, keys in zip(blocks, seen, strict=True):
+                visible = (keys <= block[:, None]) & (block[:, None] < tree.subtree_end[keys])
+                if window:
+                    visible &= tree.positions[block, None] - tree.positions[keys] < window
+                result.append(additive(visible.to(device), dtype))
+            return result
+
+        self._masks: Callable[[int | None, torch.dtype], list[Tensor]] = cache(masks)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if self._keep is not None:
+            self._keep.append((key, value))
+        # Tokens first, as the projections wrote them: gathers and splits then move whole rows.
+        query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv heads, sharers, dim]
+        keys, values = (
+            states.transpose(0, 1).index_select(0, self._keys).split(self._key_sizes)
+            for states in (key, value)
+        )
+        masks = self._masks(scoring.window, query.dtype)
+        outputs = []
+        for q, k, v, mask in zip(query.split(self._query_sizes), keys, values, masks, strict=True):
+            k, v = (states.transpose(0, 1)[:, None].expand(-1, q.shape[2], -1, -1) for states in (k, v))
+            outputs.append(weigh(q.permute(1, 2, 0, 3), k, v, mask, scoring).permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2)
+
+
+def weigh(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """Masked attention on [batch, heads, tokens, dim]."""
+    if scoring.softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
+    scores = query @ key.mT * (scoring.scale or query.shape[-1] ** -0.5)
+    scores = torch.tanh(scores / scoring.softcap) * scoring.softcap + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    layout: Layout | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if layout is None or not isinstance(attention_mask, int | None):
+        raise Unsupported("its layers build their own attention inputs")
+    for name, setting in extras.items():
+        if setting is not None and name not in _HARMLESS:
+            raise Unsupported(f"its attention uses '{name}'")
+    if query.dtype != value.dtype:  # autocast leaves rotated queries and keys in fp32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    return layout.attend(query[0], key[0], value[0], Scoring(scaling, softcap, attention_mask))[None], None
+
+
+def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:
+    """Stands in for a mask. The model hands each layer the one it should obey, so windows come out right."""
+    if use_vmap:
+        raise Unsupported("its attention mask is not simply causal")
+    return local_size
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _window)

@@ -1,0 +1,105 @@
+"""The keys and values of sequences that are being decoded.
+
+A lane holds one prompt and the branches that grow from it. Its slots are filled in the order that
+tokens arrive, whichever branch they belong to, and each branch remembers which slots it sees. A fork
+therefore copies no keys, and a lane's branches read their prompt together in one matrix product.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from burnish.model.attention import Scoring, additive, weigh
+from burnish.model.tree import Tree
+
+_SPARE_SLOTS = 192  # room to grow between two repacks
+
+
+class LaneCache:
+    """A `Layout` for one new token on each live branch. Call `extend` before each forward pass."""
+
+    def __init__(self, tree: Tree, states: list[tuple[Tensor, Tensor]]) -> None:
+        """One lane, with one branch, for each path of a tree. `states` are the tree's keys and values."""
+        self._device = states[0][0].device
+        self._states = [(key[None], value[None]) for key, value in states]  # [lanes, kv heads, slots, dim]
+        self._positions = tree.positions[None]  # [lanes, slots]
+        self._lanes = list(range(len(tree.paths)))  # of each branch
+        self.depth = torch.tensor(
+            [len(path) - 1 for path in tree.paths]
+        )  # position of each branch's last token
+        self._gather([0] * len(tree.paths), tree.paths)
+        self._sees = torch.arange(self._positions.shape[1]) <= self.depth[:, None]  # [branches, slots]
+
+    def extend(self, parents: Sequence[int]) -> None:
+        """Replace the branches by one child of each of `parents`, which may repeat or leave some out."""
+        self._lanes = [self._lanes[parent] for parent in parents]
+        self._sees, self.depth = self._sees[list(parents)], self.depth[list(parents)] + 1
+        branches = Counter(self._lanes)
+        is_full = any(self._used[lane] + count > self._sees.shape[1] for lane, count in branches.items())
+        if is_full or len(branches) <= 0.75 * len(self._used):
+            self._repack()
+
+        taken: Counter[int] = Counter()
+        ranks, slots = [], []  # each branch's number within its lane, and its new slot
+        for lane in self._lanes:
+            ranks.append(taken[lane])
+            slots.append(self._used[lane])
+            taken[lane] += 1
+            self._used[lane] += 1
+        self._sees[range(len(slots)), slots] = True
+        self._positions[self._lanes, slots] = self.depth
+        self._lane, self._rank, self._slot = torch.tensor([self._lanes, ranks, slots], device=self._device)
+        self._width, self._length = max(ranks) + 1, max(self._used)
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._layer = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = self._states[self._layer]
+        self._layer += 1
+        keys[self._lane, :, self._slot] = key.transpose(0, 1)
+        values[self._lane, :, self._slot] = value.transpose(0, 1)
+        # Heads that share keys become extra query rows: [lanes, kv heads, branches, sharers, dim].
+        sharers = len(query) // len(key)
+        queries = query.new_zeros(len(keys), len(key), self._width, sharers, query.shape[-1])
+        queries[self._lane, :, self._rank] = query.transpose(0, 1).unflatten(1, (-1, sharers))
+        mask = self._mask(scoring.window, sharers, query.dtype)
+        keys, values = keys[:, :, : self._length], values[:, :, : self._length]
+        output = weigh(queries.flatten(2, 3), keys, values, mask, scoring)
+        return output.unflatten(2, (-1, sharers))[self._lane, :, self._rank].flatten(1, 2)
+
+    def _mask(self, window: int | None, sharers: int, dtype: torch.dtype) -> Tensor:
+        if (window, sharers) not in self._masks:
+            sees = self._sees
+            if window:
+                sees = sees & (self.depth[:, None] - self._positions[self._lanes] < window)
+            # Rows that no branch fills see everything, so that no softmax is over nothing.
+            shape = (len(self._used), self._width, self._length)
+            visible = torch.ones(shape, dtype=torch.bool, device=self._device)
+            visible[self._lane, self._rank] = sees[:, : self._length].to(self._device)
+            self._masks[window, sharers] = additive(visible, dtype).repeat_interleave(sharers, 1)[:, None]
+        return self._masks[window, sharers]
+
+    def _repack(self) -> None:
+        """Drop the lanes and slots that no live branch sees, and make room."""
+        live = sorted(set(self._lanes))
+        lanes = torch.tensor(self._lanes)
+        source = self._gather(live, [self._sees[lanes == lane].any(0).nonzero()[:, 0] for lane in live])
+        self._lanes = [live.index(lane) for lane in self._lanes]
+        is_used = torch.arange(source.shape[1]) < torch.tensor(self._used)[:, None]
+        self._sees = self._sees.gather(1, source[self._lanes]) & is_used[self._lanes]
+
+    def _gather(self, lanes: list[int], slots: list[Tensor]) -> Tensor:
+        """Build new lanes from the given slots of the old ones. Returns the old slot behind each new one."""
+        self._used = [len(kept) for kept in slots]
+        spare = max(_SPARE_SLOTS, *Counter(self._lanes).values())
+        source = torch.nn.functional.pad(pad_sequence(slots, batch_first=True), (0, spare))
+        old = torch.tensor(lanes)[:, None]
+        self._positions = self._positions[old, source]
+        lane, slot = old[:, None].to(self._device), source[:, None].to(self._device)
+        for layer, (keys, values) in enumerate(self._states):  # in turn, so only one layer is held twice
+            head = torch.arange(keys.shape[1], device=self._device)[:, None]
+            self._states[layer] = keys[lane, head, slot], values[lane, head, slot]
+        return source

@@ -1,0 +1,33 @@
+"""What the trainer and the sampler need from a model. `fast` and `plain` each provide it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from burnish.model.tree import Example, Ids
+
+
+class Decoder(Protocol):
+    """Sequences that grow a token at a time. Logits are [branches, vocabulary], in fp32."""
+
+    def start(self, prompts: Sequence[Ids]) -> Tensor:
+        """Begin one branch per prompt, and return its next-token logits."""
+
+    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
+        """Replace the branches by these children. A parent may fork, or end by being left out."""
+
+
+class Engine(Protocol):
+    shares_prefixes: bool
+
+    def score(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
+        """Each example's log-probabilities at its scored positions, in fp32. Differentiable."""
+
+    def decoder(self) -> Decoder: ...
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Compute in `dtype`, whatever the weights are kept in."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)

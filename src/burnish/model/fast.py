@@ -1,0 +1,104 @@
+"""The fast path: the model's own layers, run over packed trees and a shared cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.model.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported
+from burnish.model.cache import LaneCache
+from burnish.model.engine import autocast
+from burnish.model.head import Head
+from burnish.model.matmul import PRODUCTS, speed_up_linears
+from burnish.model.tree import Example, Ids, pack
+
+
+class FastEngine:
+    """Changes how `model` computes, until `release` is called."""
+
+    shares_prefixes = True
+
+    def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
+        config = model.config.get_text_config()
+        _check_layers(model, config)
+        self.head = Head(model.get_output_embeddings(), config, PRODUCTS[matmul])
+        self.device: torch.device = model.device
+        self._model, self._dtype = model, dtype
+        self._own_attention = model.config._attn_implementation
+        model.set_attn_implementation(IMPLEMENTATION)
+        if config._attn_implementation != IMPLEMENTATION:
+            raise Unsupported("its attention cannot be replaced")
+        is_cpu_fp32 = self.device.type == "cpu" and dtype == torch.float32
+        self._undo = speed_up_linears(model.base_model, PRODUCTS[matmul]) if is_cpu_fp32 else lambda: None
+
+    def release(self) -> None:
+        self._undo()
+        self._model.set_attn_implementation(self._own_attention)
+
+    def score(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
+        tree = pack([example.context for example in examples])
+        hidden = self.hidden(tree.tokens, tree.positions, TreeLayout(tree, self.device))
+        # A token is predicted at the node before it. Examples that agree so far share that row of the head.
+        rows: dict[tuple[int, int], int] = {}
+        candidates: list[Tensor] = []
+        wanted: list[int] = []
+        for example, path in zip(examples, tree.paths, strict=True):
+            nodes = path.tolist()
+            for index, position in enumerate(example.scored):
+                edge = nodes[position - 1], example.ids[position]
+                if example.candidates is not None and edge not in rows:
+                    candidates.append(example.candidates[index])
+                wanted.append(rows.setdefault(edge, len(rows)))
+        sources, targets = torch.tensor(list(rows), device=self.device).T
+        log_probs = self.head.log_probs(
+            hidden.index_select(0, sources), targets, temperature, candidates or None
+        )
+        # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
+        log_probs = log_probs.index_select(0, torch.tensor(wanted, device=self.device))
+        return list(log_probs.split([len(example.scored) for example in examples]))
+
+    def decoder(self) -> "FastDecoder":
+        return FastDecoder(self)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """The last hidden state [tokens, hidden] of a flat run of tokens."""
+        with autocast(self.device, self._dtype):
+            output = self._model.base_model(
+                input_ids=tokens[None].to(self.device),
+                position_ids=positions[None].to(self.device),
+                use_cache=False,
+                layout=layout,
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+
+class FastDecoder:
+    def __init__(self, engine: FastEngine) -> None:
+        self._engine = engine
+
+    def start(self, prompts: Sequence[Ids]) -> Tensor:
+        tree = pack(prompts)
+        states: list[tuple[Tensor, Tensor]] = []
+        hidden = self._engine.hidden(
+            tree.tokens, tree.positions, TreeLayout(tree, self._engine.device, states)
+        )
+        self._cache = LaneCache(tree, states)
+        return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
+
+    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
+        self._cache.extend(parents)
+        hidden = self._engine.hidden(torch.tensor(tokens), self._cache.depth, self._cache)
+        return self._engine.head.logits(hidden)
+
+
+def _check_layers(model: Any, config: Any) -> None:
+    """Refuse what a short probe could miss: layers that mix tokens in any way but causal attention."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        raise Unsupported(f"it has {' and '.join(sorted(kinds))} layers")
+    if any(isinstance(layer, torch.nn.Conv1d) for layer in model.get_decoder().modules()):
+        raise Unsupported("it has recurrent or convolutional layers")
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts tokens by place in the batch
+        raise Unsupported("its attention is scaled by position")

@@ -1,0 +1,134 @@
+"""Hidden states to log-probabilities, a chunk of rows at a time, so that all logits never exist at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model.attention import Unsupported
+from burnish.model.matmul import Product
+
+_CHUNK_LOGITS = {"cpu": 7_000_000}  # 28 MB in fp32, which the allocator still reuses
+_CHUNK_LOGITS_ELSEWHERE = 128_000_000
+
+
+class Head:
+    """A model's output layer, with the scaling and soft-capping that its config declares."""
+
+    def __init__(self, layer: nn.Module | None, config: Any, product: type[Product]) -> None:
+        if type(layer) is not nn.Linear:
+            raise Unsupported("its output layer is not a plain linear layer")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.product = product(layer.weight)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
+        self._cap: float | None = getattr(config, "final_logit_softcapping", None)
+        logits = _CHUNK_LOGITS.get(layer.weight.device.type, _CHUNK_LOGITS_ELSEWHERE)
+        self.chunk_rows = max(1, logits // len(layer.weight))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] to [rows, vocabulary] in fp32, as the model's own forward pass gives them."""
+        logits = self.product.forward(hidden.to(self.weight.dtype), self.bias).float()
+        if self._scale != 1:
+            logits *= self._scale
+        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+
+    def log_probs(
+        self, hidden: Tensor, targets: Tensor, temperature: float, candidates: Sequence[Tensor] | None
+    ) -> Tensor:
+        """The log-probability of each row's target. Differentiable."""
+        wants_grad = torch.is_grad_enabled()
+        result: Tensor = _LogProbs.apply(
+            hidden, self.weight, self.bias, self, targets, temperature, candidates, wants_grad
+        )
+        return result
+
+    def chunk(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        candidates: Sequence[Tensor] | None,
+        slope: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Target log-probs [rows] and, if `slope`, their gradient by the layer's raw output [rows, vocabulary]."""
+        logits = self.logits(hidden)
+        cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
+        log_probs = log_distribution(logits, temperature, candidates)
+        chosen = log_probs.gather(1, targets[:, None])
+        if not slope:
+            return chosen[:, 0], chosen[:0]
+        gradient = log_probs.exp_().scatter_(1, targets[:, None], chosen.expm1())  # p - onehot
+        gradient *= -self._scale / temperature
+        return chosen[:, 0], gradient if cap_slope is None else gradient.mul_(cap_slope)
+
+
+def log_distribution(
+    logits: Tensor, temperature: float, candidates: Sequence[Tensor] | None = None
+) -> Tensor:
+    """The one definition of the policy: tempered logits, normalised over each row's candidates or all ids."""
+    if temperature != 1:
+        logits = logits / temperature
+    if candidates is not None:
+        rows = torch.repeat_interleave(torch.tensor([len(ids) for ids in candidates]))
+        excluded = torch.ones_like(logits, dtype=torch.bool)
+        excluded[rows.to(logits.device), torch.cat(list(candidates)).to(logits.device)] = False
+        logits = logits.masked_fill(excluded, -torch.inf)
+    return logits.log_softmax(-1)
+
+
+class _LogProbs(torch.autograd.Function):
+    """With a frozen head, each row's gradient by its hidden state is taken while its logits are at hand.
+
+    A head that trains needs the loss's gradient first, so the backward pass computes its logits again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        targets: Tensor,
+        temperature: float,
+        candidates: Sequence[Tensor] | None,
+        wants_grad: bool,
+    ) -> Tensor:
+        def chunk(rows: slice, states: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+            return head.chunk(
+                states[rows], targets[rows], temperature, candidates and candidates[rows], slope
+            )
+
+        ctx.head, ctx.chunk = head, chunk
+        ctx.slices = [
+            slice(start, start + head.chunk_rows) for start in range(0, len(hidden), head.chunk_rows)
+        ]
+        ctx.trains = any(ctx.needs_input_grad[1:3])
+        jacobian = torch.empty_like(hidden) if wants_grad and not ctx.trains else None
+        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows in ctx.slices:
+            log_probs[rows], gradient = chunk(rows, hidden, jacobian is not None)
+            if jacobian is not None:
+                jacobian[rows] = head.product.backward(gradient.to(weight.dtype))
+        ctx.save_for_backward(hidden if ctx.trains else jacobian)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (saved,) = ctx.saved_tensors
+        unused = (None,) * 5
+        if not ctx.trains:
+            return saved * grad[:, None], None, None, *unused
+        head: Head = ctx.head
+        grad_hidden, grad_weight = torch.empty_like(saved), torch.zeros_like(head.weight)
+        grad_bias = None if head.bias is None else torch.zeros_like(head.bias)
+        for rows in ctx.slices:
+            gradient = ctx.chunk(rows, saved, True)[1].mul_(grad[rows, None])
+            grad_hidden[rows] = head.product.backward(gradient)
+            grad_weight.addmm_(gradient.T, saved[rows].to(gradient.dtype))
+            if grad_bias is not None:
+                grad_bias += gradient.sum(0)
+        return grad_hidden, grad_weight, grad_bias, *unused

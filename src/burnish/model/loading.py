@@ -1,0 +1,171 @@
+"""Loads a tokenizer and a model from a hub name, a folder or a LoRA adapter folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from burnish.config.schema import LoraConfig
+from burnish.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model is, with what can be known before its weights are read."""
+
+    base: str
+    adapter: str | None
+    config: Any
+    tokenizer: Any
+
+    @property
+    def context_length(self) -> int | None:
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Beyond this, the rotation of every token changes with the longest sequence in the batch.
+            return int(rope["original_max_position_embeddings"])
+        length = getattr(config, "max_position_embeddings", None)
+        return length if length and length > 0 else None
+
+
+def open_source(name: str) -> Source:
+    folder = Path(name)
+    if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
+        raise InputError(f"The model folder {name} does not exist. Set 'model' to a folder or a hub name.")
+    with _loading(name):
+        settings = folder / "adapter_config.json"
+        adapter = json.loads(settings.read_bytes()) if settings.is_file() else None
+        if adapter and adapter["peft_type"] != "LORA":
+            raise InputError(
+                f"{name} is a {adapter['peft_type']} adapter. Merge it first, or use a LoRA one."
+            )
+        base = adapter["base_model_name_or_path"] if adapter else name
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        has_tokenizer = (folder / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
+        raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
+    return Source(base, name if adapter else None, config, tokenizer)
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    device = torch.device(
+        next(kind for kind, count in available.items() if count) if name == "auto" else name
+    )
+    if (device.index or 0) >= available[device.type]:
+        raise InputError(f"torch finds no device '{name}' on this machine. Set device=auto or device=cpu.")
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and has_bf16) else torch.float32
+
+
+def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed: int) -> Any:
+    """The model to train, on the CPU and without dropout. Only frozen weights are kept in `dtype`.
+
+    Weights that train stay in fp32, because bf16 rounds a typical update to nothing.
+    """
+    with _loading(source.adapter or source.base), torch.random.fork_rng(devices=[]):
+        model = load_weights(source.base, dtype if lora else torch.float32)
+        torch.default_generator.manual_seed(seed)
+        if source.adapter:
+            model = peft.PeftModel.from_pretrained(
+                model, source.adapter, is_trainable=True, torch_device="cpu"
+            )
+            if lora is None:
+                model = model.merge_and_unload().requires_grad_()
+            else:
+                _check_adapter(model.peft_config["default"], lora, source.adapter)
+        elif lora:
+            model = _add_lora(model, lora)
+    return model.eval()
+
+
+def load_weights(name: str, dtype: torch.dtype) -> Any:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    # The default attention silently leaves soft-capping out.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, attn_implementation=attention, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would start at random. "
+            "Use a checkpoint of a whole causal language model."
+        )
+    return model
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep the progress bars and advice of `transformers` out of the display."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _add_lora(model: Any, lora: LoraConfig) -> Any:
+    names = [name for name, _ in model.named_modules()]
+    for target in lora.targets or ():
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            linear = {
+                n.split(".")[-1] for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)
+            }
+            raise InputError(
+                f"lora.targets: the model has no layer '{target}'. It has {', '.join(sorted(linear))}."
+            )
+    rank = lora.rank or 16
+    alpha = lora.alpha or 2 * rank
+    settings = peft.LoraConfig(
+        r=rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        target_modules=lora.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    return peft.get_peft_model(model, settings)
+
+
+def _check_adapter(adapter: Any, lora: LoraConfig, folder: str) -> None:
+    """An adapter trains on in its own shape. A setting that asks for another must not pass unnoticed."""
+    targets = {name.split(".")[-1] for name in adapter.target_modules}
+    for key, asked, found in (
+        ("rank", lora.rank, adapter.r),
+        ("alpha", lora.alpha, adapter.lora_alpha),
+        ("targets", lora.targets and sorted({name.split(".")[-1] for name in lora.targets}), sorted(targets)),
+    ):
+        if asked not in (None, found):
+            raise InputError(
+                f"lora.{key} is {asked}, but the adapter in {folder} has {found}. Remove the setting."
+            )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the hub, the file formats and peft share no narrower base
+        raise InputError(
+            f"The model '{name}' cannot be loaded ({describe(error)}). 'model' must be a hub name, a model "
+            "folder or a LoRA adapter folder. A gated model needs HF_TOKEN in the environment."
+        ) from error

@@ -1,0 +1,93 @@
+"""Packs token sequences into a prefix tree, so that what they share is computed once.
+
+Nodes are laid out depth first. A node's descendants then follow it in one run, and "j is i or an
+ancestor of i" is just `j <= i < subtree_end[j]`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A token sequence, and the tokens in it whose log-probabilities are wanted."""
+
+    ids: Ids
+    scored: Sequence[int]  # rising positions in `ids`, from 1
+    # Under top-k or top-p, the ids that each scored token was drawn from. It is scored among the same.
+    candidates: Sequence[Tensor] | None = None
+
+    @property
+    def context(self) -> Ids:
+        """What the model must read. The last scored token is only predicted."""
+        return self.ids[: self.scored[-1]]
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [nodes]
+    positions: Tensor  # [nodes] depth of each node
+    subtree_end: Tensor  # [nodes] one past the node's last descendant
+    paths: list[Tensor]  # for each sequence as given, the node of each of its tokens
+
+
+def pack(sequences: Sequence[Ids]) -> Tree:
+    tokens: list[int] = []
+    positions: list[int] = []
+    paths: dict[Ids, Tensor] = {}
+    subtree_end = torch.zeros(sum(map(len, sequences)), dtype=torch.long)
+    previous: Ids = ()
+    path = torch.zeros(0, dtype=torch.long)
+    for ids in sorted(set(sequences)):
+        shared, start = _shared_length(previous, ids), len(tokens)
+        tokens += ids[shared:]
+        positions += range(shared, len(ids))
+        path = torch.cat([path[:shared], torch.arange(start, len(tokens))])
+        subtree_end[path] = len(tokens)
+        paths[ids], previous = path, ids
+    return Tree(
+        torch.tensor(tokens),
+        torch.tensor(positions),
+        subtree_end[: len(tokens)],
+        [paths[s] for s in sequences],
+    )
+
+
+def split_passes(examples: Sequence[Example], budget: int, shared: bool = True) -> list[list[int]]:
+    """Cut examples into passes of at most `budget` tokens, as lists of their indices.
+
+    Examples with one prompt stay together if any pass can hold them. One that is over the budget by
+    itself gets its own pass. With `shared`, a common prefix counts once, as it does in a tree.
+    """
+    contexts = [example.context for example in examples]
+
+    def size(indices: list[int], after: list[int]) -> int:
+        """The tokens that these examples add to a pass that holds `after`."""
+        before = [contexts[after[-1]] if after else (), *(contexts[index] for index in indices)]
+        return sum(
+            len(contexts[index]) - shared * _shared_length(previous, contexts[index])
+            for previous, index in zip(before, indices, strict=False)
+        )
+
+    passes: list[list[int]] = []
+    room = 0
+    order = sorted(range(len(examples)), key=contexts.__getitem__)
+    for _, members in groupby(order, key=lambda index: examples[index].ids[: examples[index].scored[0]]):
+        group = list(members)
+        for piece in [group] if size(group, []) <= budget else [[index] for index in group]:
+            if not passes or size(piece, passes[-1]) > room:
+                passes.append([])
+                room = budget
+            room -= size(piece, passes[-1])
+            passes[-1] += piece
+    return passes
+
+
+def _shared_length(a: Ids, b: Ids) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,1 @@
+"""Completions to scores. Nothing here imports torch."""

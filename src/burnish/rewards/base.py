@@ -1,0 +1,87 @@
+"""What a reward is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from burnish.data.rows import Row
+from burnish.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One completion of one row."""
+
+    row: Row
+    generated: str  # without the stop token or other special tokens
+    ids: Sequence[int] = ()
+    finished: bool = True
+    prefill: str = ""
+
+    @property
+    def text(self) -> str:
+        """The assistant's whole turn."""
+        return self.prefill + self.generated
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A reward could not score a completion. That is never the same as scoring it 0."""
+
+    reason: str
+
+
+Score = float | Failure | None  # None: the reward does not apply
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """How far the run is, under the names that rewards written for TRL read."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_input_tokens_seen: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The completions that are scored together, and what their rewards report beside scores."""
+
+    attempts: Sequence[Attempt]
+    state: TrainerState = TrainerState()
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(str(name), []).append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.attempts):
+            raise ValueError(f"log_extra got {len(values)} values for {len(self.attempts)} completions")
+        self.extras[str(column)] = list(values)
+
+
+class Reward(ABC):
+    name: str
+
+    def check(self, rows: Sequence[Row]) -> list[str]:
+        """Raise InputError if these rows cannot be scored. Returns warnings."""
+        return []
+
+    @abstractmethod
+    def score(self, batch: Batch) -> list[Score]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Release any process or thread."""
+
+
+def require_column(rows: Sequence[Row], column: str, reward: str) -> None:
+    for row in rows:
+        if column not in row.columns:
+            raise InputError(
+                f"{row.place} has no column '{column}', which the reward '{reward}' needs. "
+                f"{suggest(column, row.columns)} Add it (null where it does not apply), "
+                f"or name yours with data.columns.{column}=NAME."
+            )

@@ -1,0 +1,165 @@
+"""The user's own rewards: plain or async functions, per completion or per batch as in TRL."""
+
+import asyncio
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from burnish.data.rows import Row
+from burnish.errors import InputError, brief, suggest
+from burnish.plugins import locate
+from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score, require_column
+
+_PER_COMPLETION: dict[str, Callable[[Attempt], Any]] = {
+    "completion": lambda attempt: attempt.text,
+    "completion_ids": lambda attempt: list(attempt.ids),
+    "finished": lambda attempt: attempt.finished,
+    "prompt": lambda attempt: attempt.row.text,
+    "messages": lambda attempt: attempt.row.messages,
+}
+_PER_BATCH: dict[str, Callable[[Batch], Any]] = {
+    "prompts": lambda batch: [attempt.row.prompt for attempt in batch.attempts],
+    "completions": lambda batch: [
+        a.generated if isinstance(a.row.prompt, str) else [{"role": "assistant", "content": a.generated}]
+        for a in batch.attempts
+    ],
+    "completion_ids": lambda batch: [list(attempt.ids) for attempt in batch.attempts],
+    "trainer_state": lambda batch: batch.state,
+    "log_metric": lambda batch: batch.log_metric,
+    "log_extra": lambda batch: batch.log_extra,
+}
+
+
+class FunctionReward(Reward):
+    """Calls a function with the arguments that it declares, and checks what comes back."""
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self.name = function_name(function)
+        self._function, self._options = function, options
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._columns: set[str] = set()
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:
+            raise InputError(f"The reward '{self.name}' has no signature. Wrap it in a function.") from None
+        if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
+            raise InputError(f"The reward '{self.name}' is called with keywords. Remove the '/' from it.")
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._declared = {parameter.name for parameter in named}
+        self._required = {parameter.name for parameter in named if parameter.default is parameter.empty}
+        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._is_batch = "completions" in self._declared or not self._declared & {"completion", "finished"}
+
+        if not self._takes_all:
+            if not self._declared & {"completion", "completions", "completion_ids", "finished"}:
+                raise InputError(
+                    f"The reward '{self.name}' never sees the completion. Name an argument 'completion' to "
+                    "score one at a time, or 'completions' to score a batch."
+                )
+            for option in sorted(options.keys() - self._declared):
+                hint = suggest(option, self._declared - self._offers.keys())
+                raise InputError(f"The reward '{self.name}' has no option '{option}'. {hint}")
+
+    @property
+    def _offers(self) -> Mapping[str, Any]:
+        return _PER_BATCH if self._is_batch else _PER_COMPLETION
+
+    def check(self, rows: Sequence[Row]) -> list[str]:
+        for column in sorted(self._required - self._offers.keys() - self._options.keys()):
+            require_column(rows, column, self.name)
+        self._columns.update(column for row in rows for column in row.columns if column != "prompt")
+        return []
+
+    def score(self, batch: Batch) -> list[Score]:
+        attempts = batch.attempts
+        if self._is_batch:
+            columns = {
+                name: [attempt.row.columns.get(name) for attempt in attempts] for name in self._columns
+            }
+            (result,) = self._call([columns | {name: get(batch) for name, get in _PER_BATCH.items()}])
+            results = (
+                [result] * len(attempts)
+                if isinstance(result, Failure)
+                else self._listed(result, len(attempts))
+            )
+        else:
+            results = self._call(
+                [
+                    {**a.row.columns, **{name: get(a) for name, get in _PER_COMPLETION.items()}}
+                    for a in attempts
+                ]
+            )
+        return [self._number(result, attempt) for result, attempt in zip(results, attempts, strict=True)]
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+    def _call(self, offers: list[dict[str, Any]]) -> list[Any]:
+        """One call per set of offered arguments. Async calls run together."""
+        results = []
+        for offer in offers:
+            arguments = {
+                key: value for key, value in offer.items() if self._takes_all or key in self._declared
+            }
+            try:
+                results.append(self._function(**arguments | dict(self._options)))
+            except (Exception, SystemExit) as error:
+                results.append(Failure(locate(error)))
+        if not any(map(inspect.isawaitable, results)):
+            return results
+        if self._loop is None:
+            # One loop for the whole run: async clients are bound to the loop that first used them, and a
+            # notebook already runs a loop on this thread.
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
+        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), self._loop) for result in results]
+        return [wait.result() for wait in waits]
+
+    def _listed(self, result: Any, count: int) -> list[Any]:
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if isinstance(values, list | tuple) and len(values) == count:
+            return list(values)
+        received = (
+            f"{len(values)} values" if isinstance(values, list | tuple) else f"1 value ({brief(values)})"
+        )
+        raise InputError(
+            f"The reward '{self.name}' returned {received} for {count} completions. "
+            f"Return a list of {count}, with a number or None for each."
+        )
+
+    def _number(self, result: Any, attempt: Attempt) -> Score:
+        if result is None or isinstance(result, Failure):
+            return result
+        if hasattr(result, "__float__") and not isinstance(result, str | bytes):
+            with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # an array of several values
+                if math.isfinite(number := float(result)):
+                    return number
+        raise InputError(
+            f"The reward '{self.name}' returned {brief(result)} for a completion of {attempt.row.place}. "
+            "Return one finite number per completion, or None where the reward does not apply."
+        )
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    """The name that TRL would log it under."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+async def _awaited(result: Any) -> Any:
+    try:
+        return await result if isinstance(result, Awaitable) else result
+    except (Exception, SystemExit) as error:
+        return Failure(locate(error))
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()

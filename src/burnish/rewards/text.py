@@ -1,0 +1,52 @@
+"""The built-in rewards that compare text: `exact` and `regex`."""
+
+import re
+from collections.abc import Sequence
+
+from pydantic import validate_call
+
+from burnish.data.rows import Row
+from burnish.rewards.base import Attempt, Batch, Reward, Score
+from burnish.rewards.references import reference_answer, reference_answers, report_unusable
+
+
+class Exact(Reward):
+    """1 if the completion, or the last part that `extract` matches, is the reference answer."""
+
+    @validate_call
+    def __init__(self, column: str = "answer", extract: str | None = None, ignore_case: bool = False) -> None:
+        self._column, self._ignore_case = column, ignore_case
+        self._extract = re.compile(extract, re.DOTALL) if extract else None
+
+    def check(self, rows: Sequence[Row]) -> list[str]:
+        answers = reference_answers(rows, self._column, self.name)
+        unusable = [row for row, answer in zip(rows, answers, strict=True) if answer is None]
+        return report_unusable(unusable, rows, self._column, self.name)
+
+    def score(self, batch: Batch) -> list[Score]:
+        return [self._score(attempt) for attempt in batch.attempts]
+
+    def _score(self, attempt: Attempt) -> Score:
+        answer, text = reference_answer(attempt.row, self._column), attempt.text
+        if answer is None:
+            return None
+        if self._extract:
+            matches = list(self._extract.finditer(text))
+            text = (matches[-1][min(1, self._extract.groups)] or "") if matches else ""
+        return float(self._words(text) == self._words(answer))
+
+    def _words(self, text: str) -> list[str]:
+        return (text.casefold() if self._ignore_case else text).split()
+
+
+class Regex(Reward):
+    """1 if `pattern` is found in the completion or, with `full`, matches all of it."""
+
+    @validate_call
+    def __init__(self, pattern: str, full: bool = False, ignore_case: bool = False) -> None:
+        self._pattern = re.compile(pattern, re.DOTALL | (re.IGNORECASE if ignore_case else 0))
+        self._full = full
+
+    def score(self, batch: Batch) -> list[Score]:
+        match = self._pattern.fullmatch if self._full else self._pattern.search
+        return [float(match(attempt.text.strip()) is not None) for attempt in batch.attempts]

@@ -1,0 +1,1 @@
+"""Prompts to completions, on the weights that are being trained."""

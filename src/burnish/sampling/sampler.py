@@ -1,0 +1,137 @@
+"""The decode loop.
+
+Each prompt is read once. Completions that agree so far are one branch, computed once, and a
+completion that stops leaves the batch. Each has its own random stream, so it does not depend on what
+else is in the batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.errors import RunFailed
+from burnish.model.engine import Decoder
+from burnish.model.head import log_distribution
+from burnish.model.policy import Policy
+from burnish.model.tree import Ids
+from burnish.sampling.draw import candidate_ids, draw
+
+# A branch's query is multiplied with every key in its lane, so a large group is spread over several.
+_LANE_WIDTH = 8
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seed: tuple[int, ...] = (0,)
+
+
+@dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)  # with the stop token, if it finished
+    log_probs: list[float] = field(default_factory=list)  # under the distribution that it was drawn from
+    candidates: list[Tensor] = field(default_factory=list)  # per token; empty without top-k or top-p
+    entropy: float = 0.0  # over the whole vocabulary, summed over the tokens
+    finished: bool = False
+
+
+@torch.inference_mode()
+def sample(policy: Policy, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+    """One completion per request. Put requests with the same prompt next to each other."""
+    completions = []
+    for batch in _batches(requests, policy.decode_rows, 2 * policy.tokens_per_pass):
+        completions += _decode(policy.engine.decoder(), batch, settings)
+    return completions
+
+
+def _batches(requests: Sequence[Request], rows: int, prompt_tokens: int) -> list[list[Request]]:
+    """Cut the requests so that neither the decode batch nor the prompts read together outgrow memory."""
+    batches: list[list[Request]] = []
+    room = 0
+    for request in requests:
+        is_new = not batches or batches[-1][-1].prompt != request.prompt
+        if not batches or len(batches[-1]) == rows or (is_new and len(request.prompt) > room):
+            batches.append([])
+            room, is_new = prompt_tokens, True
+        batches[-1].append(request)
+        room -= is_new * len(request.prompt)
+    return batches
+
+
+def _decode(decoder: Decoder, requests: list[Request], settings: Sampling) -> list[Completion]:
+    completions = [Completion() for _ in requests]
+    streams = [np.random.default_rng(request.seed) for request in requests]
+    lanes: list[Ids] = []
+    live: dict[int, int] = {}  # the branch of each completion that has not stopped
+    for row, request in enumerate(requests):
+        if not lanes or lanes[-1] != request.prompt or live.get(row - _LANE_WIDTH) == len(lanes) - 1:
+            lanes.append(request.prompt)
+        live[row] = len(lanes) - 1
+
+    logits = decoder.start(lanes)
+    for remaining in reversed(range(settings.max_new_tokens)):
+        _append_tokens(
+            logits,
+            list(live.values()),
+            [completions[row] for row in live],
+            [streams[row] for row in live],
+            settings,
+        )
+        children: dict[tuple[int, int], int] = {}
+        live = {
+            row: children.setdefault((branch, completions[row].ids[-1]), len(children))
+            for row, branch in live.items()
+            if not completions[row].finished
+        }
+        if not live or not remaining:
+            break
+        logits = decoder.advance([parent for parent, _ in children], [token for _, token in children])
+    return completions
+
+
+def _append_tokens(
+    logits: Tensor,
+    branches: list[int],
+    completions: list[Completion],
+    streams: list[np.random.Generator],
+    settings: Sampling,
+) -> None:
+    """Draw a token for each completion from its branch's row of `logits`."""
+    rows = torch.tensor(branches, device=logits.device)
+    temperature = settings.temperature or 1.0
+    log_probs = log_distribution(logits, temperature)
+    probs = log_probs.exp()
+    entropy = -(probs * log_probs).nansum(-1)  # an impossible token gives 0 * -inf
+    candidates = candidate_ids(log_probs, settings.top_k, settings.top_p) if settings.truncates else []
+    if candidates:
+        log_probs = log_distribution(logits, temperature, candidates)
+        probs = log_probs.exp()
+    tokens = draw(probs, rows, streams) if settings.temperature else logits.argmax(-1)[rows]
+    chosen = log_probs[rows, tokens]
+    if not chosen.isfinite().all():
+        raise RunFailed(
+            "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr."
+        )
+    drawn = zip(completions, branches, tokens.tolist(), chosen.tolist(), entropy[rows].tolist(), strict=True)
+    for completion, branch, token, log_prob, nats in drawn:
+        completion.ids.append(token)
+        completion.log_probs.append(log_prob)
+        completion.candidates += candidates[branch : branch + 1]
+        completion.entropy += nats
+        completion.finished = token in settings.stop_ids

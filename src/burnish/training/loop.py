@@ -1,0 +1,124 @@
+"""The training loop."""
+
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.logs import records
+from burnish.logs.display import Display
+from burnish.logs.files import to_json, write_text
+from burnish.logs.run_folder import FINAL
+from burnish.logs.writer import LogWriter
+from burnish.methods.grpo import Grpo, Outcome
+from burnish.model.policy import Policy
+from burnish.rewards.base import TrainerState
+from burnish.training.checkpoints import OPTIMIZER, Progress, checkpoint_path, prune, snapshot
+from burnish.training.memory import memory_metrics
+from burnish.training.optimizer import Optimizer
+from burnish.training.schedule import rate_factor
+from burnish.training.watch import Watch
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, policy: Policy, tokenizer: Any, method: Grpo, total: int, display: Display
+    ) -> None:
+        self._config, self._policy, self._tokenizer, self._method = config, policy, tokenizer, method
+        self._total, self._display = total, display
+        self._folder = Path(config.output)
+        self._optimizer = Optimizer(policy.parameters, config.optimizer)
+        self._progress = Progress()
+        self._saved_step = 0
+        self._is_updating = False
+
+    @property
+    def state(self) -> TrainerState:
+        step = self._progress.step
+        return TrainerState(step, self._total, self._method.epoch(step), self._progress.num_tokens)
+
+    def restore(self, progress: Progress) -> None:
+        checkpoint = checkpoint_path(self._folder, progress.step)
+        self._policy.load(checkpoint)
+        self._optimizer.load(checkpoint / OPTIMIZER)
+        self._progress, self._saved_step = progress, progress.step
+
+    def train(self, logs: LogWriter) -> None:
+        config, watch = self._config, Watch(self._config, self._display.warn)
+        try:
+            for step in range(self._progress.step + 1, self._total + 1):
+                started = time.perf_counter()
+                outcome = self._method.backward(self.state)
+                watch.before_update(step, outcome)
+
+                self._is_updating = True
+                rate = config.peak_lr * rate_factor(config.optimizer, step, self._total)
+                grad_norm = self._optimizer.step(rate)
+                self._log(logs, outcome, rate, grad_norm, started)
+                self._is_updating = False
+
+                if step // config.save_every > self._saved_step // config.save_every or step == self._total:
+                    self._save_checkpoint(logs)
+                if step < self._total:
+                    watch.after_update(step, outcome, grad_norm)
+        except BaseException as error:
+            if not self._is_updating and not isinstance(
+                error, OSError
+            ):  # the last whole step is still intact
+                self._save_checkpoint(logs)
+            if self._saved_step:
+                self._display.note(
+                    f"The run is saved at step {self._saved_step}. The same command resumes it."
+                )
+            raise
+        with snapshot(self._folder / FINAL, self._progress) as folder:
+            self._save_model(folder)
+
+    def _log(self, logs: LogWriter, outcome: Outcome, rate: float, grad_norm: float, started: float) -> None:
+        step = self._progress.step + 1
+        tokens = self._progress.num_tokens + (outcome.rollout.tokens if outcome.rollout else 0)
+        own = {
+            "step": step,
+            "epoch": self._method.epoch(step),
+            "learning_rate": rate,
+            "grad_norm": grad_norm,
+            "skipped_update": int(not math.isfinite(grad_norm)),
+            "num_tokens": tokens,
+            "step_time": time.perf_counter() - started,
+            **memory_metrics(self._policy.device),
+        }
+        record = own | outcome.metrics | own  # first in the line, and not to be replaced by a reward's metric
+        samples = outcome.rollout.samples() if outcome.rollout else []
+        logs.write_samples(step, samples)
+        self._progress = Progress(step, tokens, [*self._progress.unlogged, record])
+        is_logged = step % self._config.log_every == 0 or step == self._total
+        if is_logged:
+            record = logs.write_record(records.merge(self._progress.unlogged))
+            self._progress = replace(self._progress, unlogged=[])
+        self._display.step(record, samples, is_logged)
+
+    def _save_checkpoint(self, logs: LogWriter) -> None:
+        """Only between rollouts, so that a checkpoint need hold no completions."""
+        config, state = self._config, self.state
+        step = state.global_step
+        if step == self._saved_step or step % config.updates_per_rollout:
+            return
+        logs.sync()
+        position = {"step": step, "epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
+        layout = records.trainer_state(
+            logs.history, position, self._total, self._method.epoch(self._total), config
+        )
+        text = to_json(layout, indent=2, sort_keys=True) + "\n"
+        write_text(self._folder / "trainer_state.json", text)
+        with snapshot(checkpoint_path(self._folder, step), self._progress) as folder:
+            self._save_model(folder)
+            self._optimizer.save(folder / OPTIMIZER)
+            (folder / "trainer_state.json").write_text(text)
+        self._saved_step = step
+        prune(self._folder, step, config.keep_checkpoints)
+
+    def _save_model(self, folder: Path) -> None:
+        self._policy.save(folder)
+        self._tokenizer.save_pretrained(folder)

@@ -1,0 +1,52 @@
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tiny
+
+from burnish.recipes import word_problems
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Gives the folder of a tiny model of an architecture."""
+    return cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the reference data and logs are not beside this checkout")
+    return folder
+
+
+@pytest.fixture
+def settings(model_folder, tmp_path):
+    """A small run that has something to learn: the reward is the share of vowels."""
+
+    def vowels(completion):
+        return sum(letter in "aeiou" for letter in completion) / max(len(completion), 1)
+
+    return {
+        "model": model_folder(),
+        "data": {"train": word_problems.train()[:10]},
+        "output": tmp_path / "run",
+        "device": "cpu",
+        "steps": 4,
+        "lora": {"rank": 4},
+        "optimizer": {"lr": 1e-2},
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "max_new_tokens": 8,
+        "rewards": [vowels],
+    }
+
+
+@pytest.fixture
+def read_log(tmp_path):
+    def read(name="metrics.jsonl", run="run"):
+        return [json.loads(line) for line in (tmp_path / run / name).read_text().splitlines()]
+
+    return read

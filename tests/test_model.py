@@ -1,0 +1,187 @@
+"""The fast path against the model's own forward pass."""
+
+import random
+
+import pytest
+import tiny
+import torch
+import transformers
+
+from burnish.model import head, matmul
+from burnish.model.fast import FastEngine
+from burnish.model.plain import PlainEngine
+from burnish.model.tree import Example, pack, split_passes
+
+DEVICES = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+    pytest.param(
+        "mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")
+    ),
+]
+
+
+def forest(seed=0, prompts=3, group=4):
+    """Groups behind a common opening, with completions that overlap, repeat and contain one another."""
+    rng = random.Random(seed)
+
+    def ids(low, high, top=tiny.VOCABULARY):
+        return tuple(rng.randrange(5, top) for _ in range(rng.randint(low, high)))
+
+    opening, examples = ids(9, 9), []
+    for _ in range(prompts):
+        prompt = opening + ids(1, 30)
+        answers = [ids(0, 3, top=7) + ids(1, 25) for _ in range(group)]
+        answers += [answers[0], answers[1][:1], answers[2] + ids(2, 2)]
+        examples += [Example(prompt + a, range(len(prompt), len(prompt) + len(a))) for a in answers]
+    return examples
+
+
+def scores_and_gradient(policy, examples, temperature=0.7):
+    scores = torch.cat(policy.engine.score(examples, temperature))
+    (scores @ torch.linspace(-1, 2, len(scores), device=scores.device)).backward()
+    return scores.detach().cpu(), tiny.take_gradient(policy.parameters.values())
+
+
+def assert_same(policy, oracle, examples, tolerance=1e-4):
+    (scores, gradient), (expected, expected_gradient) = (
+        scores_and_gradient(p, examples) for p in (policy, oracle)
+    )
+    assert (scores - expected).abs().max() < tolerance
+    assert tiny.relative_error(gradient, expected_gradient) < tolerance
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_fast_scores_and_gradients_match_the_plain_path(model_folder, kind, lora):
+    product = "onednn" if matmul.has_onednn() else "torch"
+    fast = tiny.policy(model_folder(kind), lora, matmul=product)
+    assert isinstance(fast.engine, FastEngine), fast.fallback_reason
+    fast.engine.head.chunk_rows = 37
+    assert_same(fast, tiny.policy(model_folder(kind), lora, fast=False), forest())
+
+
+def test_torch_products_match_too(model_folder):
+    assert_same(
+        tiny.policy(model_folder(), matmul="torch"), tiny.policy(model_folder(), fast=False), forest(1)
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_an_accelerator_matches_the_cpu(model_folder, kind, device):
+    fast = tiny.policy(model_folder(kind), device=device)
+    assert isinstance(fast.engine, FastEngine), fast.fallback_reason
+    assert_same(fast, tiny.policy(model_folder(kind), fast=False), forest(), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_bf16_is_close_and_trains_fp32_weights(model_folder, lora):
+    policy = tiny.policy(model_folder(), lora, torch.bfloat16)
+    assert isinstance(policy.engine, FastEngine), policy.fallback_reason
+    assert {parameter.dtype for parameter in policy.parameters.values()} == {torch.float32}
+    assert_same(policy, tiny.policy(model_folder(), lora, fast=False), forest(), tolerance=0.15)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "lfm2"])
+def test_the_plain_path_is_the_models_own_eager_forward(model_folder, kind):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder(kind), attn_implementation="eager")
+    ids = forest()[0].ids
+    scored = [3, 4, 9, len(ids) - 2]
+    expected = (
+        model(torch.tensor([ids]))
+        .logits[0]
+        .log_softmax(-1)[[p - 1 for p in scored], [ids[p] for p in scored]]
+    )
+    for fast in (False, True):
+        (scores,) = tiny.policy(model_folder(kind), lora=False, fast=fast).engine.score(
+            [Example(ids, scored)], 1.0
+        )
+        torch.testing.assert_close(scores, expected)
+
+
+def test_a_row_scores_the_same_alone_and_beside_others(model_folder):
+    engine, examples = tiny.policy(model_folder()).engine, forest(2)
+    for example, together in zip(examples, engine.score(examples, 1.0), strict=True):
+        torch.testing.assert_close(engine.score([example], 1.0)[0], together)
+
+
+def test_a_prompt_is_read_once_and_nothing_is_padded(model_folder):
+    policy, read = tiny.policy(model_folder()), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
+    prompt = tuple(range(10, 60))
+    policy.engine.score([Example((*prompt, *[n] * n), range(50, 50 + n)) for n in (5, 9, 20)], 1.0)
+    assert read == [50 + 4 + 8 + 19]
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_the_head_never_holds_more_than_a_chunk(model_folder, monkeypatch, lora):
+    policy, rows, logits = tiny.policy(model_folder(), lora), [], head.Head.logits
+    policy.engine.head.chunk_rows = 16
+    monkeypatch.setattr(
+        head.Head, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden)
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape[-1:]) or t, lambda t: t):
+        scores_and_gradient(policy, forest(prompts=1, group=3))
+    assert max(rows) == 16
+    assert (tiny.VOCABULARY,) not in saved
+
+
+def test_a_hybrid_model_falls_back_and_says_why(model_folder):
+    policy = tiny.policy(model_folder("lfm2"))
+    assert isinstance(policy.engine, PlainEngine)
+    assert policy.engine.use_cache
+    assert policy.fallback_reason == "it has conv layers"
+
+
+def test_the_probe_catches_a_difference_that_no_config_declares(model_folder, monkeypatch):
+    forward = transformers.LlamaForCausalLM.forward
+
+    def sharpened(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        output.logits = output.logits * 1.01
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", sharpened)
+    policy = tiny.policy(model_folder())
+    assert isinstance(policy.engine, PlainEngine)
+    assert "differ" in policy.fallback_reason
+    assert_same(policy, tiny.policy(model_folder(), fast=False), forest(), tolerance=1e-9)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_the_reference_stays_the_starting_policy(model_folder, lora):
+    policy, examples = tiny.policy(model_folder(), lora), forest(prompts=1)
+    start = torch.cat(policy.engine.score(examples, 1.0))
+    policy.freeze_reference()
+    tiny.jolt(policy.parameters.values(), 0.05, seed=1)
+    with policy.as_reference():
+        assert torch.equal(torch.cat(policy.engine.score(examples, 1.0)), start)
+    assert (torch.cat(policy.engine.score(examples, 1.0)) - start).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_holds_each_prefix_once_and_knows_its_ancestors(seed):
+    rng = random.Random(seed)
+    sequences = [tuple(rng.choices(range(3), k=rng.randint(1, 6))) for _ in range(12)]
+    tree = pack(sequences)
+    assert len(tree.tokens) == len({ids[:end] for ids in sequences for end in range(1, len(ids) + 1)})
+    for ids, path in zip(sequences, tree.paths, strict=True):
+        assert tuple(tree.tokens[path].tolist()) == ids
+        assert tree.positions[path].tolist() == list(range(len(ids)))
+        assert [j for j in range(path[-1] + 1) if path[-1] < tree.subtree_end[j]] == path.tolist()
+
+
+@pytest.mark.parametrize("budget", [1, 60, 150, 250, 10_000])
+@pytest.mark.parametrize("seed", range(4))
+def test_passes_cover_everything_within_the_budget_and_keep_groups_whole(seed, budget):
+    examples = forest(seed)
+    passes = split_passes(examples, budget)
+
+    def size(indices):
+        return len(pack([examples[index].context for index in indices]).tokens)
+
+    assert sorted(index for part in passes for index in part) == list(range(len(examples)))
+    assert all(len(part) == 1 or size(part) <= budget for part in passes)
+    for group in (range(start, start + 7) for start in range(0, len(examples), 7)):
+        assert size(group) > budget or any(set(group) <= set(part) for part in passes)

@@ -1,0 +1,154 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from burnish.errors import RunFailed
+from burnish.model import cache
+from burnish.model.head import log_distribution
+from burnish.model.tree import Example
+from burnish.sampling.draw import candidate_ids, draw
+from burnish.sampling.sampler import Request, Sampling, sample
+
+PROMPTS = [(9, 8, 7, 20, 21, 22, 23), (9, 8, 7, 30), (40,), (9, 8, 7, 31)]
+STOPS = frozenset(range(100, 115))
+
+
+def requests(group=5):
+    return [Request(prompt, (0, row, n)) for row, prompt in enumerate(PROMPTS) for n in range(group)]
+
+
+def rescored(policy, asked, completions, temperature):
+    examples = [
+        Example((*r.prompt, *c.ids), range(len(r.prompt), len(r.prompt) + len(c.ids)), c.candidates or None)
+        for r, c in zip(asked, completions, strict=True)
+    ]
+    return torch.cat(policy.engine.score(examples, temperature)).detach()
+
+
+def drawn(completions):
+    return torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.HYBRID])
+def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(model_folder, monkeypatch, kind):
+    monkeypatch.setattr(cache, "_SPARE_SLOTS", 10)  # so that it repacks often
+    policy, plain = tiny.policy(model_folder(kind)), tiny.policy(model_folder(kind), fast=False)
+    plain.engine.use_cache = False
+    settings = Sampling(24, STOPS, temperature=0.6)
+    completions = sample(policy, requests(), settings)
+    assert {completion.finished for completion in completions} == {True, False}
+    assert [c.ids for c in completions] == [c.ids for c in sample(plain, requests(), settings)]
+    for scorer in (policy, plain):
+        assert (drawn(completions) - rescored(scorer, requests(), completions, 0.6)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize(("top_k", "top_p"), [(2, 1), (0, 0.5), (20, 0.8), (10_000, 1)])
+def test_truncated_sampling_is_scored_on_the_same_tokens(model_folder, top_k, top_p, fast):
+    policy = tiny.policy(model_folder(), fast=fast)
+    completions = sample(policy, requests(), Sampling(10, STOPS, 0.8, top_k, top_p))
+    assert all(token in ids for c in completions for token, ids in zip(c.ids, c.candidates, strict=True))
+    assert (drawn(completions) - rescored(policy, requests(), completions, 0.8)).abs().max() < 1e-4
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
+    settings, asked = Sampling(12, STOPS), requests(group=11)
+    together = [c.ids for c in sample(tiny.policy(model_folder()), asked, settings)]
+    assert len(set(map(tuple, together))) > 40
+    for engine in ({"decode_rows": 1}, {"decode_rows": 7}, {"tokens_per_pass": 2}, {"fast": False}):
+        assert [
+            c.ids for c in sample(tiny.policy(model_folder(), **engine), asked[::-1], settings)
+        ] == together[::-1]
+
+
+def test_sampling_follows_an_update_at_once(model_folder):
+    policy = tiny.policy(model_folder())
+    before = sample(policy, requests(), Sampling(6, STOPS))
+    tiny.jolt(policy.parameters.values(), 0.5, seed=3)
+    after = sample(policy, requests(), Sampling(6, STOPS))
+    assert [c.ids for c in after] != [c.ids for c in before]
+    assert (drawn(after) - rescored(policy, requests(), after, 1.0)).abs().max() < 1e-4
+
+
+def test_greedy_is_what_generate_gives(model_folder):
+    policy = tiny.policy(model_folder())
+    (completion,) = sample(policy, [Request(PROMPTS[0])], Sampling(10, frozenset(), temperature=0))
+    model = tiny.policy(model_folder(), fast=False).model
+    expected = model.generate(
+        torch.tensor([PROMPTS[0]]), do_sample=False, max_new_tokens=10, eos_token_id=None
+    )
+    assert completion.ids == expected[0, len(PROMPTS[0]) :].tolist()
+
+
+def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
+    policy, read = tiny.policy(model_folder()), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
+    completions = sample(policy, requests(), Sampling(20, STOPS))
+    assert read[0] == 7 + 1 + 1 + 1
+    for length, rows in enumerate(read[1:], 1):
+        live = {
+            (r.prompt, *c.ids[:length])
+            for r, c in zip(requests(), completions, strict=True)
+            if len(c.ids) > length
+        }
+        assert rows == len(live)
+    assert read[-1] < read[2]
+
+
+def test_any_id_of_the_stop_set_ends_a_completion_and_is_kept(model_folder):
+    policy, asked = tiny.policy(model_folder()), requests(group=1)[:1]
+    (free,) = sample(policy, asked, Sampling(3, frozenset()))
+    assert not free.finished
+    for length in (2, 3):  # a stop token on the last allowed position still counts as finishing
+        (stopped,) = sample(policy, asked, Sampling(3, frozenset({1, free.ids[length - 1]})))
+        assert (stopped.ids, stopped.finished) == (free.ids[:length], True)
+
+
+def test_entropy_is_of_the_whole_tempered_distribution(model_folder):
+    policy = tiny.policy(model_folder(), fast=False)
+    (completion,) = sample(policy, [Request(PROMPTS[0])], Sampling(1, STOPS, temperature=0.5, top_k=3))
+    logits = policy.model(torch.tensor([PROMPTS[0]])).logits[0, -1] / 0.5
+    assert completion.entropy == pytest.approx(
+        torch.distributions.Categorical(logits=logits).entropy().item(), 1e-4
+    )
+
+
+def test_a_model_that_gives_nan_is_reported(model_folder):
+    policy = tiny.policy(model_folder())
+    tiny.jolt(policy.parameters.values(), math.nan)
+    with pytest.raises(RunFailed, match="no longer finite"):
+        sample(policy, requests(), Sampling(3, STOPS))
+
+
+def test_temperature_divides_the_logits():
+    assert log_distribution(torch.tensor([[0, math.log(3)]]), 0.5)[0, 1].item() == pytest.approx(
+        math.log(0.9)
+    )
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"),
+    [(2, 1, [1, 2]), (0, 0.6, [1, 2]), (0, 0.4, [1]), (0, 1e-9, [1]), (0, 0.9, [1, 2, 0]), (2, 0.6, [1])],
+)
+def test_candidates(top_k, top_p, kept):
+    logits = torch.tensor([[0.2, 0.5, 0.3]]).log()
+    candidates = candidate_ids(logits, top_k, top_p)
+    assert candidates[0].tolist() == kept
+    assert log_distribution(logits, 1, candidates).exp()[0, kept].sum().item() == pytest.approx(1)
+
+
+def test_draws_follow_the_distribution():
+    expected = {3: 0.4, 200: 0.1, 256: 0.25, 599: 0.2, 598: 0.05}  # over three blocks, the last one short
+    probs = torch.zeros(1, 600)
+    probs[0, list(expected)] = torch.tensor(list(expected.values()))
+    count = 20_000
+    streams = [np.random.default_rng((0, n)) for n in range(count)]
+    seen = Counter(draw(probs, torch.zeros(count, dtype=torch.long), streams).tolist())
+    assert seen.keys() == expected.keys()
+    assert all(
+        abs(seen[token] / count - p) < 4 * math.sqrt(p * (1 - p) / count) for token, p in expected.items()
+    )
