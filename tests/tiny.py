@@ -40,7 +40,10 @@ FAST = {
     "granite": _SHAPE | {"logits_scaling": 3.0},
     "phi": _SHAPE,  # its head has a bias
 }
-HYBRID = {"lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}}
+HYBRID = {
+    "lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
+}
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
 
@@ -100,7 +100,7 @@ class RewardConfig(Section):
 
     @field_validator("use")
     @classmethod
-    def _name_or_function(cls, value: Any) -> str | Callable[..., Any]:
+    def _name_or_function(cls, value: Any) -> Any:
         if isinstance(value, str) or callable(value):
             return value
         raise ValueError("should be a built-in's name, 'file.py:function' or a function")

@@ -58,7 +58,8 @@ def drop_overlong(prompts: list[Prompt], room: int, warn: Callable[[str], None])
 
 def stop_ids(tokenizer: Any, model_stops: Iterable[int]) -> frozenset[int]:
     """The one stop set: the tokenizer's EOS, the generation config's, and the template's end of turn."""
-    return frozenset({tokenizer.eos_token_id, *model_stops, _turn_end(tokenizer)} - {None})
+    ids = (tokenizer.eos_token_id, *model_stops, _turn_end(tokenizer))
+    return frozenset(token for token in ids if token is not None)
 
 
 def _is_chat(row: Row, tokenizer: Any, chat: bool | None, markers: Sequence[str]) -> bool:

@@ -78,10 +78,10 @@ def _row(place: str, record: Any, aliases: Mapping[str, str]) -> Row:
             f'{place} is a {type(record).__name__}. Give one object per row, like {{"prompt": "..."}}.'
         )
     columns = {str(name): value for name, value in record.items()}
-    for name, column in aliases.items():
-        if column not in columns:
-            raise InputError(f"{place} has no column '{column}' (data.columns). {suggest(column, columns)}")
-        columns[name] = record[column]
+    for name, own in aliases.items():
+        if own not in record:
+            raise InputError(f"{place} has no column '{own}' (data.columns). {suggest(own, columns)}")
+        columns[name] = record[own]
     column = next((name for name in PROMPT_COLUMNS if columns.get(name) is not None), None)
     if column is None:
         raise InputError(

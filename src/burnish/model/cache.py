@@ -68,7 +68,7 @@ class LaneCache:
         mask = self._mask(scoring.window, sharers, query.dtype)
         keys, values = keys[:, :, : self._length], values[:, :, : self._length]
         output = weigh(queries.flatten(2, 3), keys, values, mask, scoring)
-        return output.unflatten(2, (-1, sharers))[self._lane, :, self._rank].flatten(1, 2)
+        return output.reshape(*queries.shape[:-1], -1)[self._lane, :, self._rank].flatten(1, 2)
 
     def _mask(self, window: int | None, sharers: int, dtype: torch.dtype) -> Tensor:
         if (window, sharers) not in self._masks:

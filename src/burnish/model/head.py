@@ -53,7 +53,7 @@ class Head:
         candidates: Sequence[Tensor] | None,
         slope: bool,
     ) -> tuple[Tensor, Tensor]:
-        """Target log-probs [rows] and, if `slope`, their gradient by the layer's raw output [rows, vocabulary]."""
+        """Target log-probs and, if `slope`, their gradient by the layer's raw output [rows, vocabulary]."""
         logits = self.logits(hidden)
         cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
         log_probs = log_distribution(logits, temperature, candidates)

@@ -138,10 +138,23 @@ def _add_lora(model: Any, lora: LoraConfig) -> Any:
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=lora.targets or "all-linear",
+        exclude_modules=None if lora.targets else _unadaptable(model) or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         task_type="CAUSAL_LM",
     )
     return peft.get_peft_model(model, settings)
+
+
+def _unadaptable(model: Any) -> list[str]:
+    """Linear layers that LoRA would break: routers return more than a product, and Mamba's kernel reads
+    its output projection's weight directly."""
+    return [
+        f"{name}.{child}"
+        for name, module in model.named_modules()
+        for child, layer in module.named_children()
+        if type(layer).__name__.endswith("Router")
+        or (child == "out_proj" and "Mixer" in type(module).__name__)
+    ]
 
 
 def _check_adapter(adapter: Any, lora: LoraConfig, folder: str) -> None:

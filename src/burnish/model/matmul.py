@@ -30,7 +30,7 @@ class Product:
 
 
 class OneDnnProduct(Product):
-    """A frozen weight is packed into a second copy. One that trains is read in place, so it is never stale."""
+    """A frozen weight is packed into a copy. One that trains is read in place, so it is never stale."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
@@ -76,20 +76,21 @@ def fastest_product() -> str:
     return "onednn" if best["onednn"] < 0.9 * best["torch"] else "torch"  # it must pay for its memory
 
 
-def speed_up_linears(model: nn.Module, product: type[Product]) -> Callable[[], None]:
+def speed_up_linears(model: Any, product: type[Product]) -> Callable[[], None]:
     """Give linear and LoRA layers a faster forward. Returns the function that takes it away again."""
     adapters = {
         id(part) for layer in model.modules() if isinstance(layer, lora.Linear) for part in _factors(layer)
     }
-    changed: list[nn.Module] = []
+    changed = []
     for layer in model.modules():
-        if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
+        kind: type = type(layer)
+        if kind is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
             layer.forward = partial(_lora_forward, layer)
         elif product is Product or id(layer) in adapters:
             continue
-        elif type(layer) is nn.Linear:
+        elif kind is nn.Linear:
             layer.forward = partial(_linear_forward, product(layer.weight), layer.bias)
-        elif type(layer) is Conv1D and not layer.weight.requires_grad:  # GPT-2's transposed linear layer
+        elif kind is Conv1D and not layer.weight.requires_grad:  # GPT-2's transposed linear layer
             layer.forward = partial(_linear_forward, product(layer.weight.T), layer.bias)
         else:
             continue

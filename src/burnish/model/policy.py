@@ -24,7 +24,7 @@ class Policy:
     def __init__(
         self, model: Any, dtype: torch.dtype, settings: EngineConfig, last_matmul: str | None = None
     ) -> None:
-        """A resumed run gives `last_matmul`: a new measurement might choose otherwise, and round otherwise."""
+        """A resumed run gives `last_matmul`: a new measurement might choose one that rounds otherwise."""
         self.model, self.dtype = model, dtype
         self.device: torch.device = model.device
         self.parameters: dict[str, Tensor] = {

@@ -66,12 +66,15 @@ class Math(Reward):
     def _is_usable(self, answer: str | None) -> bool:
         """Whether the reference is mathematics, and passes against itself."""
         if answer is not None and answer not in self._usable:
-            # LaTeX would read "see above" as a product of eight variables.
             self._usable[answer] = bool(_WHOLE_NUMBER.fullmatch(answer)) or (
-                not _PROSE.search(_LATEX_WORDS.sub(" ", answer))
-                and self._grader.grade(answer, None, max(self._timeout, 5)) is True
+                not _is_prose(answer) and self._grader.grade(answer, None, max(self._timeout, 5)) is True
             )
         return self._usable[answer]
+
+
+def _is_prose(answer: str) -> bool:
+    """Words with no boxed result. LaTeX would read "see above" as a product of eight variables."""
+    return "\\boxed" not in answer and bool(_PROSE.search(_LATEX_WORDS.sub(" ", answer)))
 
 
 class Grader:
@@ -82,7 +85,7 @@ class Grader:
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def grade(self, reference: str, completion: str | None, timeout: float) -> bool | Failure | None:
-        """The verdict, or None if time ran out. With no completion, the reference is graded against itself."""
+        """The verdict, or None if time ran out. With no completion, the reference meets itself."""
         requests = (self._process or self._start()).stdin
         assert requests is not None
         with suppress(OSError):  # a dead worker shows as an empty reply

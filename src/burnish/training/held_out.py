@@ -16,6 +16,7 @@ from burnish.rewards.base import TrainerState
 class HeldOut:
     def __init__(self, run: Path, prompts: Sequence[Prompt], display: Display, resumes: bool) -> None:
         self._path, self._prompts, self._display = run / "eval.json", prompts, display
+        self._resumes = resumes
         self._data = fingerprint([prompt.row for prompt in prompts])
         stored = read_json(self._path) if resumes and self._path.is_file() else {}
         self._results: dict[str, Any] = stored if stored.get("data") == self._data else {"data": self._data}
@@ -30,8 +31,8 @@ class HeldOut:
         for name in scores.by_reward:
             if failures := scores.failures(name):
                 self._display.warn(
-                    f"The reward '{name}' failed on {len(failures)} of {len(completions)} held-out completions: "
-                    f"{failures[0].reason}. They are left out of its mean."
+                    f"The reward '{name}' failed on {len(failures)} of {len(completions)} held-out "
+                    f"completions: {failures[0].reason}. They are left out of its mean."
                 )
         metrics = scores.metrics() | length_metrics(completions)
         first = next(iter(scores.by_reward))
@@ -46,6 +47,8 @@ class HeldOut:
     def save(self) -> None:
         if self._prompts:
             write_text(self._path, to_json(self._results, indent=1) + "\n")
+        elif not self._resumes:
+            self._path.unlink(missing_ok=True)  # left by a start that failed
 
     def metrics(self, when: str) -> dict[str, float | None] | None:
         return self._results[when]["metrics"] if when in self._results else None

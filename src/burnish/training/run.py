@@ -41,7 +41,7 @@ def run(
         ) from error
     except (OSError, SafetensorError) as error:
         raise RunFailed(
-            f"Reading or writing failed ({describe(error)}). Check {folder.path} and its free space, then run again."
+            f"Reading or writing failed ({describe(error)}). Check {folder.path} and its free space."
         ) from error
 
 
@@ -73,8 +73,8 @@ def _run(
     method = Grpo(config, policy, source.tokenizer, stops, prompts, rewards)
     trainer = Trainer(config, policy, source.tokenizer, method, total, display)
     display.note(
-        f"{len(prompts):,} prompts, {total:,} steps of {config.prompts_per_step} x {config.group_size} completions. "
-        f"The model sees: {_excerpt(source.tokenizer.decode(prompts[0].ids))}",
+        f"{len(prompts):,} prompts, {total:,} steps of {config.prompts_per_step} x {config.group_size} "
+        f"completions. The model sees: {_excerpt(source.tokenizer.decode(prompts[0].ids))}",
         "dim",
     )
     if held_out.needs("before", 0):
@@ -130,7 +130,7 @@ def _load_policy(
     policy = Policy(model, dtype, config.engine, recorded.get("matmul"))
     trained = sum(parameter.numel() for parameter in policy.parameters.values())
     display.note(
-        f"GRPO on {config.model}: {'LoRA' if config.lora else 'all weights'}, {trained:,} parameters to train, "
+        f"GRPO on {config.model}: {'LoRA' if config.lora else 'all weights'}, {trained:,} parameters, "
         f"{str(dtype).removeprefix('torch.')} on {device}.",
         "bold",
     )

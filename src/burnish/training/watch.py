@@ -41,8 +41,8 @@ class Watch:
         if gap > _SAMPLER_GAP:
             self._once(
                 "sampler",
-                f"Step {step}: the sampler's and the trainer's log-probabilities differ by {gap:.2g} a token. "
-                "Try dtype=float32, or engine.fast=false.",
+                f"Step {step}: the sampler's and the trainer's log-probabilities differ by {gap:.2g} a "
+                "token. Try dtype=float32, or engine.fast=false.",
             )
         for name in outcome.rollout.scores.by_reward:
             self._check_failures(step, name, outcome.rollout)
@@ -63,8 +63,8 @@ class Watch:
             )
         if self._config.max_wasted_steps and idle >= self._config.max_wasted_steps:
             raise RunFailed(
-                f"No completion was better than another in its group for {idle} steps in a row, so nothing is "
-                f"being learned. {self._idle_cause()} To train on regardless, set max_wasted_steps=null."
+                f"No completion was better than another in its group for {idle} steps in a row, so "
+                f"nothing is being learned. {self._idle_cause()} To train on, set max_wasted_steps=null."
             )
 
     def _check_failures(self, step: int, name: str, rollout: Rollout) -> None:

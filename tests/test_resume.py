@@ -1,0 +1,150 @@
+"""The same command again carries a run on, and nothing else touches its folder."""
+
+import errno
+import json
+import shutil
+
+import pytest
+
+import burnish
+from burnish.methods.grpo import Grpo
+from burnish.training.optimizer import Optimizer
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def outcome(folder):
+    """All that a run leaves, but for times and memory."""
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    metrics = [
+        {k: v for k, v in json.loads(line).items() if "time" not in k and "mem" not in k} for line in lines
+    ]
+    (weights,) = (folder / "final").glob("*.safetensors")
+    csv_steps = [line.split(",")[0] for line in (folder / "step_metrics.csv").read_text().splitlines()]
+    return metrics, (folder / "samples.jsonl").read_text(), csv_steps, weights.read_bytes()
+
+
+def interrupt(settings, after, monkeypatch):
+    backward = Grpo.backward
+
+    def until(self, state):
+        if state.global_step == after:
+            raise KeyboardInterrupt
+        return backward(self, state)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Grpo, "backward", until)
+        burnish.train(settings)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"lora": None, "log_every": 3}, {"updates_per_rollout": 2}], ids=["lora", "full", "reuse"]
+)
+def test_stopping_at_every_step_changes_nothing(settings, tmp_path, monkeypatch, changes):
+    settings |= {"steps": 8, "beta": 0.1, "save_every": 3, "prompts_per_step": 4, **changes}
+    settings["optimizer"]["warmup"] = 3
+    unbroken = burnish.train(settings, output=tmp_path / "unbroken")
+    for step in range(1, 8):
+        interrupt(settings, step, monkeypatch)
+    assert outcome(burnish.train(settings).output) == outcome(unbroken.output)
+
+
+@pytest.mark.parametrize("victim", ["adapter_model.safetensors", "optimizer.safetensors", "burnish.json"])
+def test_a_damaged_checkpoint_is_passed_over(settings, capsys, victim):
+    settings["save_every"] = 2
+    folder = burnish.train(settings).output
+    expected = outcome(folder)
+    shutil.rmtree(folder / "final")
+    path = folder / "checkpoint-4" / victim
+    path.write_bytes(path.read_bytes()[:-9])
+    with (folder / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "rew')
+    (folder / ".partial-checkpoint-4").mkdir()
+    assert outcome(burnish.train(settings).output) == expected
+    shown = capsys.readouterr().out
+    assert "checkpoint-4 is passed over" in shown
+    assert "Resuming after step 2" in shown
+
+
+def test_a_failed_save_leaves_the_last_checkpoint_whole(settings, monkeypatch):
+    settings |= {"save_every": 1, "keep_checkpoints": 1}
+    interrupt(settings, 2, monkeypatch)
+    before = contents(settings["output"] / "checkpoint-2")
+
+    def full_disk(self, path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Optimizer, "save", full_disk)
+    with pytest.raises(burnish.RunFailed, match="No space left"):
+        burnish.train(settings)
+    assert [path.name for path in settings["output"].iterdir() if path.is_dir()] == ["checkpoint-2"]
+    assert contents(settings["output"] / "checkpoint-2") == before
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(settings, read_log, capsys):
+    settings["data"]["eval"] = settings["data"]["train"][:2]
+    first = burnish.train(settings)
+    before = contents(first.output)
+    assert burnish.train(settings) == first
+    assert contents(first.output) == before
+    assert burnish.train(settings, steps=8).before == first.before
+    assert [record["learning_rate"] for record in read_log()[3:5]] == [1e-2 * 1 / 4, 1e-2 * 4 / 8]
+    assert "now follows a run of 8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1, "group_size": 2}, "seed was 0 and is now 1; group_size was 4 and is now 2"),
+        ({"optimizer.lr": 1}, "optimizer.lr was 0.01"),
+        ({"lora": None}, "lora was 'on'"),
+        ({"rewards.0.weight": 2}, "rewards.0.weight was 1.0"),
+        ({"data.train": [{"prompt": "other"}]}, "training rows are different"),
+        ({"steps": 2}, "already trained 4 steps"),
+    ],
+)
+def test_a_folder_that_holds_another_run_is_refused_and_untouched(settings, changes, message):
+    before = contents(burnish.train(settings).output)
+    with pytest.raises(burnish.InputError, match=message):
+        burnish.train(settings, **changes)
+    assert contents(settings["output"]) == before
+
+
+def test_trained_weights_are_not_replaced_when_the_checkpoints_are_gone(settings):
+    folder = burnish.train(settings).output
+    shutil.rmtree(folder / "checkpoint-4")
+    before = contents(folder)
+    with pytest.raises(burnish.InputError, match="no sound checkpoint"):
+        burnish.train(settings, steps=8)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("notes.txt", "mine", "not a Burnish run, such as notes.txt"),
+        ("config.yaml", "model: mine", "not a Burnish run"),
+        ("config.yaml", "run: {format: 99}", "newer Burnish"),
+    ],
+)
+def test_a_folder_with_other_files_is_refused(settings, name, text, message):
+    folder = settings["output"]
+    folder.mkdir()
+    (folder / name).write_text(text)
+    with pytest.raises(burnish.InputError, match=message):
+        burnish.train(settings)
+    with pytest.raises(burnish.InputError, match="cannot hold a run"):
+        burnish.train(settings, output=folder / name)
+    assert contents(folder) == {folder / name: text.encode()}
+
+
+def test_a_folder_in_use_is_refused(settings):
+    def meddler(completions):
+        with pytest.raises(burnish.InputError, match="Another process is training"):
+            burnish.train(settings)
+        return [0] * len(completions)
+
+    settings |= {"rewards": [meddler], "steps": 1}
+    assert burnish.train(settings).steps == 1
