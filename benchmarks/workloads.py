@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 2e-4
+PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 3e-4
 FINISH_WEIGHT = 0.2
 
 # 200 tokens with SmolLM2's tokenizer.
@@ -32,9 +32,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(max_new_tokens=96, beta=0.04, steps=3, trl_micro_batch=4),
-    "long": Workload(96, beta=0.04, steps=3, trl_micro_batch=2, system_prompt=LONG_SYSTEM_PROMPT),
-    "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=8, whole_run=True),
+    "short": Workload(max_new_tokens=96, beta=0.04, steps=3, trl_micro_batch=1),
+    "long": Workload(96, beta=0.04, steps=3, trl_micro_batch=1, system_prompt=LONG_SYSTEM_PROMPT),
+    "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=4, whole_run=True),
 }
 
 

@@ -9,7 +9,7 @@ steps: 30
 save_every: 10
 
 lora: {rank: 16, alpha: 32}
-optimizer: {lr: 2e-4, schedule: linear}
+optimizer: {lr: 3e-4, schedule: linear}
 
 prompts_per_step: 4
 group_size: 8

@@ -1,4 +1,4 @@
-"""The quickstart's task: one-step word problems that add, take away or multiply small numbers.
+"""The quickstart's task: one-step word problems that add, take away or multiply one-digit numbers.
 
 The split is by the sum itself, so no held-out pair of numbers is trained on under another wording.
 """
@@ -76,8 +76,7 @@ def _problems(count: int, held_out: bool) -> list[dict[str, str]]:
 
 def _pairs(sign: str, held_out: bool) -> list[tuple[int, int]]:
     """One side of a fixed split of the (larger, smaller) pairs for an operation."""
-    largest = 9 if sign == "*" else 15
-    pairs = [(a, b) for a in range(2, largest + 1) for b in range(2, a + (sign != "-"))]
+    pairs = [(a, b) for a in range(2, 10) for b in range(2, a + (sign != "-"))]
     random.Random(sign).shuffle(pairs)
     cut = len(pairs) // 4
     return pairs[:cut] if held_out else pairs[cut:]
