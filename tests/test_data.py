@@ -3,12 +3,16 @@ import json
 import pytest
 import tiny
 from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from burnish import InputError
 from burnish.config.schema import DataConfig
 from burnish.data.order import batch_rows
-from burnish.data.prompts import drop_overlong, encode_prompts, stop_ids
+from burnish.data.prompts import Prompt, drop_overlong, encode_prompts, stop_ids
 from burnish.data.rows import fingerprint, load_rows
+from burnish.methods.rollout import as_attempts
+from burnish.sampling.sampler import Completion
 
 RECORDS = [{"prompt": "Zoë has 3\u2028apples?", "answer": 3}, {"prompt": "two", "answer": "2"}]
 TEXT = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -163,3 +167,11 @@ def test_each_epoch_is_a_new_shuffle_of_every_row():
     assert sorted(draws[:10]) == sorted(draws[10:]) == list(range(10))
     assert draws[:10] != draws[10:]
     assert draws[:4] != batch_rows(seed=1, batch=0, size=4, rows=10)
+
+
+def test_the_space_after_a_prefill_survives_decoding():
+    core = Tokenizer(models.WordLevel({"▁is": 0, "▁42": 1}, unk_token="▁is"))
+    core.decoder = decoders.Metaspace()
+    completion, tokenizer = Completion([1]), PreTrainedTokenizerFast(tokenizer_object=core)
+    attempts = as_attempts([Prompt(None, (0,), "is"), Prompt(None, (0,), "")], [completion] * 2, tokenizer)
+    assert [attempt.text for attempt in attempts] == ["is 42", "42"]

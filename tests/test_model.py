@@ -182,6 +182,13 @@ def test_passes_cover_everything_within_the_budget_and_keep_groups_whole(seed, b
         return len(pack([examples[index].context for index in indices]).tokens)
 
     assert sorted(index for part in passes for index in part) == list(range(len(examples)))
-    assert all(len(part) == 1 or size(part) <= budget for part in passes)
+    for part in passes:
+        longest_prompt = max(examples[index].scored[0] for index in part)
+        assert len(part) == 1 or size(part) <= max(budget, longest_prompt + budget // 2)
     for group in (range(start, start + 7) for start in range(0, len(examples), 7)):
         assert size(group) > budget or any(set(group) <= set(part) for part in passes)
+
+
+def test_a_prompt_over_the_budget_is_still_shared():
+    prompt = (5,) * 1100
+    assert len(split_passes([Example(prompt + (n,) * 20, range(1100, 1120)) for n in range(8)], 1024)) == 1

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import signal
 
 import pytest
 
@@ -27,16 +28,25 @@ def outcome(folder):
 
 
 def interrupt(settings, after, monkeypatch):
+    """Press Ctrl-C as the step that follows `after` starts."""
     backward = Grpo.backward
 
     def until(self, state):
         if state.global_step == after:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
         return backward(self, state)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Grpo, "backward", until)
         burnish.train(settings)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell has its background jobs ignore SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.parametrize(
@@ -148,3 +158,39 @@ def test_a_folder_in_use_is_refused(settings):
 
     settings |= {"rewards": [meddler], "steps": 1}
     assert burnish.train(settings).steps == 1
+
+
+def test_ctrl_c_between_a_rollouts_updates_lets_them_finish_and_saves(settings, monkeypatch):
+    interrupt(settings | {"steps": 9, "updates_per_rollout": 3}, 4, monkeypatch)
+    assert [path.name for path in settings["output"].iterdir() if path.is_dir()] == ["checkpoint-6"]
+
+
+def test_a_run_that_starts_over_says_so_and_is_evaluated_afresh(settings, capsys):
+    points = [0]
+    settings["rewards"] = [lambda completion: points[0]]
+    settings["data"]["eval"] = settings["data"]["train"][:2]
+    folder = burnish.train(settings).output
+    for name in ("final", "checkpoint-4"):
+        shutil.rmtree(folder / name)
+    points[0] = 1
+    result = burnish.train(settings)
+    assert result.before["reward"] == result.after["reward"] == 1
+    assert "start over" in capsys.readouterr().out
+
+
+def test_an_edited_log_loses_no_history(settings, read_log):
+    log = burnish.train(settings).output / "metrics.jsonl"
+    first, rest = log.read_text().split("\n", 1)
+    log.write_text(f"{first}\noops\n{rest}")
+    before = contents(settings["output"])
+    with pytest.raises(burnish.InputError, match=r"metrics\.jsonl, line 2 is not a record"):
+        burnish.train(settings, steps=5)
+    assert contents(settings["output"]) == before
+    log.write_text(f"{first}\n\n{rest.rstrip()}")
+    burnish.train(settings, steps=5)
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines() if line] == [1, 2, 3, 4, 5]
+
+
+def test_spelling_out_a_default_is_the_same_run(settings):
+    burnish.train(settings | {"lora": {}}, steps=1)
+    assert burnish.train(settings, lora={"rank": 16, "alpha": 32}, clip_high=0.2, steps=2).steps == 2

@@ -174,6 +174,18 @@ def test_a_reward_sees_the_prefilled_start_of_the_turn():
     assert score([thinks], ["hm\n</think>4", "4"], prefill="<think>\n").totals == [1, 0]
 
 
+def test_async_rewards_can_share_a_semaphore_across_rewards_and_runs():
+    limit = asyncio.Semaphore(1)
+
+    async def queued(completion):
+        async with limit:
+            await asyncio.sleep(0.001)
+        return 1
+
+    for _ in range(2):
+        assert score([queued, queued], list("abc")).totals == [2, 2, 2]
+
+
 def test_exact():
     assert score(["exact"], [" 4\n", "14", "4."]).totals == [1, 0, 0]
     assert score(["exact"], ["72"], row(answer="48 + 24\n#### 72")).totals == [1]
@@ -208,6 +220,12 @@ def grade(grader, answer, *texts):
         (r"3\pi", r"\boxed{3\pi}", "3"),
         ("1<x<2", r"\boxed{(1,2)}", r"\boxed{(1,3)}"),
         ("2", r"\boxed{1} no wait \boxed{2}", r"\boxed{2} no wait \boxed{1}"),
+        (
+            "2",
+            r"The final answer is $\boxed{1}$. I hope it is correct. No, $\boxed{2}$",
+            r"The final answer is $\boxed{2}$. I hope it is correct. No, $\boxed{1}$",
+        ),
+        ("1, 2", r"$\boxed{2}$ and $\boxed{1}$", r"\boxed{2}"),
         (r"So we get $\boxed{5}$ in the end.", "5", "4"),
     ],
 )

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import statistics
+from dataclasses import dataclass
 
 import pytest
 import tiny
@@ -109,11 +110,7 @@ def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, monk
         torch.testing.assert_close(log_probs(loader.from_pretrained(folder)), expected)
     start = transformers.AutoModelForCausalLM.from_pretrained(model_folder(kind))
     assert (log_probs(start) - expected).abs().max() > 0.01
-    if not lora:
-        assert transformers.GenerationConfig.from_pretrained(result.final).eos_token_id == [
-            tiny.EOS,
-            tiny.END,
-        ]
+    assert transformers.GenerationConfig.from_pretrained(result.final).eos_token_id == [tiny.EOS, tiny.END]
 
 
 def test_frozen_bf16_weights_are_never_touched(settings, monkeypatch):
@@ -266,3 +263,46 @@ def test_a_broken_model_folder_is_bad_input(settings, tmp_path):
     with pytest.raises(burnish.InputError, match="cannot be loaded"):
         burnish.train(settings, model=folder)
     assert not settings["output"].exists()
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_kept(settings, tmp_path):
+    tiny.save_model(tmp_path / "model", "llama")
+    (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+    result = burnish.train(settings, model=tmp_path / "model", lora=None, steps=1)
+    saved = transformers.GenerationConfig.from_pretrained(result.final)
+    assert (saved.top_p, saved.eos_token_id) == (0.6, [tiny.EOS, tiny.END])
+
+
+def test_a_token_that_the_model_lacks_is_bad_input(settings, tmp_path):
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("<|end|>", "<|new|>"))
+    tokenizer.add_tokens(["<|new|>"], special_tokens=True)
+    tokenizer.save_pretrained(tiny.save_model(tmp_path / "model", "llama"))
+    with pytest.raises(burnish.InputError, match=r"row 1 holds the token '<\|new\|>'"):
+        burnish.train(settings, model=tmp_path / "model")
+
+
+def test_the_fields_of_a_reward_object_are_not_stored(settings):
+    @dataclass
+    class Judge:
+        api_key: str
+
+        def __call__(self, completion):
+            return len(completion)
+
+    result = burnish.train(settings, rewards=[Judge("sk-123")], steps=1)
+    assert not any(b"sk-123" in path.read_bytes() for path in result.output.rglob("*") if path.is_file())
+    assert "<Judge from Python>" in (result.output / "config.yaml").read_text()
+
+
+def test_a_run_that_has_solved_its_task_is_told_so_and_finishes(settings, capsys):
+    def mastered(completions, trainer_state):
+        return [trainer_state.global_step > 0 or index % 2 for index in range(len(completions))]
+
+    assert burnish.train(settings, rewards=[mastered], steps=6, max_wasted_steps=2).final.is_dir()
+    assert capsys.readouterr().out.count("harder data would teach more") == 1
+
+
+def test_running_out_of_memory_names_the_settings_to_lower(settings, monkeypatch):
+    monkeypatch.setattr(Objective, "backward", lambda self: torch.empty(2**58))
+    with pytest.raises(burnish.RunFailed, match=r"Out of memory.*tokens_per_pass"):
+        burnish.train(settings)

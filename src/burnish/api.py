@@ -42,6 +42,11 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     display = Display(settings.display)
     rows = load_rows(settings.data, "train")
     eval_rows = _held_out_rows(settings, display)
+    if prefilled := [row for row in rows if row.messages[-1]["role"] == "assistant"]:
+        display.warn(
+            f"{len(prefilled):,} prompts, such as {prefilled[0].place}, end with an assistant message, which "
+            "the model will continue. If it is the answer, put the conversation in a 'messages' column."
+        )
     folder = RunFolder(settings, fingerprint(rows))
     with closing(RewardSuite(settings.rewards)) as rewards, folder.claim():
         for warning in rewards.check(rows) + rewards.check(eval_rows):

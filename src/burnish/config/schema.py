@@ -4,11 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+ADAPTER_FILE = "adapter_config.json"
 _SECRET = re.compile(r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret", re.IGNORECASE)
+
+
+def is_adapter(model: str) -> bool:
+    return (Path(model) / ADAPTER_FILE).is_file()
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -60,6 +66,13 @@ class LoraConfig(Section):
     rank: Count | None = None
     alpha: Positive | None = None
     targets: Annotated[list[str], Field(min_length=1)] | None = None
+
+    @property
+    def new_shape(self) -> tuple[int, float]:
+        """The rank and alpha of a new adapter."""
+        rank = self.rank or 16
+        alpha = self.alpha or 2 * rank
+        return rank, int(alpha) if alpha == int(alpha) else alpha
 
 
 class OptimizerConfig(Section):

@@ -86,7 +86,8 @@ def _row(place: str, record: Any, aliases: Mapping[str, str]) -> Row:
     if column is None:
         raise InputError(
             f"{place} has no prompt: its columns are {', '.join(columns) or 'none'}. Fill in one of "
-            f"{', '.join(PROMPT_COLUMNS)}, or name yours with data.columns.prompt=NAME."
+            f"{', '.join(PROMPT_COLUMNS)}, or name yours with data.columns.prompt=NAME "
+            "(data.columns.messages=NAME for conversations that end with the answer)."
         )
     return Row(place, _prompt(columns[column], f"{place}: '{column}'", column == "messages"), columns)
 

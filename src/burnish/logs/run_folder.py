@@ -11,7 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from burnish.config.load import RUN_KEY, read_yaml
-from burnish.config.schema import Config
+from burnish.config.schema import Config, Section, is_adapter
 from burnish.errors import InputError, brief
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
@@ -107,20 +107,22 @@ class RunFolder:
 
 def resolved_settings(config: Config) -> dict[str, Any]:
     """The config as plain values, with defaults filled in. Python objects are named, not stored."""
-    sources = {split: getattr(config.data, split) for split in ("train", "eval")}
-    named = {
-        split: f"<{len(rows)} rows from Python>" for split, rows in sources.items() if isinstance(rows, list)
+    settings: dict[str, Any] = _named(config.model_copy(update={"data": None}))
+    settings["data"] = {
+        key: f"<{len(value)} rows from Python>" if isinstance(value, list) else value
+        for key, value in config.data
     }
-    settings = config.model_copy(update={"data": config.data.model_copy(update=named)}).model_dump()
     settings["optimizer"]["lr"] = config.peak_lr
     settings["clip_high"] = config.upper_clip
-    plain: dict[str, Any] = _named(settings)
-    return plain
+    if config.lora and not is_adapter(config.model):
+        settings["lora"]["rank"], settings["lora"]["alpha"] = config.lora.new_shape
+    return settings
 
 
 def _named(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _named(item) for key, item in value.items()}
+    """Never looks inside the user's objects, whose fields may hold secrets."""
+    if isinstance(value, Mapping | Section):
+        return {str(key): _named(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
         return [_named(item) for item in value]
     if value is None or type(value) in (str, int, float, bool):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from burnish.errors import InputError
 from burnish.logs.files import sync, to_json, write_text
 from burnish.logs.records import Record, step_csv
 
@@ -16,11 +17,13 @@ class LogWriter:
     def __init__(self, folder: Path, rewards: Sequence[str], step: int) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
         self._folder, self._rewards = folder, rewards
-        _rewind(folder / METRICS, step)
-        _rewind(folder / SAMPLES, step)
-        self.history: list[Record] = [
-            json.loads(line) for line in (folder / METRICS).read_bytes().splitlines()
-        ]
+        lengths = {name: _length_until(folder / name, step) for name in (METRICS, SAMPLES)}
+        for name, length in lengths.items():
+            os.truncate(folder / name, length)
+            if length and not _ends_line(folder / name):
+                self._append(name, "\n")
+        lines = (folder / METRICS).read_bytes().splitlines()
+        self.history: list[Record] = [json.loads(line) for line in lines if line.strip()]
         write_text(folder / STEP_CSV, step_csv(self.history, rewards, header=True))
 
     def write_record(self, record: Record) -> Record:
@@ -44,16 +47,24 @@ class LogWriter:
             file.write(text)
 
 
-def _rewind(path: Path, step: int) -> None:
-    """Cut a log after its last whole line of `step`."""
-    path.touch()
-    kept = 0
+def _ends_line(path: Path) -> bool:
     with path.open("rb") as file:
-        for line in file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() == b"\n"
+
+
+def _length_until(path: Path, step: int) -> int:
+    """The bytes of a log up to the end of `step`. Only its last line may be torn."""
+    path.touch()
+    length = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
             try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                if line.strip() and json.loads(line)["step"] > step:
                     break
             except (ValueError, KeyError, TypeError):
-                break
-            kept += len(line)
-    os.truncate(path, kept)
+                if next(file, None) is None:
+                    break
+                raise InputError(f"{path}, line {number} is not a record. Mend or remove it.") from None
+            length += len(line)
+    return length

@@ -19,13 +19,20 @@ def as_attempts(
     return [
         Attempt(
             row=prompt.row,
-            generated=tokenizer.decode(c.ids[: len(c.ids) - c.finished], skip_special_tokens=True),
+            generated=_text(prompt, c.ids[: len(c.ids) - c.finished], tokenizer),
             ids=c.ids,
             finished=c.finished,
             prefill=prompt.prefill,
         )
         for prompt, c in zip(prompts, completions, strict=True)
     ]
+
+
+def _text(prompt: Prompt, ids: list[int], tokenizer: Any) -> str:
+    """Decoded alone, some tokenizers drop an opening space. After a prefill, that space matters."""
+    context = list(prompt.ids[-8:]) if prompt.prefill else []
+    before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (context, context + ids))
+    return str(whole.removeprefix(before))
 
 
 def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:

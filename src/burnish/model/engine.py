@@ -1,5 +1,6 @@
 """What the trainer and the sampler need from a model. `fast` and `plain` each provide it."""
 
+import re
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -26,6 +27,14 @@ class Engine(Protocol):
         """Each example's log-probabilities at its scored positions, in fp32. Differentiable."""
 
     def decoder(self) -> Decoder: ...
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception of its own for this."""
+    is_worded_so = isinstance(error, RuntimeError) and re.search(
+        "can't allocate memory|out of memory", str(error)
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_worded_so)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

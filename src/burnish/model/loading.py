@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from burnish.config.schema import LoraConfig
+from burnish.config.schema import ADAPTER_FILE, LoraConfig, is_adapter
 from burnish.errors import InputError, describe
 
 
@@ -42,8 +42,7 @@ def open_source(name: str) -> Source:
     if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
         raise InputError(f"The model folder {name} does not exist. Set 'model' to a folder or a hub name.")
     with _loading(name):
-        settings = folder / "adapter_config.json"
-        adapter = json.loads(settings.read_bytes()) if settings.is_file() else None
+        adapter = json.loads((folder / ADAPTER_FILE).read_bytes()) if is_adapter(name) else None
         if adapter and adapter["peft_type"] != "LORA":
             raise InputError(
                 f"{name} is a {adapter['peft_type']} adapter. Merge it first, or use a LoRA one."
@@ -58,7 +57,11 @@ def open_source(name: str) -> Source:
 
 
 def choose_device(name: str) -> torch.device:
-    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    available = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
     device = torch.device(
         next(kind for kind, count in available.items() if count) if name == "auto" else name
     )
@@ -132,11 +135,10 @@ def _add_lora(model: Any, lora: LoraConfig) -> Any:
             raise InputError(
                 f"lora.targets: the model has no layer '{target}'. It has {', '.join(sorted(linear))}."
             )
-    rank = lora.rank or 16
-    alpha = lora.alpha or 2 * rank
+    rank, alpha = lora.new_shape
     settings = peft.LoraConfig(
         r=rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_alpha=alpha,
         target_modules=lora.targets or "all-linear",
         exclude_modules=None if lora.targets else _unadaptable(model) or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),

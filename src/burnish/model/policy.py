@@ -9,6 +9,7 @@ import peft
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
@@ -38,17 +39,19 @@ class Policy:
         causal_lm = model.get_base_model() if self.has_lora else model
         self.engine, self.fallback_reason = choose_engine(causal_lm, dtype, self.matmul, settings.fast)
         self._reference: list[Tensor] | None = None
+        # Kept aside and written by us: save_pretrained refuses many published ones, and peft writes none.
+        self._generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()
 
     @property
     def stop_ids(self) -> list[int]:
-        """The stop tokens of the model's generation config."""
-        ids = self.model.generation_config.eos_token_id
+        """The stop tokens of the generation config that is saved with the weights."""
+        ids = self._generation.eos_token_id
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def add_stop_ids(self, ids: Iterable[int]) -> None:
         """So that the saved model stops wherever it stopped in training."""
         if added := sorted(set(ids) - set(self.stop_ids)):
-            self.model.generation_config.eos_token_id = self.stop_ids + added
+            self._generation.eos_token_id = self.stop_ids + added
 
     def facts(self) -> dict[str, str]:
         """What the automatic settings came to."""
@@ -95,6 +98,7 @@ class Policy:
             (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
         else:
             self.model.save_pretrained(folder)
+        self._generation.to_json_file(folder / "generation_config.json")
 
     def load(self, folder: Path) -> None:
         """Take the trained weights from a folder that `save` wrote."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from burnish.errors import InputError, describe
 from burnish.model.attention import Unsupported
-from burnish.model.engine import Engine
+from burnish.model.engine import Engine, is_out_of_memory
 from burnish.model.fast import FastEngine
 from burnish.model.plain import PlainEngine
 from burnish.model.tree import Example
@@ -25,9 +25,9 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
     plain = PlainEngine(model, dtype)
     try:
         expected = torch.stack(plain.score(examples, 1.0))
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"The model's own forward pass fails ({describe(error)}). Check the model."
         ) from error
@@ -78,6 +78,8 @@ def _disagreement(engine: Engine, examples: list[Example], expected: Tensor, tol
     except Unsupported as error:
         return str(error)
     except Exception as error:  # an architecture that we have never met can fail in any way
+        if is_out_of_memory(error):
+            raise
         return f"it fails there ({describe(error)})"
     gap = torch.stack([scored - expected, decoded - expected]).abs().mean((1, 2)).max().item()
     return None if gap <= tolerance else f"its log-probabilities differ there by {gap:.2g}"

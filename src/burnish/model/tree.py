@@ -63,7 +63,8 @@ def split_passes(examples: Sequence[Example], budget: int, shared: bool = True) 
     """Cut examples into passes of at most `budget` tokens, as lists of their indices.
 
     Examples with one prompt stay together if any pass can hold them. One that is over the budget by
-    itself gets its own pass. With `shared`, a common prefix counts once, as it does in a tree.
+    itself gets its own pass. With `shared`, a common prefix counts once, as it does in a tree, and a long
+    prompt counts for at most half the budget: it must be held anyway, and should not be read per example.
     """
     contexts = [example.context for example in examples]
 
@@ -78,12 +79,13 @@ def split_passes(examples: Sequence[Example], budget: int, shared: bool = True) 
     passes: list[list[int]] = []
     room = 0
     order = sorted(range(len(examples)), key=contexts.__getitem__)
-    for _, members in groupby(order, key=lambda index: examples[index].ids[: examples[index].scored[0]]):
+    for prompt, members in groupby(order, key=lambda index: examples[index].ids[: examples[index].scored[0]]):
         group = list(members)
-        for piece in [group] if size(group, []) <= budget else [[index] for index in group]:
+        limit = max(budget, len(prompt) + budget // 2) if shared else budget
+        for piece in [group] if size(group, []) <= limit else [[index] for index in group]:
             if not passes or size(piece, passes[-1]) > room:
                 passes.append([])
-                room = budget
+                room = limit
             room -= size(piece, passes[-1])
             passes[-1] += piece
     return passes

@@ -74,7 +74,7 @@ class Reward(ABC):
     def score(self, batch: Batch) -> list[Score]: ...
 
     def close(self) -> None:  # noqa: B027
-        """Release any process or thread."""
+        """Release any process."""
 
 
 def require_column(rows: Sequence[Row], column: str, reward: str) -> None:

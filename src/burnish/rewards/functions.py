@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from burnish.data.rows import Row
@@ -40,7 +40,6 @@ class FunctionReward(Reward):
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self.name = function_name(function)
         self._function, self._options = function, options
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._columns: set[str] = set()
         try:
             parameters = inspect.signature(function).parameters.values()
@@ -95,11 +94,6 @@ class FunctionReward(Reward):
             )
         return [self._number(result, attempt) for result, attempt in zip(results, attempts, strict=True)]
 
-    def close(self) -> None:
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
-
     def _call(self, offers: list[dict[str, Any]]) -> list[Any]:
         """One call per set of offered arguments. Async calls run together."""
         results = []
@@ -113,12 +107,7 @@ class FunctionReward(Reward):
                 results.append(Failure(locate(error)))
         if not any(map(inspect.isawaitable, results)):
             return results
-        if self._loop is None:
-            # One loop for the whole run: async clients are bound to the loop that first used them, and a
-            # notebook already runs a loop on this thread.
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
-        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), self._loop) for result in results]
+        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()) for result in results]
         return [wait.result() for wait in waits]
 
     def _listed(self, result: Any, count: int) -> list[Any]:
@@ -160,6 +149,12 @@ async def _awaited(result: Any) -> Any:
         return Failure(locate(error))
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all rewards and runs, since clients and semaphores are bound to the first that uses them.
+
+    It has its own thread, because a notebook already runs a loop on this one.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -26,9 +26,13 @@ def grade(reference: str, completion: str | None) -> bool:
     gold = _parse_reference(reference)
     if completion is None:
         return any(not isinstance(form, str) for form in gold) and _equal(gold, gold)
-    # Nearby boxes merge into a set. That is right for several solutions, and wrong for a correction.
-    texts = [completion[completion.rfind(_BOX) :], completion] if completion.count(_BOX) > 1 else [completion]
-    return any(_equal(gold, parse(text, parsing_timeout=None)) for text in texts)
+    answers = [parse(completion[max(0, completion.rfind(_BOX)) :], parsing_timeout=None)]
+    if completion.count(_BOX) > 1:
+        # Nearby boxes merge into a set, which is right for several solutions. Otherwise only the last counts.
+        merged = parse(completion, parsing_timeout=None)
+        if merged and getattr(merged[0], "is_FiniteSet", False) and len(merged[0]) > 1:
+            answers.append(merged)
+    return any(_equal(gold, answer) for answer in answers)
 
 
 @lru_cache(maxsize=256)

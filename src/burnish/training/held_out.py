@@ -14,12 +14,18 @@ from burnish.rewards.base import TrainerState
 
 
 class HeldOut:
-    def __init__(self, run: Path, prompts: Sequence[Prompt], display: Display, resumes: bool) -> None:
+    def __init__(self, run: Path, prompts: Sequence[Prompt], display: Display) -> None:
         self._path, self._prompts, self._display = run / "eval.json", prompts, display
-        self._resumes = resumes
-        self._data = fingerprint([prompt.row for prompt in prompts])
-        stored = read_json(self._path) if resumes and self._path.is_file() else {}
-        self._results: dict[str, Any] = stored if stored.get("data") == self._data else {"data": self._data}
+        self._results: dict[str, Any] = {"data": fingerprint([prompt.row for prompt in prompts])}
+
+    def restore(self) -> None:
+        """Take up the stored results, unless they are for other rows."""
+        stored = read_json(self._path) if self._path.is_file() else None
+        if stored and (not self._prompts or stored.get("data") == self._results["data"]):
+            self._results = stored
+
+    def forget(self, when: str) -> None:
+        self._results.pop(when, None)
 
     def needs(self, when: str, step: int) -> bool:
         return bool(self._prompts) and self._results.get(when, {}).get("step") != step
@@ -45,13 +51,13 @@ class HeldOut:
         }
 
     def save(self) -> None:
-        if self._prompts:
+        if "before" in self._results:
             write_text(self._path, to_json(self._results, indent=1) + "\n")
-        elif not self._resumes:
-            self._path.unlink(missing_ok=True)  # left by a start that failed
+        else:
+            self._path.unlink(missing_ok=True)  # left by an attempt that kept no weights
 
     def metrics(self, when: str) -> dict[str, float | None] | None:
-        return self._results[when]["metrics"] if when in self._results else None
+        return self._results[when]["metrics"] if self._prompts else None
 
     def show(self) -> None:
         if not self._prompts:

@@ -16,6 +16,7 @@ from burnish.methods.grpo import Grpo, Outcome
 from burnish.model.policy import Policy
 from burnish.rewards.base import TrainerState
 from burnish.training.checkpoints import OPTIMIZER, Progress, checkpoint_path, prune, snapshot
+from burnish.training.interrupts import Interrupts
 from burnish.training.memory import memory_metrics
 from burnish.training.optimizer import Optimizer
 from burnish.training.schedule import rate_factor
@@ -32,7 +33,6 @@ class Trainer:
         self._optimizer = Optimizer(policy.parameters, config.optimizer)
         self._progress = Progress()
         self._saved_step = 0
-        self._is_updating = False
 
     @property
     def state(self) -> TrainerState:
@@ -46,35 +46,39 @@ class Trainer:
         self._progress, self._saved_step = progress, progress.step
 
     def train(self, logs: LogWriter) -> None:
-        config, watch = self._config, Watch(self._config, self._display.warn)
-        try:
-            for step in range(self._progress.step + 1, self._total + 1):
-                started = time.perf_counter()
-                outcome = self._method.backward(self.state)
-                watch.before_update(step, outcome)
-
-                self._is_updating = True
-                rate = config.peak_lr * rate_factor(config.optimizer, step, self._total)
-                grad_norm = self._optimizer.step(rate)
-                self._log(logs, outcome, rate, grad_norm, started)
-                self._is_updating = False
-
-                if step // config.save_every > self._saved_step // config.save_every or step == self._total:
+        """Take the remaining steps and write `final/`. If that fails, save whatever is whole."""
+        with Interrupts() as interrupts:
+            try:
+                self._take_steps(logs, interrupts)
+            except BaseException:
+                if not interrupts.is_held:
                     self._save_checkpoint(logs)
-                if step < self._total:
-                    watch.after_update(step, outcome, grad_norm)
-        except BaseException as error:
-            if not self._is_updating and not isinstance(
-                error, OSError
-            ):  # the last whole step is still intact
-                self._save_checkpoint(logs)
-            if self._saved_step:
-                self._display.note(
-                    f"The run is saved at step {self._saved_step}. The same command resumes it."
-                )
-            raise
+                if self._saved_step:
+                    self._display.note(f"Saved at step {self._saved_step}. The same command resumes the run.")
+                raise
         with snapshot(self._folder / FINAL, self._progress) as folder:
             self._save_model(folder)
+
+    def _take_steps(self, logs: LogWriter, interrupts: Interrupts) -> None:
+        config, watch = self._config, Watch(self._config, self._display.warn)
+        for step in range(self._progress.step + 1, self._total + 1):
+            started = time.perf_counter()
+            outcome = self._method.backward(self.state)
+            watch.before_update(step, outcome)
+
+            # From here to the rollout's last update the run cannot be saved: checkpoints hold no completions.
+            interrupts.hold()
+            rate = config.peak_lr * rate_factor(config.optimizer, step, self._total)
+            grad_norm = self._optimizer.step(rate)
+            self._log(logs, outcome, rate, grad_norm, started)
+            watch.after_update(step, outcome, grad_norm)
+
+            if step % config.updates_per_rollout == 0:
+                if step // config.save_every > self._saved_step // config.save_every or step == self._total:
+                    self._save_checkpoint(logs)
+                interrupts.release()
+                if step < self._total:
+                    watch.stop_if_wasted()
 
     def _log(self, logs: LogWriter, outcome: Outcome, rate: float, grad_norm: float, started: float) -> None:
         step = self._progress.step + 1
@@ -100,10 +104,9 @@ class Trainer:
         self._display.step(record, samples, is_logged)
 
     def _save_checkpoint(self, logs: LogWriter) -> None:
-        """Only between rollouts, so that a checkpoint need hold no completions."""
         config, state = self._config, self.state
         step = state.global_step
-        if step == self._saved_step or step % config.updates_per_rollout:
+        if step == self._saved_step:
             return
         logs.sync()
         position = {"step": step, "epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}

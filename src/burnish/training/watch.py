@@ -23,6 +23,7 @@ class Watch:
         self._varied: set[str] = set()
         self._rollouts = 0
         self._last: Rollout | None = None
+        self._worst, self._best = math.inf, -math.inf
 
     def before_update(self, step: int, outcome: Outcome) -> None:
         """Raises if the rewards are not fit to learn from."""
@@ -30,6 +31,8 @@ class Watch:
             return
         self._last = outcome.rollout
         self._rollouts += 1
+        totals = [total for total in outcome.rollout.scores.totals if total is not None]
+        self._worst, self._best = min([self._worst, *totals]), max([self._best, *totals])
         cut_off = outcome.metrics["completions/clipped_ratio"] or 0
         if cut_off > _CUT_OFF_SHARE:
             self._once(
@@ -49,23 +52,37 @@ class Watch:
             self._check_variation(name, outcome.rollout)
 
     def after_update(self, step: int, outcome: Outcome, grad_norm: float) -> None:
-        """Raises if the run is wasted. Only between rollouts, where it can be saved."""
         if not math.isfinite(grad_norm):
             self._warn(f"Step {step}: the gradient is not finite, so the update was skipped.")
-        broken = self._streak("non-finite", not math.isfinite(grad_norm))
-        idle = self._streak("no-signal", not outcome.has_signal)
-        if step % self._config.updates_per_rollout:
-            return
+        self._streak("non-finite", not math.isfinite(grad_norm))
+        self._streak("no-signal", not outcome.has_signal)
+
+    def stop_if_wasted(self) -> None:
+        broken, idle = self._streaks["non-finite"], self._streaks["no-signal"]
         if broken >= _FAULTS_IN_A_ROW:
             raise RunFailed(
                 f"The gradient was not finite for {broken} steps in a row. "
                 "Start a new run with a lower optimizer.lr, or with dtype=float32."
             )
-        if self._config.max_wasted_steps and idle >= self._config.max_wasted_steps:
-            raise RunFailed(
-                f"No completion was better than another in its group for {idle} steps in a row, so "
-                f"nothing is being learned. {self._idle_cause()} To train on, set max_wasted_steps=null."
+        if not self._config.max_wasted_steps or idle < self._config.max_wasted_steps:
+            return
+        message = (
+            f"No completion was better than another in its group for {idle} steps in a row, "
+            "so nothing is being learned."
+        )
+        assert self._last is not None
+        is_solved = self._worst < self._best and set(self._last.scores.totals) == {self._best}
+        if is_solved:
+            self._once(
+                "solved", f"{message} All now get the best reward yet seen: harder data would teach more."
             )
+            return
+        cause = (
+            "Read samples.jsonl: if all are right, use harder data; if none, easier data or another reward."
+        )
+        if sum(c.finished for c in self._last.completions) < len(self._last.completions) / 2:
+            cause = f"Most completions are cut off at max_new_tokens={self._config.max_new_tokens}: raise it."
+        raise RunFailed(f"{message} {cause} To train on, set max_wasted_steps=null.")
 
     def _check_failures(self, step: int, name: str, rollout: Rollout) -> None:
         failures, count = rollout.scores.failures(name), len(rollout.completions)
@@ -92,14 +109,6 @@ class Watch:
                 f"The reward '{name}' has not varied within any group in {self._rollouts} batches, so it has "
                 "taught nothing. Try it on a good answer, and read samples.jsonl.",
             )
-
-    def _idle_cause(self) -> str:
-        assert self._last is not None
-        if sum(c.finished for c in self._last.completions) < len(self._last.completions) / 2:
-            return f"Most completions are cut off at max_new_tokens={self._config.max_new_tokens}: raise it."
-        return (
-            "Read samples.jsonl: if all are right, use harder data; if none, easier data or another reward."
-        )
 
     def _streak(self, key: str, holds: bool) -> int:
         self._streaks[key] = self._streaks[key] + 1 if holds else 0
