@@ -2,13 +2,27 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from workloads import ALPHA, GROUP, LR, MODEL, PROMPTS, RANK, Step, Workload
+from workloads import (
+    ALPHA,
+    DPO_LR,
+    GROUP,
+    LR,
+    MAX_LENGTH,
+    MODEL,
+    PAIRS,
+    PROMPTS,
+    RANK,
+    Step,
+    Workload,
+    preference_pairs,
+)
 
 import burnish
 
 
-def run(workload: Workload, seed: int, output: Path) -> list[Step]:
+def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     burnish.train(
         "quickstart",
         model=MODEL,
@@ -24,7 +38,6 @@ def run(workload: Workload, seed: int, output: Path) -> list[Step]:
         max_new_tokens=workload.max_new_tokens,
         beta=workload.beta,
     )
-    records = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     return [
         Step(
             total=record["step_time"],
@@ -32,5 +45,29 @@ def run(workload: Workload, seed: int, output: Path) -> list[Step]:
             reference=record.get("time/reference", 0.0),
             completion_tokens=round(record["completions/mean_length"] * PROMPTS * GROUP),
         )
-        for record in records
+        for record in _records(output)
     ]
+
+
+def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
+    burnish.train(
+        {
+            "method": "dpo",
+            "model": MODEL,
+            "data": {"train": preference_pairs(workload.steps)},
+            "output": output,
+            "device": "cpu",
+            "seed": seed,
+            "steps": workload.steps,
+            "lora": {"rank": RANK, "alpha": ALPHA},
+            "optimizer": {"lr": DPO_LR},
+            "batch_size": PAIRS,
+            "max_length": MAX_LENGTH,
+            "beta": workload.beta,
+        }
+    )
+    return [Step(record["step_time"], 0.0, record["time/reference"], 0) for record in _records(output)]
+
+
+def _records(output: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]

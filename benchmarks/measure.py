@@ -40,7 +40,8 @@ def held_out_accuracy(adapter: Path, max_new_tokens: int) -> float:
 def main(trainer: str, settings: str, seed: str, folder: str) -> None:
     workload, output = Workload(**json.loads(settings)), Path(folder)
     start = time.perf_counter()
-    steps = importlib.import_module(f"{trainer}_side").run(workload, int(seed), output / "run")
+    run = getattr(importlib.import_module(f"{trainer}_side"), workload.method)
+    steps = run(workload, int(seed), output / "run")
     result = {
         "steps": [asdict(step) for step in steps],
         "wall": time.perf_counter() - start,

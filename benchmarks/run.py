@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from workloads import MODEL, WORKLOADS, Workload
+from workloads import MODEL, PREFERENCES, WORKLOADS, Workload
 
 Measurement = dict[str, Any]
 
@@ -31,15 +31,17 @@ def per_step(result: Measurement, key: str) -> float:
 
 
 def per_token(result: Measurement) -> float:
-    return per_step(result, "total") / per_step(result, "completion_tokens")
+    """Where nothing is sampled, both trainers do the same work, and this is the time per step."""
+    return per_step(result, "total") / (per_step(result, "completion_tokens") or 1)
 
 
 def table_row(label: str, result: Measurement) -> str:
     total, sample, reference = (per_step(result, key) for key in ("total", "sample", "reference"))
+    tokens = per_step(result, "completion_tokens")
     cells = [
         *(f"{seconds:.1f}" for seconds in (total, sample, reference, total - sample - reference)),
-        f"{per_step(result, 'completion_tokens'):.0f}",
-        f"{1000 * per_token(result):.1f}",
+        f"{tokens:.0f}" if tokens else "",
+        f"{1000 * per_token(result):.1f}" if tokens else "",
         f"{result['wall']:.0f}",
         f"{result['peak_bytes'] / 1e9:.1f}",
         f"{result['accuracy']:.2f}" if "accuracy" in result else "",
@@ -52,7 +54,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
-    parser.add_argument("--tune", action="store_true", help="time TRL alone, at each micro-batch size")
+    parser.add_argument(
+        "--tune", type=int, nargs="+", metavar="SIZE", help="time TRL alone, at these micro-batch sizes"
+    )
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
@@ -68,8 +72,11 @@ def main() -> None:
     ratios = []
     for name in options.workloads or WORKLOADS:
         workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
+        if workload.method == "dpo" and not PREFERENCES.is_file():
+            ratios.append(f"{name}: not run. Set BURNISH_BENCH_PAIRS to hh-rlhf's harmless-base test.jsonl")
+            continue
         if options.tune:
-            for size in (1, 2, 4, 8, 16):
+            for size in options.tune:
                 trial = replace(workload, trl_micro_batch=size, steps=options.steps or 2, whole_run=False)
                 print(table_row(f"`{name}`, TRL at {size}", measure("trl", trial, options.seed)), flush=True)
             continue
@@ -77,7 +84,8 @@ def main() -> None:
         print(table_row(f"`{name}`, Burnish", ours), flush=True)
         peer = measure("trl", workload, options.seed)
         print(table_row(f"`{name}`, TRL", peer), flush=True)
-        ratio = f"{name}: {per_token(peer) / per_token(ours):.1f}x TRL's speed per completion token"
+        unit = "completion token" if workload.method == "grpo" else "step"
+        ratio = f"{name}: {per_token(peer) / per_token(ours):.1f}x TRL's speed per {unit}"
         ratios.append(
             ratio + (f", {peer['wall'] / ours['wall']:.1f}x in wall time" if workload.whole_run else "")
         )

@@ -9,18 +9,92 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
-from workloads import ALPHA, FINISH_WEIGHT, GROUP, LR, MODEL, PROMPTS, RANK, Step, Workload
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from workloads import (
+    ALPHA,
+    DPO_LR,
+    FINISH_WEIGHT,
+    GROUP,
+    LR,
+    MAX_LENGTH,
+    MODEL,
+    PAIRS,
+    PROMPTS,
+    RANK,
+    Step,
+    Workload,
+    preference_pairs,
+)
 
 from burnish.model.allocator import keep_freed_memory
 from burnish.recipes import word_problems
 
 
-def run(workload: Workload, seed: int, output: Path) -> list[Step]:
+class StepClock(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.spent: Counter[str] = Counter()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.spent.clear()
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        total = time.perf_counter() - self.start
+        self.steps.append(Step(total, self.spent["sample"], self.spent["reference"], self.spent["tokens"]))
+
+
+def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str, Any]:
+    return {
+        "output_dir": str(output),
+        "model_init_kwargs": {"dtype": torch.float32},
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": workload.trl_micro_batch,
+        "gradient_accumulation_steps": batch // workload.trl_micro_batch,
+        "beta": workload.beta,
+        "max_steps": workload.steps,
+        "seed": seed,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def adapter() -> LoraConfig:
+    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
+    keep_freed_memory()
+    clock = StepClock()
+    trainer = DPOTrainer(
+        model=MODEL,
+        train_dataset=Dataset.from_list(preference_pairs(workload.steps)),
+        peft_config=adapter(),
+        callbacks=[clock],
+        args=DPOConfig(**common(workload, seed, output, PAIRS), learning_rate=DPO_LR, max_length=MAX_LENGTH),
+    )
+
+    def tick(sign: int) -> Any:
+        """A pass without gradients is the reference's."""
+        return lambda *_: clock.spent.update(
+            reference=sign * time.perf_counter() * (not torch.is_grad_enabled())
+        )
+
+    trainer.model.register_forward_pre_hook(tick(-1))
+    trainer.model.register_forward_hook(tick(1))
+    trainer.train()
+    return clock.steps
+
+
+def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    steps: list[Step] = []
-    spent: Counter[str] = Counter()
+    clock = StepClock()
+    spent = clock.spent
 
     def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
         spent["tokens"] += sum(map(len, completion_ids))
@@ -44,15 +118,6 @@ def run(workload: Workload, seed: int, output: Path) -> list[Step]:
                 spent["reference"] += time.perf_counter() - start
             return result
 
-    class StepClock(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            spent.clear()
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            total = time.perf_counter() - self.start
-            steps.append(Step(total, spent["sample"], spent["reference"], spent["tokens"]))
-
     system = [{"role": "system", "content": workload.system_prompt}] if workload.system_prompt else []
     rows = [
         {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
@@ -63,28 +128,15 @@ def run(workload: Workload, seed: int, output: Path) -> list[Step]:
         processing_class=tokenizer,
         reward_funcs=reward,
         train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[StepClock()],
+        peft_config=adapter(),
+        callbacks=[clock],
         args=GRPOConfig(
-            output_dir=str(output),
-            model_init_kwargs={"dtype": torch.float32},
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            per_device_train_batch_size=workload.trl_micro_batch,
-            gradient_accumulation_steps=PROMPTS * GROUP // workload.trl_micro_batch,
+            **common(workload, seed, output, PROMPTS * GROUP),
             num_generations=GROUP,
             max_completion_length=workload.max_new_tokens,
-            beta=workload.beta,
             learning_rate=LR,
-            max_steps=workload.steps,
-            seed=seed,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         ),
     )
     trainer.train()
     trainer.save_model(str(output / "final"))
-    return steps
+    return clock.steps

@@ -1,10 +1,21 @@
 """The benchmark's workloads, and what each trainer reports about one."""
 
+import json
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 3e-4
 FINISH_WEIGHT = 0.2
+PAIRS, MAX_LENGTH, DPO_LR = 16, 1024, 1e-5
+PREFERENCES = Path(
+    os.environ.get(
+        "BURNISH_BENCH_PAIRS", Path(__file__).parents[2] / "shared/data/preferences/hh-harmless.jsonl"
+    )
+)
 
 # 200 tokens with SmolLM2's tokenizer.
 LONG_SYSTEM_PROMPT = (
@@ -28,6 +39,7 @@ class Workload:
     steps: int
     trl_micro_batch: int  # the fastest that `run.py --tune` found
     system_prompt: str | None = None
+    method: str = "grpo"
     whole_run: bool = False  # compare wall time and accuracy, not time per completion token
 
 
@@ -35,7 +47,26 @@ WORKLOADS = {
     "short": Workload(max_new_tokens=96, beta=0.04, steps=3, trl_micro_batch=1),
     "long": Workload(96, beta=0.04, steps=3, trl_micro_batch=1, system_prompt=LONG_SYSTEM_PROMPT),
     "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=4, whole_run=True),
+    "dpo": Workload(max_new_tokens=0, beta=0.1, steps=3, trl_micro_batch=1, method="dpo"),
 }
+
+
+def preference_pairs(steps: int) -> list[dict[str, Any]]:
+    """The first rows as chat messages. They make exactly one epoch, so both trainers see the same pairs."""
+    pairs: list[dict[str, Any]] = []
+    for line in PREFERENCES.read_text(encoding="utf-8").splitlines():
+        chosen, rejected = (_messages(json.loads(line)[side]) for side in ("chosen", "rejected"))
+        if chosen[:-1] == rejected[:-1] and chosen[-1]["content"] and rejected[-1]["content"]:
+            pairs.append({"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]})
+    return pairs[: steps * PAIRS]
+
+
+def _messages(transcript: str) -> list[dict[str, str]]:
+    parts = re.split(r"\n\n(Human|Assistant):", transcript)[1:]
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": words.strip()}
+        for speaker, words in zip(parts[::2], parts[1::2], strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,22 @@ def settings(model_folder, tmp_path):
 
 
 @pytest.fixture
+def written(model_folder, tmp_path):
+    """A small SFT run, on pairs that DPO can take too."""
+    return {
+        "method": "sft",
+        "model": model_folder(),
+        "data": {"train": tiny.pairs(word_problems.train()[:12])},
+        "output": tmp_path / "run",
+        "device": "cpu",
+        "steps": 4,
+        "lora": {"rank": 4},
+        "optimizer": {"lr": 1e-2},
+        "batch_size": 4,
+    }
+
+
+@pytest.fixture
 def read_log(tmp_path):
     def read(name="metrics.jsonl", run="run"):
         return [json.loads(line) for line in (tmp_path / run / name).read_text().splitlines()]

@@ -25,9 +25,9 @@ def project(model_folder, tmp_path):
         "rewards: [math, {use: 'rewards.py:brief', weight: 0.5, limit: 10}]\n"
     )
 
-    def run(*arguments, command=(COMMAND,)):
+    def run(*arguments, command=(COMMAND,), typed=""):
         return subprocess.run(
-            [*command, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=300
+            [*command, *arguments], cwd=tmp_path, input=typed, capture_output=True, text=True, timeout=300
         )
 
     return run
@@ -65,6 +65,24 @@ def test_bad_input_exits_2_before_torch_is_imported(project, tmp_path, arguments
     assert not (tmp_path / "runs").exists()
 
 
+def test_from_a_spreadsheet_to_a_verdict_an_export_and_a_chat(project, model_folder, tmp_path):
+    (tmp_path / "sums.csv").write_text("Question;Answer\n" + "".join(f"{n} + 0?;{n}\n" for n in range(30)))
+    (tmp_path / "sft.yaml").write_text(
+        f"method: sft\nmodel: {model_folder()}\ndata: {{train: sums.csv, eval_split: 10}}\nsteps: 8\n"
+        "optimizer: {lr: 0.02}\ndevice: cpu\neval_every: 4\n"
+    )
+    trained = project("train", "sft.yaml")
+    assert (trained.returncode, trained.stderr) == (0, "")
+    assert all(
+        text in trained.stdout for text in ("30 rows of question / answer", "<|end|>]]", "held-out loss")
+    )
+    assert json.loads(project("eval", "runs/sft", "--json").stdout)["verdict"] == "better"
+    assert "log-probabilities match" in project("export", "runs/sft", "-o", "model", "--best").stdout
+    chat = project("chat", "runs/sft", "--max-new-tokens", "3", typed="1 + 0?\n/new\n1 + 0?\n")
+    assert (chat.returncode, chat.stdout[: len(chat.stdout) // 2] * 2) == (0, chat.stdout)
+    assert chat.stdout.count("\n") >= 2
+
+
 def test_a_run_that_fails_exits_1(project):
     result = project("train", "job.yaml", "rewards=[exact]", "max_wasted_steps=1")
     assert result.returncode == 1
@@ -89,7 +107,7 @@ def test_model_text_stays_text(terminal):
         "reward": None,
     }
     record = {"step": 1, "reward": 0.5, "completions/mean_length": 12, "completions/clipped_ratio": 0.25}
-    with display.training(0, 10):
+    with display.training(0, 10, "grpo"):
         display.step(record, [sample], is_logged=True)
     shown = screen.getvalue()
     assert r"[red]a\x1b]0;x\x07\nstep 9" in shown

@@ -71,20 +71,26 @@ def test_the_callers_dict_is_left_alone():
         ("group_size=1", "'group_size' is 1"),
         ("steps=true", "'steps' should be a number"),
         ("beta=.nan", "finite"),
-        ("loss=ppo", "should be 'grpo', 'dapo', 'dr_grpo' or 'cispo'"),
+        ("loss=ppo", "grpo has no loss 'ppo'. The choices are: cispo, dapo, dr_grpo, grpo"),
         ("lora=16", "should be a section"),
-        ("optimizer.warmup=1.5", "whole number of steps"),
+        ("optimizer.warmup=1.5", "whole number, or a share"),
         ("model.name=x", "has no 'name' inside it"),
         ("rewards.5.weight=1", "position below 2"),
         ("rewards=[]", "rewards: .math."),
-        ("rewards=[{use: math, weight: 0}]", "every reward has weight 0"),
+        ("rewards.0.weight=0 rewards.1.weight=0", "every reward has weight 0"),
         ("data.train=[", "not valid YAML"),
+        ("eval_every=2 data.eval=null", "needs held-out rows"),
+        ("data.eval_split=0.1", "both set"),
+        ("method=dpo beta=0", "DPO learns nothing"),
+        ("method=dpo loss=dapo", "dpo has no loss 'dapo'"),
+        ("method=dpo loss=ipo label_smoothing=0.1", "has no 'label_smoothing'"),
+        ("data.train={hub:a}", "should be a file"),
         ("steps", "Write key=value"),
     ],
 )
 def test_a_bad_setting_names_the_key_and_the_fix(file, override, message):
     with pytest.raises(InputError, match=message):
-        load_config(file, parse_overrides([override]))
+        load_config(file, parse_overrides(override.split()))
 
 
 @pytest.mark.parametrize(
@@ -113,6 +119,27 @@ def test_a_secret_among_the_options_is_refused_and_not_shown():
     with pytest.raises(InputError, match="environment variable") as error:
         tiny.config(rewards=[{"use": "a.py:b", "api_key": "sk-123"}])
     assert "sk-123" not in str(error.value)
+
+
+def test_each_method_has_its_defaults_and_says_what_it_ignores(file):
+    warnings = []
+    config = load_config(file, {"method": "dpo", "updates_per_rollout": 2}, warnings.append)
+    assert (config.loss, config.beta, config.rewards, config.updates_per_rollout) == ("sigmoid", 0.1, [], 1)
+    assert warnings[0] == "'rewards' is not a setting of dpo, and is ignored."
+
+
+def test_a_hub_name_is_told_from_a_path(file, tmp_path):
+    def source(*arguments):
+        return load_config(file, parse_overrides(arguments)).data.train
+
+    hub = source("data.train=openai/gsm8k", "data.train.config=main")
+    assert (hub.hub, hub.config, source("data.train=openai/gsm8k").hub) == (
+        "openai/gsm8k",
+        "main",
+        "openai/gsm8k",
+    )
+    for path in ("project/typo", "nowhere/rows.jsonl"):
+        assert source(f"data.train={path}") == str(tmp_path / path)
 
 
 def test_epochs_become_steps():

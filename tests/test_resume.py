@@ -6,9 +6,12 @@ import shutil
 import signal
 
 import pytest
+import tiny
 
 import burnish
+from burnish.methods.dpo import Dpo
 from burnish.methods.grpo import Grpo
+from burnish.methods.sft import Sft
 from burnish.training.optimizer import Optimizer
 
 
@@ -29,15 +32,16 @@ def outcome(folder):
 
 def interrupt(settings, after, monkeypatch):
     """Press Ctrl-C as the step that follows `after` starts."""
-    backward = Grpo.backward
+    method = {"grpo": Grpo, "dpo": Dpo, "sft": Sft}[settings.get("method", "grpo")]
+    backward = method.backward
 
-    def until(self, state):
+    def until(self, batch, state):
         if state.global_step == after:
             signal.raise_signal(signal.SIGINT)
-        return backward(self, state)
+        return backward(self, batch, state)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Grpo, "backward", until)
+        patch.setattr(method, "backward", until)
         burnish.train(settings)
 
 
@@ -59,6 +63,32 @@ def test_stopping_at_every_step_changes_nothing(settings, tmp_path, monkeypatch,
     for step in range(1, 8):
         interrupt(settings, step, monkeypatch)
     assert outcome(burnish.train(settings).output) == outcome(unbroken.output)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"method": "sft"}, {"method": "dpo"}, {"method": "dpo", "lora": None}],
+    ids=["sft", "dpo", "full"],
+)
+def test_written_replies_resume_exactly_too(written, tmp_path, monkeypatch, changes):
+    written |= {"steps": 8, "eval_every": 2, "keep_checkpoints": 1, **changes}
+    written["data"]["eval_split"] = 2
+    unbroken = burnish.train(written, output=tmp_path / "unbroken")
+    for step in range(1, 8):
+        interrupt(written, step, monkeypatch)
+    result = burnish.train(written)
+    assert outcome(result.output) == outcome(unbroken.output)
+    assert (result.best.name, result.after) == (unbroken.best.name, unbroken.after)
+
+
+def test_a_starting_model_that_has_changed_is_refused(settings, tmp_path):
+    settings["model"] = tiny.save_model(tmp_path / "model", "llama")
+    folder = burnish.train(settings).output
+    tiny.save_model(tmp_path / "model", "llama", initializer_range=0.03)
+    with pytest.raises(burnish.InputError, match="have changed since this run started"):
+        burnish.train(settings, steps=5)
+    with pytest.raises(burnish.InputError, match="have changed since this run started"):
+        burnish.export(folder, tmp_path / "export")
 
 
 @pytest.mark.parametrize("victim", ["adapter_model.safetensors", "optimizer.safetensors", "burnish.json"])

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 from burnish import InputError
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.recipes import word_problems
 from burnish.rewards.base import Attempt, Batch, Failure, TrainerState
 from burnish.rewards.math_reward import Math

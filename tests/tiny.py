@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from burnish.config.load import load_config
 from burnish.config.schema import EngineConfig, LoraConfig
+from burnish.data.rows import load_rows
 from burnish.model.loading import load_model, open_source
 from burnish.model.policy import Policy
 from burnish.recipes import word_problems
@@ -105,6 +106,28 @@ def policy(folder, lora=True, dtype=torch.float32, device="cpu", **engine):
 
 def config(**settings):
     return load_config({"model": "unused", "data": {"train": "unused"}, "rewards": ["math"]}, settings)
+
+
+def pairs(problems):
+    return [
+        {"prompt": row["question"], "chosen": f"It is {row['answer']} in total.", "rejected": "How many?"}
+        for row in problems
+    ]
+
+
+class Voice(list):
+    """Keeps what is said about data."""
+
+    def note(self, message, style=""):
+        self.append(message)
+
+    def warn(self, message):
+        self.append(f"warning: {message}")
+
+
+def rows(source, method="grpo", voice=None, **data):
+    settings = config(method=method, data={"train": source, **data})
+    return load_rows(settings, "train", Voice() if voice is None else voice)
 
 
 def take_gradient(parameters):

@@ -1,7 +1,19 @@
-"""Post-train language models with GRPO, fast, and find out whether it worked."""
+"""Post-train language models with GRPO, DPO and SFT, fast, and find out whether it worked."""
 
-from burnish.api import Result, train
+from burnish.api import Result, chat, evaluate, export, train
 from burnish.errors import BurnishError, InputError, RunFailed
+from burnish.results.comparison import Comparison
 from burnish.version import __version__
 
-__all__ = ["BurnishError", "InputError", "Result", "RunFailed", "__version__", "train"]
+__all__ = [
+    "BurnishError",
+    "Comparison",
+    "InputError",
+    "Result",
+    "RunFailed",
+    "__version__",
+    "chat",
+    "evaluate",
+    "export",
+    "train",
+]

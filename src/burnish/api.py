@@ -1,17 +1,28 @@
-"""The Python API."""
+"""The Python API. torch takes seconds to import, so each function looks for bad input first."""
 
-import random
+import math
+import os
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource, load_config
-from burnish.config.schema import Config
-from burnish.data.rows import Row, fingerprint, load_rows
+from burnish.data.held_out import load_data
+from burnish.errors import InputError, brief
 from burnish.logs.display import Display
+from burnish.logs.files import to_json, write_text
 from burnish.logs.run_folder import FINAL, RunFolder
+from burnish.results.comparison import COMPARISON, Comparison, table
+from burnish.results.eval_rows import rows_to_compare
+from burnish.results.saved_run import open_run
 from burnish.rewards.suite import RewardSuite
+from burnish.training.checkpoints import checkpoint_path
+
+if TYPE_CHECKING:
+    from burnish.results.chat import Chat
+
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -24,9 +35,11 @@ class Result:
     """The trained adapter or model."""
     steps: int
     before: dict[str, float | None] | None
-    """Greedy metrics of the starting model on `data.eval`, if that is set."""
+    """The starting model's metrics on the held-out rows, if there are any."""
     after: dict[str, float | None] | None
     """The same for the trained model."""
+    best: Path | None
+    """With `eval_every`, the checkpoint that did best on them."""
 
 
 def train(config: ConfigSource, /, **overrides: Any) -> Result:
@@ -38,34 +51,112 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
 
     Raises InputError for bad input, and RunFailed when training cannot go on.
     """
-    settings = load_config(config, overrides)
-    display = Display(settings.display)
-    rows = load_rows(settings.data, "train")
-    eval_rows = _held_out_rows(settings, display)
-    if prefilled := [row for row in rows if row.messages[-1]["role"] == "assistant"]:
-        display.warn(
-            f"{len(prefilled):,} prompts, such as {prefilled[0].place}, end with an assistant message, which "
-            "the model will continue. If it is the answer, put the conversation in a 'messages' column."
-        )
-    folder = RunFolder(settings, fingerprint(rows))
+    warnings: list[str] = []
+    settings = load_config(config, overrides, warnings.append)
+    display = _display(settings.display, warnings)
+    rows, eval_rows = load_data(settings, display)
+    folder = RunFolder(settings, rows.fingerprint)
     with closing(RewardSuite(settings.rewards)) as rewards, folder.claim():
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
 
-        from burnish.training.run import run  # torch takes seconds to import, so bad input is found first
+        from burnish.training.run import run
 
-        steps, held_out = run(settings, rows, eval_rows, rewards, folder, display)
-    held_out.show()
+        progress, held_out = run(settings, rows, eval_rows, rewards, folder, display)
+    held_out.show(rewards.names)
     display.note(f"The trained {'adapter' if settings.lora else 'model'} is in {folder.path / FINAL}")
-    return Result(
-        folder.path, folder.path / FINAL, steps, held_out.metrics("before"), held_out.metrics("after")
+    if eval_rows:
+        display.note(f"For an interval and a verdict: burnish eval {folder.path}", "dim")
+    best = checkpoint_path(folder.path, progress.best["step"]) if progress.best else None
+    before, after = held_out.metrics("before"), held_out.metrics("after")
+    return Result(folder.path, folder.path / FINAL, progress.step, before, after, best)
+
+
+def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **overrides: Any) -> Comparison:
+    """Compare a run's trained model with its starting model, on the same held-out rows.
+
+    `run` is a run's folder or a checkpoint in it. For GRPO, `samples` is the k of pass@k; 0 samples nothing.
+    Overrides are as for `train`: `data={"eval": rows}` gives other rows. Data and rewards that were Python
+    objects must be given again.
+    """
+    _require(type(samples) is int and samples >= 0, "samples", samples, "a whole number from 0")
+    warnings: list[str] = []
+    saved = open_run(run, best, overrides, warnings.append)
+    display = _display(overrides.get("display", "auto"), warnings)
+    rows, notes = rows_to_compare(saved, display)
+    with closing(RewardSuite(saved.config.rewards)) as rewards:
+        for warning in rewards.check(rows):
+            display.warn(warning)
+
+        from burnish.results.compare import compare
+
+        result = compare(saved, rows, rewards, samples, display)
+    if best:
+        notes.append("If these rows chose this checkpoint as the best, they flatter it a little.")
+    result = replace(result, notes=result.notes + notes)
+    display.note(f"\n{result.summary}\n", "bold")
+    display.table(table(result.as_dict()["measures"]))
+    display.note("\n".join(["", *result.notes]))
+    try:
+        write_text(saved.folder / COMPARISON, to_json(result.as_dict(), indent=1) + "\n")
+    except OSError as error:
+        display.warn(f"{saved.folder / COMPARISON} could not be written ({error.strerror}).")
+    return result
+
+
+def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "float32") -> Path:
+    """Write a run's weights as one plain model, with its tokenizer, stop tokens and model card.
+
+    The folder appears only once the model has been reloaded and its log-probabilities checked.
+    """
+    _require(dtype in ("float32", "bfloat16", "float16"), "dtype", dtype, "float32, bfloat16 or float16")
+    display = Display("auto")
+    saved = open_run(run, best, {}, display.warn)
+    folder = Path(output).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
+        raise InputError(f"{output} is in use already. Export to a new folder.")
+
+    from burnish.results.export import export as write
+
+    write(saved, folder, dtype, display)
+    return folder
+
+
+def chat(
+    run: Folder,
+    /,
+    *,
+    best: bool = False,
+    system_prompt: str | None = None,
+    temperature: float = 0.0,
+    max_new_tokens: int = 512,
+    device: str = "auto",
+) -> "Chat":
+    """Start a conversation with a run's trained model: `chat(run).send("Hello")` returns its reply.
+
+    A temperature of 0 is greedy. Without `system_prompt`, the run's own is used.
+    """
+    is_number = type(temperature) in (int, float) and 0 <= temperature < math.inf
+    _require(is_number, "temperature", temperature, "a number from 0")
+    _require(
+        type(max_new_tokens) is int and max_new_tokens > 0, "max_new_tokens", max_new_tokens, "1 or more"
     )
+    display = Display("auto")
+    overrides = {"device": device} | ({} if system_prompt is None else {"data.system_prompt": system_prompt})
+    saved = open_run(run, best, overrides, display.warn)
+
+    from burnish.results.chat import Chat
+
+    return Chat(saved, temperature, max_new_tokens, display)
 
 
-def _held_out_rows(settings: Config, display: Display) -> list[Row]:
-    rows, limit = load_rows(settings.data, "eval"), settings.data.max_eval_rows
-    if limit is None or len(rows) <= limit:
-        return rows
-    display.note(f"Evaluating on {limit:,} of {len(rows):,} held-out rows (data.max_eval_rows).", "dim")
-    # Not the first rows, because files are often sorted; and the same rows whatever the run's seed.
-    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), limit))]
+def _display(mode: str, warnings: list[str]) -> Display:
+    display = Display(mode)
+    for warning in warnings:
+        display.warn(warning)
+    return display
+
+
+def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
+    if not holds:
+        raise InputError(f"'{name}' is {brief(value)}. Make it {wanted}.")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from burnish.config.messages import explain
-from burnish.config.schema import Config
+from burnish.config.schema import DATA_SUFFIXES, Config, foreign_keys
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import split_reference
 from burnish.recipes import recipe_files
@@ -19,6 +19,9 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # The key under which a run's config.yaml keeps facts that are not settings.
 RUN_KEY = "run"
+
+_FREE_TEXT = ("model", "output", "data.system_prompt", "data.prompt_template")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class _Loader(yaml.SafeLoader):
@@ -43,7 +46,11 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    source: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> Config:
     """Paths in a file are relative to that file; all others are relative to the working folder."""
     if isinstance(source, Mapping):
         label, name, settings = "config", "run", _copy(source)
@@ -61,6 +68,11 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         _override(settings, key, _copy(value))
     settings.setdefault("output", f"runs/{name}")
     _anchor_paths(settings, Path.cwd())
+    method = settings.get("method", "grpo")
+    for key in sorted(settings.keys() & foreign_keys(method)):
+        del settings[key]
+        hint = " Its batch is prompts_per_step x group_size." if key == "batch_size" else ""
+        warn(f"'{key}' is not a setting of {method}, and is ignored.{hint}")
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -74,7 +86,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not key or not equals:
             raise InputError(f"{brief(argument)} is not an override. Write key=value, as in steps=100.")
-        if key in ("model", "output", "data.system_prompt") and text != "null":
+        if key in _FREE_TEXT and text != "null":
             overrides[key] = text  # free text, which YAML could take for a number or cut at a '#'
             continue
         try:
@@ -122,6 +134,8 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
         child = node[slot] if isinstance(node, list) else node.get(slot)
         if isinstance(node, list) and not isinstance(child, dict):
             child = {"use": child}  # a reward in its short form
+        if parents in (["data", "train"], ["data", "eval"]) and isinstance(child, str):
+            child = {"hub": child}  # a data set in its short form
         node[slot] = {} if child is None else child
         node = node[slot]
     slot = _slot(node, last, key)
@@ -152,6 +166,18 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         reference = split_reference(value) if isinstance(value, str) else None
         return f"{absolute(reference[0])}:{reference[1]}" if reference and ".py:" in value else value
 
+    def source(value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(hub := value.get("hub"), str) and (folder / hub).is_dir():
+            return value | {"hub": absolute(hub)}
+        if not isinstance(value, str):
+            return absolute(value)
+        if split_reference(value):
+            return function(value)
+        is_file_name = value.lower().endswith((*DATA_SUFFIXES, ".gz", ".txt"))
+        if _HUB_NAME.fullmatch(value) and not is_file_name and not (folder / value).parent.exists():
+            return {"hub": value}
+        return absolute(value)
+
     if "output" in settings:
         settings["output"] = absolute(settings["output"])
     model = settings.get("model")
@@ -159,8 +185,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         settings["model"] = absolute(model)  # anything else is a hub name
     if isinstance(data := settings.get("data"), dict):
         for split in data.keys() & {"train", "eval"}:
-            is_function = isinstance(data[split], str) and split_reference(data[split])
-            data[split] = function(data[split]) if is_function else absolute(data[split])
+            data[split] = source(data[split])
     if isinstance(rewards := settings.get("rewards"), list):
         settings["rewards"] = [
             entry | {"use": function(entry["use"])}

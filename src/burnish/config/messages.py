@@ -31,7 +31,11 @@ _ELSEWHERE = {
     "output_dir": "output",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
-    "batch_size": "prompts_per_step",
+    "per_device_train_batch_size": "batch_size",
+    "loss_type": "loss",
+    "rpo_alpha": "sft_weight",
+    "eval_steps": "eval_every",
+    "max_seq_length": "max_length",
     "r": "lora.rank",
 }
 
@@ -58,7 +62,7 @@ def _sentence(problem: ErrorDetails) -> str:
         return f"'{key}' is missing. Add it.{example}"
     if problem["type"] == "value_error":  # our own wording. It never shows the value, which may be a secret
         reason = problem["msg"].removeprefix("Value error, ")
-        return f"'{key}' {reason}." if key else f"{reason}."
+        return (f"'{key}' {reason}" if key else reason) + "."
     reason = problem["msg"].replace("Input should", "should", 1)
     if problem["type"] == "model_type":
         reason = "should be a section of 'key: value' pairs"

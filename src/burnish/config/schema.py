@@ -7,14 +7,58 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from burnish.errors import brief, suggest
 
 ADAPTER_FILE = "adapter_config.json"
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+# The settings that only some methods have.
+_GRPO_KEYS = {
+    "rewards", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "ratio",
+    "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "max_wasted_steps",
+}  # fmt: skip
+_OWN_KEYS = {
+    "grpo": {"loss", "beta", *_GRPO_KEYS},
+    "dpo": {"loss", "beta", "batch_size", "max_length", "label_smoothing", "sft_weight"},
+    "sft": {"batch_size", "max_length"},
+}
+_LOSSES = {
+    "grpo": ("dapo", "grpo", "dr_grpo", "cispo"),
+    "dpo": ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm"),
+}
+_RATES = {"grpo": (2e-5, 1e-6), "dpo": (1e-5, 1e-6), "sft": (2e-4, 2e-5)}  # with LoRA, and without
 _SECRET = re.compile(r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret", re.IGNORECASE)
 
 
 def is_adapter(model: str) -> bool:
     return (Path(model) / ADAPTER_FILE).is_file()
+
+
+def is_dataset(value: Any) -> bool:
+    """Whether it is a data set of the `datasets` library, which is slow to import."""
+    return hasattr(value, "with_format") and hasattr(value, "features")
+
+
+def foreign_keys(method: Any) -> set[str]:
+    """The settings that mean nothing to this method."""
+    own = _OWN_KEYS.get(str(method))
+    return set().union(*_OWN_KEYS.values()) - own if own else set()
+
+
+def _whole_or_share(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("should be a whole number, or a share below 1")
+    return value
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -40,23 +84,37 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class HubSource(Section):
+    hub: Location
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
 class DataConfig(Section):
     train: Any
     eval: Any = None
+    eval_split: Annotated[Positive, AfterValidator(_whole_or_share)] | None = None
+    max_eval_rows: Count | None = 200
     columns: dict[str, str] = {}
+    prompt_template: str | None = None
     system_prompt: str | None = None
     chat: bool | None = None
-    max_eval_rows: Count | None = 200
 
     @field_validator("train", "eval")
     @classmethod
     def _source(cls, value: Any, info: Any) -> Any:
-        if value is None and info.field_name == "eval":
-            return None
+        if (value is None and info.field_name == "eval") or is_dataset(value):
+            return value
         if isinstance(value, str | PathLike):
             return fspath(value)
+        if isinstance(value, Mapping) and "hub" in value:
+            return HubSource.model_validate(value)
         if isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
-            raise ValueError("should be a JSONL file, a function as 'file.py:name', or a list of rows")
+            raise ValueError(
+                "should be a file, a folder, a pattern, {hub: NAME, config: ..., split: ...}, a function as "
+                "'file.py:name', a list of rows or one split of a data set"
+            )
         return list(value)
 
 
@@ -66,6 +124,7 @@ class LoraConfig(Section):
     rank: Count | None = None
     alpha: Positive | None = None
     targets: Annotated[list[str], Field(min_length=1)] | None = None
+    tokens: Annotated[list[str], Field(min_length=1)] | None = None
 
     @property
     def new_shape(self) -> tuple[int, float]:
@@ -78,19 +137,12 @@ class LoraConfig(Section):
 class OptimizerConfig(Section):
     lr: Positive | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup: NonNegative = 0
+    warmup: Annotated[NonNegative, AfterValidator(_whole_or_share)] = 0
     min_lr_ratio: Annotated[Number, Field(ge=0, le=1)] = 0
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0
     max_grad_norm: Positive | None = 1.0
-
-    @field_validator("warmup")
-    @classmethod
-    def _steps_or_share(cls, value: float) -> float:
-        if value >= 1 and value != int(value):
-            raise ValueError("should be a whole number of steps, or a share of the run below 1")
-        return value
 
 
 class RewardConfig(Section):
@@ -138,7 +190,7 @@ class EngineConfig(Section):
 
 
 class Config(Section):
-    method: Literal["grpo"] = "grpo"
+    method: Literal["grpo", "dpo", "sft"] = "grpo"
     model: Location
     data: DataConfig
     output: Location
@@ -148,7 +200,7 @@ class Config(Section):
     lora: LoraConfig | None = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
 
-    rewards: Annotated[list[RewardConfig], Field(min_length=1)]
+    rewards: list[RewardConfig] = []
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
     max_new_tokens: Count = 512
@@ -156,7 +208,7 @@ class Config(Section):
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[Integer, Field(ge=0)] = 0
 
-    loss: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
+    loss: str = "dapo"
     beta: NonNegative = 0.0
     ratio: Literal["token", "sequence"] = "token"
     clip_low: Annotated[Number, Field(ge=0, le=1)] = 0.2
@@ -165,6 +217,12 @@ class Config(Section):
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated: bool = False
 
+    batch_size: Count = 16
+    max_length: Annotated[Integer, Field(ge=2)] = 1024
+    label_smoothing: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
+    sft_weight: NonNegative = 0.0
+
+    eval_every: Count | None = None
     log_every: Count = 1
     save_every: Count = 50
     keep_checkpoints: Count | None = 2
@@ -174,26 +232,58 @@ class Config(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     engine: EngineConfig = EngineConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_method(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {"loss": "sigmoid", "beta": 0.1} | settings if settings.get("method") == "dpo" else settings
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("'steps' and 'epochs' are both set. Keep one")
-        if self.steps is not None and self.steps % self.updates_per_rollout:
+        if self.data.eval is not None and self.data.eval_split:
+            raise ValueError("'data.eval' and 'data.eval_split' are both set. Keep one")
+        if self.eval_every and self.data.eval is None and not self.data.eval_split:
+            raise ValueError("'eval_every' needs held-out rows. Set data.eval, or data.eval_split=0.05")
+        losses = _LOSSES.get(self.method, (self.loss,))
+        if self.loss not in losses:
             raise ValueError(
-                f"'steps' ({self.steps}) should be a multiple of 'updates_per_rollout' "
-                f"({self.updates_per_rollout})"
+                f"{self.method} has no loss {brief(self.loss)}. {suggest(self.loss, losses)[:-1]}"
             )
+        if self.method == "grpo":
+            self._check_grpo()
+        if self.method == "dpo" and not self.beta:
+            raise ValueError("DPO learns nothing with a 'beta' of 0. Use about 0.1")
+        if self.label_smoothing and self.loss in ("hinge", "ipo"):
+            raise ValueError(f"the loss '{self.loss}' has no 'label_smoothing'. Remove it, or use 'sigmoid'")
+        return self
+
+    def _check_grpo(self) -> None:
+        if not self.rewards:
+            raise ValueError(
+                "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
+                "method: sft or method: dpo"
+            )
+        for key in ("steps", "eval_every"):
+            if (getattr(self, key) or 0) % self.updates_per_rollout:
+                raise ValueError(
+                    f"'{key}' ({getattr(self, key)}) should be a multiple of 'updates_per_rollout' "
+                    f"({self.updates_per_rollout})"
+                )
         if self.top_k == 1:
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
         if self.loss == "cispo" and self.upper_clip < 1:
             raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
         if not any(reward.weight for reward in self.rewards):
             raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
-        return self
 
     @property
     def peak_lr(self) -> float:
-        return self.optimizer.lr or (2e-5 if self.lora else 1e-6)
+        return self.optimizer.lr or _RATES[self.method][self.lora is None]
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self.prompts_per_step if self.method == "grpo" else self.batch_size
 
     @property
     def upper_clip(self) -> float:
@@ -203,5 +293,5 @@ class Config(Section):
 
     def total_steps(self, rows: int) -> int:
         """Optimizer steps in the whole run: `steps`, or enough for `epochs` (one by default)."""
-        rollouts = math.ceil(round((self.epochs or 1) * rows / self.prompts_per_step, 9))
-        return self.steps or max(1, rollouts) * self.updates_per_rollout
+        batches = math.ceil(round((self.epochs or 1) * rows / self.rows_per_batch, 9))
+        return self.steps or max(1, batches) * self.updates_per_rollout

@@ -1,129 +1,141 @@
-"""Finds the prompt in each record of a data source, and checks its shape."""
+"""Loads a source into checked rows, and says what it found."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from burnish.config.schema import DataConfig
-from burnish.data.jsonl import read_jsonl
-from burnish.errors import InputError, brief, suggest
-from burnish.plugins import load_function, locate, split_reference
+import numpy as np
+from numpy.typing import NDArray
 
-Message = dict[str, Any]
+from burnish.config.schema import Config
+from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
+from burnish.data.row import Row, as_messages
+from burnish.data.shapes import Reading, known_columns
+from burnish.data.sources import read_source
+from burnish.data.spool import Spool
+from burnish.data.tally import Dropped, Tally, Voice
+from burnish.errors import InputError
+from burnish.plugins import split_reference
 
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")  # the first that a row has is its prompt
+ROLES = {"train": "training rows", "eval": "held-out rows"}
+
+_ENCODER = json.JSONEncoder(default=lambda value: type(value).__name__, ensure_ascii=False, skipkeys=True)
 
 
 @dataclass(frozen=True)
-class Row:
-    place: str  # file and line, for messages
-    prompt: str | list[Message]
-    columns: Mapping[str, Any]
+class Rows:
+    store: list[Row] | Spool[Row]  # a list where the user's own objects are in the rows
+    indices: NDArray[np.int64]  # into the store
+    keys: NDArray[np.uint64]  # equal for rows that ask the same thing
+    fingerprint: str  # of the source, by content and order, wherever it is stored
+    wants_chat: bool  # some row is meant for an assistant
 
-    @property
-    def messages(self) -> list[Message]:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+    def __len__(self) -> int:
+        return len(self.indices)
 
-    @property
-    def text(self) -> str:
-        """A plain prompt, or the last thing that the user says in a chat."""
-        said = [message["content"] for message in self.messages if message["role"] == "user"]
-        return str(said[-1] if said else self.messages[-1]["content"])
+    def __getitem__(self, index: int) -> Row:
+        return self.store[int(self.indices[index])]
 
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
 
-def load_rows(data: DataConfig, split: str) -> list[Row]:
-    """The rows of `train` or `eval`. A split that is not set has none."""
-    source = getattr(data, split)
-    if source is None:
-        return []
-    rows = [_row(place, record, data.columns) for place, record in _records(source, f"data.{split}")]
-    if not rows:
-        name = source if isinstance(source, str) else "The list"
-        raise InputError(f"{name} has no rows. Give data.{split} at least one.")
-    return rows
+    def where(self, wanted: NDArray[np.bool_]) -> "Rows":
+        return replace(self, indices=self.indices[wanted], keys=self.keys[wanted])
 
 
-def fingerprint(rows: Sequence[Row]) -> str:
-    """Identifies the rows by content and order, wherever they are stored."""
+def load_rows(config: Config, role: str, voice: Voice) -> Rows:
+    """The rows of `data.train` or `data.eval`."""
+    source = getattr(config.data, role)
+    store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
+    keys, digest, tally = array("Q"), hashlib.sha256(), Tally()
+    shapes: Counter[tuple[str, ...]] = Counter()
+    unused: dict[str, None] = {}
+    total, wants_chat = 0, False
+    for place, record in read_source(
+        source, role, known_columns(config.data), lambda m: voice.note(m, "dim")
+    ):
+        total += 1
+        reading = Reading(place, _checked(record, place), config.method, config.data)
+        content = _content(reading.columns)
+        if len(content) > MAX_CHARACTERS:
+            too_large(place)
+        digest.update(content.encode(errors="surrogatepass"))
+        try:
+            row = reading.row()
+        except Dropped as reason:
+            tally.drop(reason, place)
+            continue
+        if config.method == "grpo" and row.messages[-1]["role"] == "assistant":
+            tally.add(
+                "end with an assistant message, which the model will continue. If it is the answer, put the "
+                "conversation in a 'messages' column",
+                place,
+            )
+        shapes[reading.form, *reading.used] += 1
+        if config.method != "grpo":  # only rewards read the columns
+            if total == 1:
+                mapped = {name.lower() for name in config.data.columns.values()}
+                unused = {n: None for n in row.columns if n not in reading.used and n.lower() not in mapped}
+            row = replace(row, columns={})
+        store.append(row)
+        keys.append(_key(row))
+        wants_chat |= bool(row.chat)
+
+    dropped = tally.sentences(total, ROLES[role])
+    if not store:
+        name = source if isinstance(source, str) else f"data.{role}"
+        problem = f"has no usable rows: {' '.join(dropped)}" if total else "has no rows."
+        raise InputError(f"{name} {problem} Give data.{role} at least one.")
+    voice.note(_recognised(shapes, unused, role), "dim")
+    for sentence in dropped:
+        voice.warn(sentence)
+    return Rows(store, np.arange(len(store)), np.array(keys, np.uint64), digest.hexdigest()[:16], wants_chat)
+
+
+def fingerprint(rows: Iterable[Row]) -> str:
+    """Identifies a selection of rows by content and order."""
     digest = hashlib.sha256()
     for row in rows:
-        columns = sorted(row.columns.items())
-        digest.update(json.dumps(columns, default=lambda value: type(value).__name__).encode())
+        content = _ENCODER.encode([row.prompt, row.replies, row.system, row.tools]) + _content(row.columns)
+        digest.update(content.encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
 
 
-def _records(source: str | list[Any], key: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(source, str):
-        return _numbered(source, key)
-    reference = split_reference(source)
-    if reference is None:
-        return read_jsonl(Path(source))
-    function = load_function(*reference)
-    try:
-        return _numbered(list(function()), source)
-    except Exception as error:
-        raise InputError(f"{source} failed: {locate(error)}. It must return a list of rows.") from error
+def _holds_objects(source: Any) -> bool:
+    return isinstance(source, list) or (isinstance(source, str) and bool(split_reference(source)))
 
 
-def _numbered(records: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, row {number}", record) for number, record in enumerate(records, 1))
-
-
-def _row(place: str, record: Any, aliases: Mapping[str, str]) -> Row:
+def _checked(record: Any, place: str) -> Mapping[str, Any]:
     if not isinstance(record, Mapping):
         raise InputError(
             f'{place} is a {type(record).__name__}. Give one object per row, like {{"prompt": "..."}}.'
         )
-    columns = {str(name): value for name, value in record.items()}
-    for name, own in aliases.items():
-        if own not in record:
-            raise InputError(f"{place} has no column '{own}' (data.columns). {suggest(own, columns)}")
-        columns[name] = record[own]
-    column = next((name for name in PROMPT_COLUMNS if columns.get(name) is not None), None)
-    if column is None:
-        raise InputError(
-            f"{place} has no prompt: its columns are {', '.join(columns) or 'none'}. Fill in one of "
-            f"{', '.join(PROMPT_COLUMNS)}, or name yours with data.columns.prompt=NAME "
-            "(data.columns.messages=NAME for conversations that end with the answer)."
-        )
-    return Row(place, _prompt(columns[column], f"{place}: '{column}'", column == "messages"), columns)
+    check_depth(record.values(), place)
+    return record
 
 
-def _prompt(value: Any, place: str, is_transcript: bool) -> str | list[Message]:
-    if isinstance(value, str):
-        if not value.strip():
-            raise InputError(f"{place} is empty. Fill it in or remove the row.")
-        return _text(value, place)
-    if not isinstance(value, list):
-        raise InputError(f"{place} is {brief(value)}. Make it a string or a list of chat messages.")
-    messages = [_message(item, f"{place}, message {number},") for number, item in enumerate(value, 1)]
-    if is_transcript and messages and messages[-1]["role"] == "assistant":
-        messages.pop()  # a whole conversation ends with the answer, which the model must not see
-    if not any(message["content"].strip() for message in messages):
-        raise InputError(f"{place} has no message to answer. Add a user message or remove the row.")
-    return messages
+def _content(columns: Mapping[str, Any]) -> str:
+    return _ENCODER.encode(sorted(columns.items()))
 
 
-def _message(item: Any, place: str) -> Message:
-    if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
-        raise InputError(f'{place} has no role. Write it like {{"role": "user", "content": "..."}}.')
-    # Table formats fill the keys that a message lacks with nulls, and templates would render them.
-    message = {key: value for key, value in item.items() if value is not None}
-    roles = ("system", "developer", "user", "assistant", "tool")
-    if message["role"] not in roles:
-        raise InputError(f"{place} has the role {brief(message['role'])}. {suggest(message['role'], roles)}")
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if not isinstance(content, str):
-        raise InputError(f"{place} has the content {brief(content)}. Make it a string.")
-    return message | {"content": _text(content, place)}
+def _key(row: Row) -> int:
+    """What the last reply answers, with case, spacing and system messages set aside."""
+    earlier = as_messages(row.replies[0], "assistant")[:-1] if row.replies else []
+    said = [message["content"] for message in row.messages + earlier if message["role"] != "system"]
+    text = " ".join(" ".join(said).lower().split()) or str(row.replies)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def _text(text: str, place: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place} holds half a character ({text[error.start]!a}). Remove it.") from None
-    return text
+def _recognised(shapes: Counter[tuple[str, ...]], unused: Iterable[str], role: str) -> str:
+    used = {column for _, *columns in shapes for column in columns}
+    parts = [
+        f"{count:,} rows of {' / '.join(dict.fromkeys(columns))} ({form})"
+        for (form, *columns), count in shapes.most_common(4)
+    ]
+    others = ", and other shapes" if len(shapes) > 4 else ""
+    rest = ", ".join(name for name in unused if name not in used)
+    return f"data.{role}: {', '.join(parts)}{others}." + (f" Not used: {rest}." if rest else "")

@@ -1,5 +1,6 @@
 """Shows a run's progress: a live panel on a terminal, plain lines anywhere else."""
 
+import math
 import re
 import time
 from collections import deque
@@ -19,6 +20,34 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 _SAMPLE_EVERY = 10
 _TREND = "▁▂▃▄▅▆▇█"
 
+# Label, metric and format. The first leads the display, and a metric that a run lacks is left out.
+_FIELDS = {
+    "grpo": [
+        ("reward", "reward", ".3f"),
+        ("length", "completions/mean_length", ".1f"),
+        ("cut off", "completions/clipped_ratio", ".0%"),
+        ("time left", "", ""),
+        ("tied", "frac_reward_zero_std", ".0%"),
+        ("kl", "kl", ".2g"),
+        ("held-out", "eval_reward", ".3f"),
+    ],
+    "dpo": [
+        ("loss", "loss", ".4f"),
+        ("accuracy", "rewards/accuracies", ".0%"),
+        ("margin", "rewards/margins", ".3f"),
+        ("chosen", "rewards/chosen", ".3f"),
+        ("time left", "", ""),
+        ("held-out loss", "eval_loss", ".4f"),
+        ("held-out accuracy", "eval_rewards/accuracies", ".0%"),
+    ],
+    "sft": [
+        ("loss", "loss", ".4f"),
+        ("token accuracy", "mean_token_accuracy", ".0%"),
+        ("time left", "", ""),
+        ("held-out loss", "eval_loss", ".4f"),
+    ],
+}
+
 
 def printable(text: str) -> str:
     """Text that cannot move the cursor, change colours or reorder the line."""
@@ -31,7 +60,8 @@ class Display:
         self._is_live = mode == "auto" and self._console.is_terminal and not self._console.is_dumb_terminal
         self._live: Live | None = None
         self._latest: Record = {}  # the last value of each metric
-        self._rewards: deque[float] = deque(maxlen=30)
+        self._shown = _FIELDS["grpo"]
+        self._leading: deque[float] = deque(maxlen=30)
         self._clock: deque[tuple[int, float]] = deque(maxlen=11)  # recent steps, and when they ended
         self._total = 0
         self._next_sample = 0
@@ -44,9 +74,16 @@ class Display:
     def warn(self, message: str) -> None:
         self.note(f"warning: {message}", "yellow")
 
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """A header and its rows. The first column is aligned left, and the others right."""
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        for index, (name, *cells) in enumerate(rows):
+            line = "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+            self.note(line, "" if index else "dim")
+
     @contextmanager
-    def training(self, step: int, total: int) -> Iterator[None]:
-        self._total = total
+    def training(self, step: int, total: int, method: str) -> Iterator[None]:
+        self._total, self._shown = total, _FIELDS[method]
         self._latest = {"step": step}
         self._clock.append((step, time.monotonic()))
         if not self._is_live:
@@ -60,12 +97,12 @@ class Display:
     def step(self, record: Record, samples: Sequence[dict[str, Any]], is_logged: bool) -> None:
         self._latest |= record
         self._clock.append((record["step"], time.monotonic()))
-        if record.get("reward") is not None:
-            self._rewards.append(record["reward"])
+        if (value := record.get(self._shown[0][1])) is not None and math.isfinite(value):
+            self._leading.append(value)
         if self._live:
             self._live.update(self._panel(), refresh=True)
         elif is_logged:
-            fields = "  ".join(f"{label} {value}" for label, value in self._fields())
+            fields = "  ".join(f"{label} {value}" for label, value in self._fields(record))
             self.note(f"step {record['step']}/{self._total}  {fields}")
         if samples and record["step"] >= self._next_sample:
             self._next_sample = (record["step"] // _SAMPLE_EVERY + 1) * _SAMPLE_EVERY
@@ -81,25 +118,20 @@ class Display:
             "cyan",
         )
 
-    def _fields(self) -> list[tuple[str, str]]:
-        latest = self._latest
+    def _fields(self, record: Record) -> list[tuple[str, str]]:
         (first, began), (last, ended) = self._clock[0], self._clock[-1]
-        pace = (ended - began) / (last - first) if last > first else None
+        left = duration((ended - began) / (last - first) * (self._total - last)) if last > first else "-"
         return [
-            ("reward", number(latest.get("reward"), ".3f")),
-            ("length", number(latest.get("completions/mean_length"), ".1f")),
-            ("cut off", number(latest.get("completions/clipped_ratio"), ".0%")),
-            ("time left", "-" if pace is None else duration(pace * (self._total - last))),
-            ("tied", number(latest.get("frac_reward_zero_std"), ".0%")),
-            *([("kl", number(latest["kl"], ".2g"))] if "kl" in latest else []),
-            ("s/step", number(latest.get("step_time"), ".1f")),
+            (label, number(record[key], style) if key else left)
+            for label, key, style in [*self._shown, ("s/step", "step_time", ".1f")]
+            if not key or key in record
         ]
 
     def _panel(self) -> RenderableType:
         table = Table(box=None, pad_edge=False, header_style="dim")
-        fields = self._fields()
+        fields = self._fields(self._latest)
         for label, _ in fields:
-            table.add_column(label, justify="right", style="bold" if label == "reward" else "")
+            table.add_column(label, justify="right", style="bold" if label == self._shown[0][0] else "")
         table.add_row(*(value for _, value in fields))
         progress = Table.grid(padding=(0, 1))
         step = self._latest["step"]
@@ -109,11 +141,11 @@ class Display:
         return Group("", table, progress)
 
     def _trend(self) -> Text:
-        if len(self._rewards) < 2 or self._console.options.ascii_only:
+        if len(self._leading) < 2 or self._console.options.ascii_only:
             return Text()
-        low, span = min(self._rewards), max(self._rewards) - min(self._rewards) or 1
-        bars = "".join(_TREND[round((reward - low) / span * (len(_TREND) - 1))] for reward in self._rewards)
-        return Text.assemble(("reward ", "dim"), (bars, "green"))
+        low, span = min(self._leading), max(self._leading) - min(self._leading) or 1
+        bars = "".join(_TREND[round((value - low) / span * (len(_TREND) - 1))] for value in self._leading)
+        return Text.assemble((f"{self._shown[0][0]} ", "dim"), (bars, "green"))
 
 
 def number(value: float | None, style: str = ".2f") -> str:

@@ -15,6 +15,11 @@ _LAST_VALUE = {
     "step", "epoch", "num_tokens", "grad_norm", "learning_rate",
     "memory_mb", "memory_peak_mb", "gpu_mem_alloc_mb", "gpu_mem_peak_mb",
 }  # fmt: skip
+_MAIN_METRICS = {
+    "grpo": ("reward", "reward_std"),
+    "dpo": tuple(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies")),
+    "sft": ("mean_token_accuracy",),
+}
 
 
 def merge(steps: Sequence[Record]) -> Record:
@@ -30,14 +35,25 @@ def merge(steps: Sequence[Record]) -> Record:
     return merged
 
 
-def step_csv(records: Sequence[Record], rewards: Sequence[str], header: bool) -> str:
-    """Rows of step_metrics.csv."""
-    columns = {
+def csv_columns(config: Config, rewards: Sequence[str]) -> dict[str, str]:
+    """Each column of step_metrics.csv, and the metric in it."""
+    metrics = [*_MAIN_METRICS[config.method]]
+    if config.eval_every:
+        metrics.append(best_metric(config)[0])
+    return {
         **{key: key for key in ("step", "epoch", "loss", "learning_rate", "grad_norm")},
         **{f"rewards/{name}": f"rewards/{name}/mean" for name in rewards},
-        **{key: key for key in ("reward", "reward_std", "gpu_mem_alloc_mb", "gpu_mem_peak_mb")},
+        **{key: key for key in (*metrics, "gpu_mem_alloc_mb", "gpu_mem_peak_mb")},
         "step_time_sec": "step_time",
     }
+
+
+def best_metric(config: Config) -> tuple[str, int]:
+    """The held-out metric that chooses the best checkpoint, and 1 if more of it is better or else -1."""
+    return ("eval_reward", 1) if config.method == "grpo" else ("eval_loss", -1)
+
+
+def step_csv(records: Sequence[Record], columns: dict[str, str], header: bool) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     if header:
@@ -47,16 +63,21 @@ def step_csv(records: Sequence[Record], rewards: Sequence[str], header: bool) ->
 
 
 def trainer_state(
-    history: Sequence[Record], last: Record, total_steps: int, epochs: float, config: Config
+    history: Sequence[Record],
+    last: Record,
+    total_steps: int,
+    epochs: float,
+    best: Record | None,
+    config: Config,
 ) -> dict[str, Any]:
     """trainer_state.json after the step `last`. `transformers` refuses any key beyond these."""
     flags = ("epoch_stop", "evaluate", "log", "save", "training_stop")
     return {
-        "best_global_step": None,
-        "best_metric": None,
-        "best_model_checkpoint": None,
+        "best_global_step": best and best["step"],
+        "best_metric": best and best["value"],
+        "best_model_checkpoint": best and f"checkpoint-{best['step']}",
         "epoch": last["epoch"],
-        "eval_steps": total_steps,
+        "eval_steps": config.eval_every or total_steps,
         "global_step": last["step"],
         "is_hyper_param_search": False,
         "is_local_process_zero": True,
@@ -71,7 +92,7 @@ def trainer_state(
             "TrainerControl": {"args": {f"should_{flag}": False for flag in flags}, "attributes": {}}
         },
         "total_flos": 0.0,
-        "train_batch_size": config.prompts_per_step * config.group_size,
+        "train_batch_size": config.rows_per_batch * (config.group_size if config.method == "grpo" else 1),
         "trial_name": None,
         "trial_params": None,
     }

@@ -11,7 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from burnish.config.load import RUN_KEY, read_yaml
-from burnish.config.schema import Config, Section, is_adapter
+from burnish.config.schema import Config, Section, foreign_keys, is_adapter, is_dataset
 from burnish.errors import InputError, brief
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
@@ -22,8 +22,8 @@ CONFIG, FINAL, _LOCK = "config.yaml", "final", ".lock"
 
 # Settings that leave the steps already taken as they are. The data is compared by content.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|output|log_every|save_every|keep_checkpoints|max_wasted_steps|display|device|dtype"
-    r"|engine\..*|data\.(train|eval|max_eval_rows)"
+    r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display|device|dtype"
+    r"|engine\..*|data\.(train|eval|max_eval_rows)(\..*)?"
 )
 
 
@@ -109,14 +109,14 @@ def resolved_settings(config: Config) -> dict[str, Any]:
     """The config as plain values, with defaults filled in. Python objects are named, not stored."""
     settings: dict[str, Any] = _named(config.model_copy(update={"data": None}))
     settings["data"] = {
-        key: f"<{len(value)} rows from Python>" if isinstance(value, list) else value
+        key: "<rows from Python>" if isinstance(value, list) or is_dataset(value) else _named(value)
         for key, value in config.data
     }
     settings["optimizer"]["lr"] = config.peak_lr
     settings["clip_high"] = config.upper_clip
     if config.lora and not is_adapter(config.model):
         settings["lora"]["rank"], settings["lora"]["alpha"] = config.lora.new_shape
-    return settings
+    return {key: value for key, value in settings.items() if key not in foreign_keys(config.method)}
 
 
 def _named(value: Any) -> Any:

@@ -14,9 +14,9 @@ METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv
 
 
 class LogWriter:
-    def __init__(self, folder: Path, rewards: Sequence[str], step: int) -> None:
+    def __init__(self, folder: Path, columns: dict[str, str], step: int) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
-        self._folder, self._rewards = folder, rewards
+        self._folder, self._columns = folder, columns
         lengths = {name: _length_until(folder / name, step) for name in (METRICS, SAMPLES)}
         for name, length in lengths.items():
             os.truncate(folder / name, length)
@@ -24,14 +24,14 @@ class LogWriter:
                 self._append(name, "\n")
         lines = (folder / METRICS).read_bytes().splitlines()
         self.history: list[Record] = [json.loads(line) for line in lines if line.strip()]
-        write_text(folder / STEP_CSV, step_csv(self.history, rewards, header=True))
+        write_text(folder / STEP_CSV, step_csv(self.history, columns, header=True))
 
     def write_record(self, record: Record) -> Record:
         """Returns the record as it was stored."""
         line = to_json(record)
         self.history.append(json.loads(line))
         self._append(METRICS, line + "\n")
-        self._append(STEP_CSV, step_csv(self.history[-1:], self._rewards, header=False))
+        self._append(STEP_CSV, step_csv(self.history[-1:], self._columns, header=False))
         return self.history[-1]
 
     def write_samples(self, step: int, samples: Sequence[dict[str, Any]]) -> None:

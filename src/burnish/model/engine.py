@@ -23,8 +23,13 @@ class Decoder(Protocol):
 class Engine(Protocol):
     shares_prefixes: bool
 
-    def score(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
-        """Each example's log-probabilities at its scored positions, in fp32. Differentiable."""
+    def score(
+        self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
+    ) -> list[Tensor]:
+        """Each example's log-probabilities at its scored positions, in fp32. Differentiable.
+
+        If `stats` is given, each example's `token_stats` are appended to it.
+        """
 
     def decoder(self) -> Decoder: ...
 

@@ -36,7 +36,9 @@ class FastEngine:
         self._undo()
         self._model.set_attn_implementation(self._own_attention)
 
-    def score(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
+    def score(
+        self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
+    ) -> list[Tensor]:
         tree = pack([example.context for example in examples])
         hidden = self.hidden(tree.tokens, tree.positions, TreeLayout(tree, self.device))
         # A token is predicted at the node before it. Examples that agree so far share that row of the head.
@@ -51,12 +53,15 @@ class FastEngine:
                     candidates.append(example.candidates[index])
                 wanted.append(rows.setdefault(edge, len(rows)))
         sources, targets = torch.tensor(list(rows), device=self.device).T
+        chunks: list[Tensor] | None = None if stats is None else []
         log_probs = self.head.log_probs(
-            hidden.index_select(0, sources), targets, temperature, candidates or None
+            hidden.index_select(0, sources), targets, temperature, candidates or None, chunks
         )
+        order, sizes = torch.tensor(wanted, device=self.device), [len(e.scored) for e in examples]
+        if stats is not None and chunks:
+            stats += torch.cat(chunks)[order].split(sizes)
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
-        log_probs = log_probs.index_select(0, torch.tensor(wanted, device=self.device))
-        return list(log_probs.split([len(example.scored) for example in examples]))
+        return list(log_probs.index_select(0, order).split(sizes))
 
     def decoder(self) -> "FastDecoder":
         return FastDecoder(self)

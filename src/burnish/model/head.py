@@ -36,12 +36,17 @@ class Head:
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
     def log_probs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, candidates: Sequence[Tensor] | None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        candidates: Sequence[Tensor] | None,
+        stats: list[Tensor] | None = None,
     ) -> Tensor:
-        """The log-probability of each row's target. Differentiable."""
+        """The log-probability of each row's target. Differentiable. `stats` collects `token_stats`."""
         wants_grad = torch.is_grad_enabled()
         result: Tensor = _LogProbs.apply(
-            hidden, self.weight, self.bias, self, targets, temperature, candidates, wants_grad
+            hidden, self.weight, self.bias, self, targets, temperature, candidates, stats, wants_grad
         )
         return result
 
@@ -52,12 +57,15 @@ class Head:
         temperature: float,
         candidates: Sequence[Tensor] | None,
         slope: bool,
+        stats: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
         """Target log-probs and, if `slope`, their gradient by the layer's raw output [rows, vocabulary]."""
         logits = self.logits(hidden)
         cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
         log_probs = log_distribution(logits, temperature, candidates)
         chosen = log_probs.gather(1, targets[:, None])
+        if stats is not None:
+            stats.append(token_stats(logits, log_probs, chosen[:, 0]))
         if not slope:
             return chosen[:, 0], chosen[:0]
         gradient = log_probs.exp_().scatter_(1, targets[:, None], chosen.expm1())  # p - onehot
@@ -79,6 +87,13 @@ def log_distribution(
     return logits.log_softmax(-1)
 
 
+@torch.no_grad()
+def token_stats(logits: Tensor, log_probs: Tensor, chosen: Tensor) -> Tensor:
+    """[rows, 3]: the mean logit, the entropy, and 1 where the chosen token is the likeliest."""
+    entropy = -log_probs.exp().mul_(log_probs).nansum(-1)  # an impossible token gives 0 * -inf
+    return torch.stack([logits.mean(-1), entropy, (chosen >= log_probs.amax(-1)).float()], 1)
+
+
 class _LogProbs(torch.autograd.Function):
     """With a frozen head, each row's gradient by its hidden state is taken while its logits are at hand.
 
@@ -95,11 +110,14 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         temperature: float,
         candidates: Sequence[Tensor] | None,
+        stats: list[Tensor] | None,
         wants_grad: bool,
     ) -> Tensor:
-        def chunk(rows: slice, states: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+        def chunk(
+            rows: slice, states: Tensor, slope: bool, stats: list[Tensor] | None = None
+        ) -> tuple[Tensor, Tensor]:
             return head.chunk(
-                states[rows], targets[rows], temperature, candidates and candidates[rows], slope
+                states[rows], targets[rows], temperature, candidates and candidates[rows], slope, stats
             )
 
         ctx.head, ctx.chunk = head, chunk
@@ -110,7 +128,7 @@ class _LogProbs(torch.autograd.Function):
         jacobian = torch.empty_like(hidden) if wants_grad and not ctx.trains else None
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         for rows in ctx.slices:
-            log_probs[rows], gradient = chunk(rows, hidden, jacobian is not None)
+            log_probs[rows], gradient = chunk(rows, hidden, jacobian is not None, stats)
             if jacobian is not None:
                 jacobian[rows] = head.product.backward(gradient.to(weight.dtype))
         ctx.save_for_backward(hidden if ctx.trains else jacobian)
@@ -119,7 +137,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (saved,) = ctx.saved_tensors
-        unused = (None,) * 5
+        unused = (None,) * 6
         if not ctx.trains:
             return saved * grad[:, None], None, None, *unused
         head: Head = ctx.head

@@ -1,5 +1,6 @@
 """Loads a tokenizer and a model from a hub name, a folder or a LoRA adapter folder."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,12 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
 from burnish.config.schema import ADAPTER_FILE, LoraConfig, is_adapter
 from burnish.errors import InputError, describe
+from burnish.model.lora import add_lora, check_adapter
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,23 @@ class Source:
     adapter: str | None
     config: Any
     tokenizer: Any
+    stop_ids: list[int]  # of the generation config
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    def fingerprint(self) -> str:
+        """Changes when weights in a local folder do. It reads samples of them, so that it is quick."""
+        digest = hashlib.sha256()
+        for folder in filter(None, (self.base, self.adapter)):
+            for path in sorted(Path(folder).glob("*.safetensors")):
+                size = path.stat().st_size
+                with path.open("rb") as file:
+                    for offset in range(0, size, size // 256 + 1):
+                        file.seek(offset)
+                        digest.update(file.read(1024))
+        return digest.hexdigest()[:16]
 
     @property
     def context_length(self) -> int | None:
@@ -41,6 +59,8 @@ def open_source(name: str) -> Source:
     folder = Path(name)
     if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
         raise InputError(f"The model folder {name} does not exist. Set 'model' to a folder or a hub name.")
+    if (folder / "final").is_dir() and not (folder / "config.json").exists():
+        raise InputError(f"{name} is a run's folder. Set 'model' to the weights in it: {folder / 'final'}")
     with _loading(name):
         adapter = json.loads((folder / ADAPTER_FILE).read_bytes()) if is_adapter(name) else None
         if adapter and adapter["peft_type"] != "LORA":
@@ -51,9 +71,10 @@ def open_source(name: str) -> Source:
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
         has_tokenizer = (folder / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=False)
+        stops = _stop_ids(name if (folder / "generation_config.json").is_file() else base, config)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
-    return Source(base, name if adapter else None, config, tokenizer)
+    return Source(base, name if adapter else None, config, tokenizer, stops)
 
 
 def choose_device(name: str) -> torch.device:
@@ -90,10 +111,19 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
             if lora is None:
                 model = model.merge_and_unload().requires_grad_()
             else:
-                _check_adapter(model.peft_config["default"], lora, source.adapter)
+                check_adapter(model.peft_config["default"], lora, source.adapter)
         elif lora:
-            model = _add_lora(model, lora)
+            model = add_lora(model, lora, source.tokenizer)
     return model.eval()
+
+
+def load_trained(source: Source, dtype: torch.dtype) -> Any:
+    """A model to run and not to train."""
+    with _loading(source.adapter or source.base):
+        model = load_weights(source.base, dtype)
+        if source.adapter:
+            model = peft.PeftModel.from_pretrained(model, source.adapter, torch_device="cpu")
+    return model.requires_grad_(False).eval()
 
 
 def load_weights(name: str, dtype: torch.dtype) -> Any:
@@ -125,52 +155,12 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _add_lora(model: Any, lora: LoraConfig) -> Any:
-    names = [name for name, _ in model.named_modules()]
-    for target in lora.targets or ():
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            linear = {
-                n.split(".")[-1] for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)
-            }
-            raise InputError(
-                f"lora.targets: the model has no layer '{target}'. It has {', '.join(sorted(linear))}."
-            )
-    rank, alpha = lora.new_shape
-    settings = peft.LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=lora.targets or "all-linear",
-        exclude_modules=None if lora.targets else _unadaptable(model) or None,
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    return peft.get_peft_model(model, settings)
-
-
-def _unadaptable(model: Any) -> list[str]:
-    """Linear layers that LoRA would break: routers return more than a product, and Mamba's kernel reads
-    its output projection's weight directly."""
-    return [
-        f"{name}.{child}"
-        for name, module in model.named_modules()
-        for child, layer in module.named_children()
-        if type(layer).__name__.endswith("Router")
-        or (child == "out_proj" and "Mixer" in type(module).__name__)
-    ]
-
-
-def _check_adapter(adapter: Any, lora: LoraConfig, folder: str) -> None:
-    """An adapter trains on in its own shape. A setting that asks for another must not pass unnoticed."""
-    targets = {name.split(".")[-1] for name in adapter.target_modules}
-    for key, asked, found in (
-        ("rank", lora.rank, adapter.r),
-        ("alpha", lora.alpha, adapter.lora_alpha),
-        ("targets", lora.targets and sorted({name.split(".")[-1] for name in lora.targets}), sorted(targets)),
-    ):
-        if asked not in (None, found):
-            raise InputError(
-                f"lora.{key} is {asked}, but the adapter in {folder} has {found}. Remove the setting."
-            )
+def _stop_ids(name: str, config: Any) -> list[int]:
+    try:
+        ids = GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:  # many models have no such file
+        ids = GenerationConfig.from_model_config(config).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import Cache
 
 from burnish.model.engine import autocast
-from burnish.model.head import log_distribution
+from burnish.model.head import log_distribution, token_stats
 from burnish.model.tree import Example, Ids
 
 
@@ -27,17 +27,20 @@ class PlainEngine:
         self._model, self._dtype = model, dtype
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def score(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
+    def score(
+        self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
+    ) -> list[Tensor]:
         scores = []
         for example in examples:
             ids = torch.tensor(example.ids, device=self.device)
             scored = torch.tensor(example.scored, device=self.device)
             length = len(example.context)
-            logits = self.forward(ids[None, :length], length - example.scored[0] + 1, use_cache=False).logits[
-                0
-            ]
-            log_probs = log_distribution(logits[scored - 1 - length].float(), temperature, example.candidates)
+            output = self.forward(ids[None, :length], length - example.scored[0] + 1, use_cache=False)
+            logits = output.logits[0, scored - 1 - length].float()
+            log_probs = log_distribution(logits, temperature, example.candidates)
             scores.append(log_probs.gather(1, ids[scored, None])[:, 0])
+            if stats is not None:
+                stats.append(token_stats(logits, log_probs, scores[-1]))
         return scores
 
     def decoder(self) -> "PlainDecoder":

@@ -16,7 +16,7 @@ from burnish.errors import InputError
 from burnish.model.loading import load_weights
 from burnish.model.matmul import PRODUCTS, fastest_product, has_onednn
 from burnish.model.probe import choose_engine
-from burnish.model.tree import Example, split_passes
+from burnish.model.tree import Example, split_groups, split_passes
 
 
 class Policy:
@@ -65,6 +65,10 @@ class Policy:
     def passes(self, examples: Sequence[Example]) -> list[list[int]]:
         """The examples' indices, cut into passes that fit in memory."""
         return split_passes(examples, self.tokens_per_pass, self.engine.shares_prefixes)
+
+    def whole_passes(self, groups: Sequence[Sequence[Example]]) -> list[list[int]]:
+        """The same for groups of examples that must be computed together."""
+        return split_groups(groups, self.tokens_per_pass, self.engine.shares_prefixes)
 
     def synchronize(self) -> None:
         """Wait for the device, so that a clock shows where the time went."""

@@ -21,7 +21,7 @@ _PROMPT, _ANSWER = 6, 4
 @torch.no_grad()
 def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tuple[Engine, str | None]:
     """The engine to use and, if the fast one was wanted but cannot be, the reason."""
-    examples = _examples(model.get_input_embeddings().num_embeddings)
+    examples = _examples(model.config.get_text_config().vocab_size)
     plain = PlainEngine(model, dtype)
     try:
         expected = torch.stack(plain.score(examples, 1.0))

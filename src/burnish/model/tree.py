@@ -91,5 +91,30 @@ def split_passes(examples: Sequence[Example], budget: int, shared: bool = True) 
     return passes
 
 
+def split_groups(groups: Sequence[Sequence[Example]], budget: int, shared: bool = True) -> list[list[int]]:
+    """Cut groups of examples into passes, as lists of their indices. A group is never divided.
+
+    Each goes into the first pass with room for it, the largest first, so that few passes are small.
+    """
+
+    def size(group: Sequence[Example]) -> int:
+        contexts = sorted(example.context for example in group)
+        return sum(
+            len(b) - shared * _shared_length(a, b) for a, b in zip([(), *contexts], contexts, strict=False)
+        )
+
+    sizes = [size(group) for group in groups]
+    passes: list[list[int]] = []
+    rooms: list[int] = []
+    for index in sorted(range(len(groups)), key=lambda index: -sizes[index]):
+        place = next((place for place, room in enumerate(rooms) if sizes[index] <= room), len(rooms))
+        if place == len(rooms):
+            passes.append([])
+            rooms.append(budget)
+        passes[place].append(index)
+        rooms[place] -= sizes[index]
+    return passes
+
+
 def _shared_length(a: Ids, b: Ids) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -5,11 +5,11 @@ data:
   train: burnish.recipes.word_problems:train
   eval: burnish.recipes.word_problems:held_out
 output: runs/quickstart
-steps: 30
+steps: 25
 save_every: 10
 
 lora: {rank: 16, alpha: 32}
-optimizer: {lr: 3e-4, schedule: linear}
+optimizer: {lr: 3.5e-4, schedule: linear}
 
 prompts_per_step: 4
 group_size: 8

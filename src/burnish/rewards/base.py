@@ -1,11 +1,11 @@
 """What a reward is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.errors import InputError, suggest
 
 
@@ -66,7 +66,7 @@ class Batch:
 class Reward(ABC):
     name: str
 
-    def check(self, rows: Sequence[Row]) -> list[str]:
+    def check(self, rows: Iterable[Row]) -> list[str]:
         """Raise InputError if these rows cannot be scored. Returns warnings."""
         return []
 
@@ -77,7 +77,7 @@ class Reward(ABC):
         """Release any process."""
 
 
-def require_column(rows: Sequence[Row], column: str, reward: str) -> None:
+def require_column(rows: Iterable[Row], column: str, reward: str) -> None:
     for row in rows:
         if column not in row.columns:
             raise InputError(

@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import locate
 from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score, require_column
@@ -67,7 +67,7 @@ class FunctionReward(Reward):
     def _offers(self) -> Mapping[str, Any]:
         return _PER_BATCH if self._is_batch else _PER_COMPLETION
 
-    def check(self, rows: Sequence[Row]) -> list[str]:
+    def check(self, rows: Iterable[Row]) -> list[str]:
         for column in sorted(self._required - self._offers.keys() - self._options.keys()):
             require_column(rows, column, self.name)
         self._columns.update(column for row in rows for column in row.columns if column != "prompt")

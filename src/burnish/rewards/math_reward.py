@@ -10,16 +10,16 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO
 
 from pydantic import PositiveFloat, validate_call
 
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.errors import RunFailed
 from burnish.rewards.base import Batch, Failure, Reward, Score
-from burnish.rewards.references import reference_answer, reference_answers, report_unusable
+from burnish.rewards.references import check_references, reference_answer
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}")
 _LATEX_WORDS = re.compile(r"\\(text\w*|mathrm|mbox|operatorname)\s*\{[^}]*\}|\\[A-Za-z]+")
@@ -30,23 +30,23 @@ _START_SECONDS = 120
 class Math(Reward):
     """1 if the completion's final answer equals the reference, mathematically."""
 
+    name = "math"
+
     @validate_call
     def __init__(self, column: str = "answer", timeout: PositiveFloat = 5.0) -> None:
-        self._column, self._timeout = column, timeout
+        self.column, self._timeout = column, timeout
         self._grader = Grader()
-        self._usable: dict[str | None, bool] = {None: False}
+        self._usable: dict[str, bool] = {}
 
-    def check(self, rows: Sequence[Row]) -> list[str]:
-        answers = reference_answers(rows, self._column, self.name)
-        unusable = [row for row, answer in zip(rows, answers, strict=True) if not self._is_usable(answer)]
-        return report_unusable(unusable, rows, self._column, self.name)
+    def check(self, rows: Iterable[Row]) -> list[str]:
+        return check_references(rows, self.column, self.name, self._is_usable)
 
     def score(self, batch: Batch) -> list[Score]:
         verdicts: dict[tuple[str | None, str], bool | Failure | None] = {}
         scores: list[Score] = []
         timeouts = 0
         for attempt in batch.attempts:
-            answer = reference_answer(attempt.row, self._column)
+            answer = reference_answer(attempt.row, self.column)
             if answer is None or not self._is_usable(answer):
                 scores.append(None)
                 continue
@@ -63,10 +63,12 @@ class Math(Reward):
     def close(self) -> None:
         self._grader.close()
 
-    def _is_usable(self, answer: str | None) -> bool:
+    def _is_usable(self, answer: str) -> bool:
         """Whether the reference is mathematics, and passes against itself."""
-        if answer is not None and answer not in self._usable:
-            self._usable[answer] = bool(_WHOLE_NUMBER.fullmatch(answer)) or (
+        if _WHOLE_NUMBER.fullmatch(answer):
+            return True
+        if answer not in self._usable:
+            self._usable[answer] = (
                 not _is_prose(answer) and self._grader.grade(answer, None, max(self._timeout, 5)) is True
             )
         return self._usable[answer]

@@ -1,9 +1,9 @@
 """Reads the reference answers that built-in rewards compare with."""
 
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Callable, Iterable
 
-from burnish.data.rows import Row
+from burnish.data.row import Row
+from burnish.data.shapes import number_as_text
 from burnish.errors import InputError, brief
 from burnish.rewards.base import require_column
 
@@ -11,30 +11,34 @@ from burnish.rewards.base import require_column
 def reference_answer(row: Row, column: str) -> str | None:
     """The answer as text, or None if the row has none. In GSM8K's style it follows the last `####`."""
     value = row.columns[column]
-    if value is None:
+    if value is None or value != value:  # pandas writes a missing value as NaN
         return None
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
-        return format(Decimal(str(value)), "f").removesuffix(".0")  # never 72.0 or 1e-05
+        return number_as_text(value)
     if not isinstance(value, str):
         raise InputError(f"{row.place}: '{column}' is {brief(value)}. Make it a string or a number.")
     return value.rpartition("####")[2].strip() or None
 
 
-def reference_answers(rows: Sequence[Row], column: str, reward: str) -> list[str | None]:
-    require_column(rows, column, reward)
-    return [reference_answer(row, column) for row in rows]
-
-
-def report_unusable(unusable: Sequence[Row], rows: Sequence[Row], column: str, reward: str) -> list[str]:
+def check_references(
+    rows: Iterable[Row], column: str, reward: str, is_usable: Callable[[str], bool] = bool
+) -> list[str]:
     """The warning about rows whose reference cannot be used. If that is all of them, an error."""
-    if not unusable:
+    first, unusable, total = None, 0, 0
+    for row in rows:
+        require_column([row], column, reward)
+        total += 1
+        answer = reference_answer(row, column)
+        if answer is None or not is_usable(answer):
+            first, unusable = first or row, unusable + 1
+    if first is None:
         return []
     message = (
-        f"The reward '{reward}' cannot use the '{column}' of {len(unusable)} of {len(rows)} rows. "
-        f"The first is {unusable[0].place}: {brief(unusable[0].columns[column])}."
+        f"The reward '{reward}' cannot use the '{column}' of {unusable} of {total} rows. "
+        f"The first is {first.place}: {brief(first.columns[column])}."
     )
-    if len(unusable) == len(rows):
+    if unusable == total:
         raise InputError(f"{message} Put the final answer alone in that column, or after '####'.")
     return [f"{message} It leaves those rows unscored."]

@@ -3,13 +3,13 @@
 import inspect
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
 from burnish.config.schema import RewardConfig
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.errors import InputError, suggest
 from burnish.plugins import load_function, split_reference
 from burnish.rewards.base import Batch, Failure, Reward, Score
@@ -31,6 +31,17 @@ class Scores:
 
     def failures(self, name: str) -> list[Failure]:
         return [score for score in self.by_reward[name] if isinstance(score, Failure)]
+
+    def is_binary(self, name: str) -> bool:
+        return bool(self.values(name)) and set(self.values(name)) <= {0, 1}
+
+    def failure_warnings(self) -> list[str]:
+        return [
+            f"The reward '{name}' failed on {len(failures)} of {len(self.totals)} held-out completions: "
+            f"{failures[0].reason}. They are left out of its mean."
+            for name in self.by_reward
+            if (failures := self.failures(name))
+        ]
 
     def metrics(self) -> dict[str, float | None]:
         totals = [total for total in self.totals if total is not None]
@@ -57,9 +68,19 @@ class RewardSuite:
             reward.name = name
             self.names.append(name)
 
-    def check(self, rows: Sequence[Row]) -> list[str]:
+    @property
+    def task(self) -> str:
+        """The reward that says whether an answer is right: one that reads the reference, if there is one."""
+        ranks: dict[type, int] = {Math: 0, Exact: 0, Regex: 2}
+        return min(self._rewards, key=lambda reward: ranks.get(type(reward), 1)).name
+
+    @property
+    def answer_column(self) -> str:
+        return next((r.column for r in self._rewards if isinstance(r, Math | Exact)), "answer")
+
+    def check(self, rows: Iterable[Row]) -> list[str]:
         """Raise InputError if the rows cannot be scored. Returns warnings."""
-        return [warning for reward in self._rewards for warning in reward.check(rows)] if rows else []
+        return [warning for reward in self._rewards for warning in reward.check(rows)]
 
     def score(self, batch: Batch) -> Scores:
         by_reward = {reward.name: reward.score(batch) for reward in self._rewards}

@@ -1,13 +1,13 @@
 """The built-in rewards that compare text: `exact` and `regex`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from pydantic import validate_call
 
-from burnish.data.rows import Row
+from burnish.data.row import Row
 from burnish.rewards.base import Attempt, Batch, Reward, Score
-from burnish.rewards.references import reference_answer, reference_answers, report_unusable
+from burnish.rewards.references import check_references, reference_answer
 
 
 class Exact(Reward):
@@ -15,19 +15,17 @@ class Exact(Reward):
 
     @validate_call
     def __init__(self, column: str = "answer", extract: str | None = None, ignore_case: bool = False) -> None:
-        self._column, self._ignore_case = column, ignore_case
+        self.column, self._ignore_case = column, ignore_case
         self._extract = re.compile(extract, re.DOTALL) if extract else None
 
-    def check(self, rows: Sequence[Row]) -> list[str]:
-        answers = reference_answers(rows, self._column, self.name)
-        unusable = [row for row, answer in zip(rows, answers, strict=True) if answer is None]
-        return report_unusable(unusable, rows, self._column, self.name)
+    def check(self, rows: Iterable[Row]) -> list[str]:
+        return check_references(rows, self.column, self.name)
 
     def score(self, batch: Batch) -> list[Score]:
         return [self._score(attempt) for attempt in batch.attempts]
 
     def _score(self, attempt: Attempt) -> Score:
-        answer, text = reference_answer(attempt.row, self._column), attempt.text
+        answer, text = reference_answer(attempt.row, self.column), attempt.text
         if answer is None:
             return None
         if self._extract:

@@ -5,7 +5,7 @@ completion that stops leaves the batch. Each has its own random stream, so it do
 else is in the batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,12 +51,17 @@ class Completion:
     finished: bool = False
 
 
+Watcher = Callable[[list[Completion]], None]  # sees the completions after each token
+
+
 @torch.inference_mode()
-def sample(policy: Policy, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+def sample(
+    policy: Policy, requests: Sequence[Request], settings: Sampling, watch: Watcher | None = None
+) -> list[Completion]:
     """One completion per request. Put requests with the same prompt next to each other."""
     completions = []
     for batch in _batches(requests, policy.decode_rows, 2 * policy.tokens_per_pass):
-        completions += _decode(policy.engine.decoder(), batch, settings)
+        completions += _decode(policy.engine.decoder(), batch, settings, watch)
     return completions
 
 
@@ -74,7 +79,9 @@ def _batches(requests: Sequence[Request], rows: int, prompt_tokens: int) -> list
     return batches
 
 
-def _decode(decoder: Decoder, requests: list[Request], settings: Sampling) -> list[Completion]:
+def _decode(
+    decoder: Decoder, requests: list[Request], settings: Sampling, watch: Watcher | None
+) -> list[Completion]:
     completions = [Completion() for _ in requests]
     streams = [np.random.default_rng(request.seed) for request in requests]
     lanes: list[Ids] = []
@@ -93,6 +100,8 @@ def _decode(decoder: Decoder, requests: list[Request], settings: Sampling) -> li
             [streams[row] for row in live],
             settings,
         )
+        if watch:
+            watch(completions)
         children: dict[tuple[int, int], int] = {}
         live = {
             row: children.setdefault((branch, completions[row].ids[-1]), len(children))

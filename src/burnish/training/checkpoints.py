@@ -23,6 +23,7 @@ class Progress:
     step: int = 0
     num_tokens: int = 0
     unlogged: list[Record] = field(default_factory=list)  # the steps since the last record
+    best: Record | None = None  # the best held-out result so far: its step, its value and which rows
 
 
 @contextmanager
@@ -65,10 +66,11 @@ def latest_progress(run: Path, warn: Callable[[str], None]) -> Progress:
     return next(filter(None, readings), Progress())
 
 
-def prune(run: Path, newest: int, keep: int | None) -> None:
+def prune(run: Path, newest: int, keep: int | None, best: int | None) -> None:
     if keep:
         for step in [step for step in saved_steps(run) if step <= newest][:-keep]:
-            remove_folder(checkpoint_path(run, step))
+            if step != best:
+                remove_folder(checkpoint_path(run, step))
 
 
 def saved_steps(run: Path) -> list[int]:

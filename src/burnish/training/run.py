@@ -1,45 +1,57 @@
 """One run from start to end: load, resume if there is a checkpoint, train, and compare."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from itertools import chain, groupby
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-
 from burnish.config.schema import Config
-from burnish.data.prompts import Prompt, drop_overlong, encode_prompts, stop_ids
-from burnish.data.rows import Row
-from burnish.errors import InputError, RunFailed, describe
+from burnish.data.order import Batches, encode_held_out
+from burnish.data.prompts import Prompt
+from burnish.data.row import Row
+from burnish.data.rows import Rows
+from burnish.data.targets import Written
+from burnish.data.template import Template, add_plain_template
+from burnish.errors import InputError
 from burnish.logs.display import Display
+from burnish.logs.records import best_metric, csv_columns
 from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.logs.writer import LogWriter
-from burnish.methods.grpo import Grpo
-from burnish.model.allocator import keep_freed_memory
-from burnish.model.engine import is_out_of_memory
-from burnish.model.loading import Source, choose_device, choose_dtype, load_model, open_source, quiet
+from burnish.model.loading import open_source
 from burnish.model.policy import Policy
 from burnish.rewards.suite import RewardSuite
-from burnish.training.checkpoints import Progress, latest_progress, read_snapshot, saved_steps
+from burnish.training import setup
+from burnish.training.checkpoints import (
+    Progress,
+    checkpoint_path,
+    latest_progress,
+    read_snapshot,
+    saved_steps,
+)
 from burnish.training.held_out import HeldOut
 from burnish.training.loop import Trainer
 
 
 def run(
     config: Config,
-    rows: list[Row],
+    rows: Rows,
     eval_rows: list[Row],
     rewards: RewardSuite,
     folder: RunFolder,
     display: Display,
-) -> tuple[int, HeldOut]:
-    """Returns the number of steps and the held-out results."""
-    with quiet(), torch.enable_grad(), _explained_failures(folder):
-        device = choose_device(config.device)
+) -> tuple[Progress, HeldOut]:
+    """Returns where the run ended, and the held-out results."""
+    with setup.computing(folder.path):
         source = open_source(config.model)
-        prompts = _prompts(rows, source, config, display)
-        held_out = HeldOut(folder.path, _prompts(eval_rows, source, config, display), display)
-        total = config.total_steps(len(prompts))
+        setup.check_start(source, folder.recorded)
+        if not source.tokenizer.chat_template and _needs_template(config, rows):
+            add_plain_template(source.tokenizer)
+            display.note("The model has no chat template, so it gets a plain one, which is saved with it.")
+        template = setup.make_template(config, source)
+        encode = setup.make_encoder(config, source, template, display)
+        draws = config.steps and config.steps * config.rows_per_batch
+        batches = Batches(rows, encode, config.seed, draws, display)
+        held_out = HeldOut(folder.path, encode_held_out(eval_rows, encode, display), display)
+        total = config.total_steps(batches.size)
 
         progress = latest_progress(folder.path, display.warn)
         final = read_snapshot(folder.path / FINAL, display.warn)
@@ -47,65 +59,72 @@ def run(
             held_out.restore()
         if final and final.step == total >= progress.step and not held_out.needs("after", total):
             display.note(f"This run has already finished its {total} steps. Raise 'steps' to train on.")
-            return total, held_out
+            return final, held_out
         _check_resumable(folder, progress, final, total)
 
-        policy = _load_policy(config, source, device, folder.recorded, display)
-        stops = _stops(policy, source.tokenizer, display)
-        method = Grpo(config, policy, source.tokenizer, stops, prompts, rewards)
-        trainer = Trainer(config, policy, source.tokenizer, method, total, display)
-        display.note(
-            f"{len(prompts):,} prompts. The first, as the model sees it: {_excerpt(source, prompts[0])}",
-            "dim",
-        )
+        policy = setup.load_policy(config, source, folder.recorded, display)
+        policy.add_stop_ids(template.stops)
+        _introduce(config, policy, template, batches, display)
+        method = setup.make_method(config, policy, template, rewards)
+        trainer = Trainer(config, policy, source.tokenizer, method, batches, held_out, display)
         if held_out.needs("before", 0):
             held_out.measure("before", method, trainer.state)
+        first_epoch = range(min(total, math.ceil(batches.size / config.rows_per_batch)))
+        method.prepare(
+            chain([held_out.rows], (batches.take(number, config.rows_per_batch) for number in first_epoch)),
+            checkpoint_path(folder.path, progress.step) if progress.step else None,
+            lambda message: display.note(message, "dim"),
+        )
         if progress.step:
             trainer.restore(progress)
         if folder.recorded:
             _announce_resume(folder.recorded, progress, total, policy, display)
 
-        logs = LogWriter(folder.path, rewards.names, progress.step)
-        folder.write_config(steps=total, stop_ids=sorted(stops), **policy.facts())
+        logs = LogWriter(folder.path, csv_columns(config, rewards.names), progress.step)
+        facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
+        folder.write_config(**facts, eval_split=config.data.eval_split, **policy.facts())
         held_out.forget("after")
         held_out.save()
-        with display.training(progress.step, total):
-            trainer.train(logs)
+        with display.training(progress.step, total, config.method):
+            progress = trainer.train(logs)
         if held_out.needs("after", total):
             held_out.measure("after", method, trainer.state)
-            held_out.save()
-        return total, held_out
-
-
-@contextmanager
-def _explained_failures(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise RunFailed(
-            f"Reading or writing failed ({describe(error)}). Check {folder.path} and its free space."
-        ) from error
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunFailed(
-            "Out of memory. Lower engine.tokens_per_pass and engine.decode_rows, which change no result, "
-            "or use a smaller model."
-        ) from error
-
-
-def _prompts(rows: Sequence[Row], source: Source, config: Config, display: Display) -> list[Prompt]:
-    prompts = encode_prompts(rows, source.tokenizer, config.data)
-    vocabulary = source.config.get_text_config().vocab_size
-    for prompt in prompts:
-        if (unknown := max(prompt.ids)) >= vocabulary:
-            raise InputError(
-                f"{prompt.row.place} holds the token {source.tokenizer.decode([unknown])!r}, which the "
-                "tokenizer has and the model lacks. Resize the model's embeddings, or use its own tokenizer."
+        held_out.save()
+        if progress.best:
+            display.note(
+                f"The best {best_metric(config)[0]}, {progress.best['value']:.4g}, was at step "
+                f"{progress.best['step']}. Its checkpoint is kept; --best chooses it."
             )
-    if source.context_length is None:
-        return prompts
-    return drop_overlong(prompts, source.context_length - config.max_new_tokens, display.warn)
+        return progress, held_out
+
+
+def _needs_template(config: Config, rows: Rows) -> bool:
+    if config.data.chat is False:
+        return any(isinstance(row.prompt, list) for row in rows)
+    return rows.wants_chat or bool(config.data.chat)
+
+
+def _introduce(
+    config: Config, policy: Policy, template: Template, batches: Batches[Any], display: Display
+) -> None:
+    trained = sum(parameter.numel() for parameter in policy.parameters.values())
+    display.note(
+        f"{config.method.upper()} on {config.model}: {'LoRA' if config.lora else 'all weights'}, "
+        f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}.",
+        "bold",
+    )
+    display.note(
+        f"{batches.size:,} rows. One, as the model sees it: {_excerpt(template, batches.first)}", "dim"
+    )
+    if not template.stops:
+        display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
+    if config.method == "grpo" or not config.lora or config.lora.tokens:
+        return
+    if token := setup.unlearned_stop(policy, template, batches.take(0, config.batch_size)):
+        display.warn(
+            f"The model all but never ends a reply with {token}, and LoRA leaves that token's own weights "
+            f"as they are, so it may not learn to stop. To train them, set 'lora.tokens=[\"{token}\"]'."
+        )
 
 
 def _check_resumable(folder: RunFolder, progress: Progress, final: Progress | None, total: int) -> None:
@@ -120,33 +139,6 @@ def _check_resumable(folder: RunFolder, progress: Progress, final: Progress | No
             f"{folder.path} holds trained weights but no sound checkpoint to resume from. Set a new output; "
             f"to start from those weights, also set model={folder.path / FINAL}."
         )
-
-
-def _load_policy(
-    config: Config, source: Source, device: torch.device, recorded: dict[str, Any], display: Display
-) -> Policy:
-    if device.type == "cpu":
-        keep_freed_memory()
-    dtype = choose_dtype(config.dtype, device)
-    model = load_model(source, config.lora, dtype, config.seed).to(device)
-    policy = Policy(model, dtype, config.engine, recorded.get("matmul"))
-    trained = sum(parameter.numel() for parameter in policy.parameters.values())
-    display.note(
-        f"GRPO on {config.model}: {'LoRA' if config.lora else 'all weights'}, {trained:,} parameters, "
-        f"{policy.facts()['dtype']} on {device}.",
-        "bold",
-    )
-    if policy.fallback_reason:
-        display.warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
-    return policy
-
-
-def _stops(policy: Policy, tokenizer: Any, display: Display) -> frozenset[int]:
-    stops = stop_ids(tokenizer, policy.stop_ids)
-    if not stops:
-        display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
-    policy.add_stop_ids(stops)
-    return stops
 
 
 def _announce_resume(
@@ -164,6 +156,13 @@ def _announce_resume(
         display.warn(f"The run was in {recorded.get('dtype')}. Another precision shifts the policy a little.")
 
 
-def _excerpt(source: Source, prompt: Prompt, limit: int = 320) -> str:
-    text = source.tokenizer.decode(prompt.ids)
+def _excerpt(template: Template, row: Prompt | Written, limit: int = 320) -> str:
+    """With the tokens that carry loss in double brackets."""
+    decode = template.tokenizer.decode
+    if isinstance(row, Prompt):
+        text = decode(row.ids)
+    else:
+        ids, scored = row.replies[0][-1].ids, set(row.replies[0][-1].scored)
+        runs = groupby(range(len(ids)), scored.__contains__)
+        text = "".join(("[[{}]]" if on else "{}").format(decode([ids[p] for p in run])) for on, run in runs)
     return repr(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from burnish.config.schema import Config
 from burnish.errors import InputError, RunFailed
-from burnish.methods.grpo import Outcome
+from burnish.methods.base import Outcome
 from burnish.methods.rollout import Rollout
 
 _CUT_OFF_SHARE = 0.3
 _SAMPLER_GAP = 0.05
 _FLAT_ROLLOUTS = 10  # before a reward that has never told two completions apart is reported
 _FAULTS_IN_A_ROW = 3
+_CHOSEN_FALL = 0.25  # nats a token
 
 
 class Watch:
@@ -27,6 +28,8 @@ class Watch:
 
     def before_update(self, step: int, outcome: Outcome) -> None:
         """Raises if the rewards are not fit to learn from."""
+        if self._config.method == "dpo":
+            self._check_dpo(step, outcome)
         if outcome.rollout is None:
             return
         self._last = outcome.rollout
@@ -83,6 +86,21 @@ class Watch:
         if sum(c.finished for c in self._last.completions) < len(self._last.completions) / 2:
             cause = f"Most completions are cut off at max_new_tokens={self._config.max_new_tokens}: raise it."
         raise RunFailed(f"{message} {cause} To train on, set max_wasted_steps=null.")
+
+    def _check_dpo(self, step: int, outcome: Outcome) -> None:
+        change = outcome.metrics["logratio_per_token/chosen"] or 0
+        if step == 1 and abs(change) > _SAMPLER_GAP:
+            raise RunFailed(
+                f"Before any update, the policy and its reference differ by {change:.2g} a token, so the "
+                "model is not a function of its weights. Try dtype=float32, or engine.fast=false."
+            )
+        if self._streak("chosen-falling", change < -_CHOSEN_FALL) >= _FAULTS_IN_A_ROW:
+            self._once(
+                "chosen-falling",
+                f"Step {step}: the chosen replies have become less likely, by {-change:.2f} nats a token. "
+                "Read some replies with `burnish chat`. If they are worse, set sft_weight=1, lower "
+                "optimizer.lr or raise beta.",
+            )
 
     def _check_failures(self, step: int, name: str, rollout: Rollout) -> None:
         failures, count = rollout.scores.failures(name), len(rollout.completions)

@@ -1,0 +1,62 @@
+"""Chooses the held-out rows, and keeps them out of training."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+
+from burnish.config.schema import Config
+from burnish.data.row import Row
+from burnish.data.rows import Rows, load_rows
+from burnish.data.tally import Voice
+from burnish.errors import InputError
+
+
+def load_data(config: Config, voice: Voice) -> tuple[Rows, list[Row]]:
+    """The training rows and the held-out ones."""
+    train = load_rows(config, "train", voice)
+    if config.data.eval_split:
+        train, held_out = split(train, config.data.eval_split)
+        voice.note(f"{len(held_out):,} of them are held out (data.eval_split).", "dim")
+    elif config.data.eval is not None:
+        held_out = load_rows(config, "eval", voice)
+        for warning in overlap(train, held_out):
+            voice.warn(warning)
+    else:
+        return train, []
+    return train, choose(held_out, config.data.max_eval_rows, voice)
+
+
+def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
+    """Hold out a number of prompts or, below 1, a share of them. The seed has no say.
+
+    Rows with the same prompt stay on one side.
+    """
+    prompts = np.unique(rows.keys)  # sorted by hash, which is as good as a shuffle
+    count = int(size) if size >= 1 else max(1, round(size * len(prompts)))
+    if count >= len(prompts):
+        raise InputError(
+            f"data.eval_split would hold out {count:,} of {len(prompts):,} different prompts, and leave none "
+            "to train on. Lower it."
+        )
+    is_held_out = rows.keys < prompts[count]
+    return rows.where(~is_held_out), rows.where(is_held_out)
+
+
+def overlap(train: Rows, held_out: Rows) -> list[str]:
+    """The warning about held-out prompts that are trained on, if there are any."""
+    seen = held_out.where(np.isin(held_out.keys, train.keys))
+    if not seen:
+        return []
+    return [
+        f"{len(seen):,} of {len(held_out):,} held-out prompts also appear in training (such as "
+        f"{Path(seen[0].place).name}), so the held-out figures flatter the model. Remove them from one side."
+    ]
+
+
+def choose(rows: Rows, limit: int | None, voice: Voice) -> list[Row]:
+    if limit is None or len(rows) <= limit:
+        return list(rows)
+    voice.note(f"Evaluating on {limit:,} of {len(rows):,} held-out rows (data.max_eval_rows).", "dim")
+    # Not the first rows, because files are often sorted; and the same rows whatever the run's seed.
+    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), limit))]

@@ -1,0 +1,34 @@
+"""A row of data, in the one shape that the rest of Burnish knows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.data.messages import Message
+
+Turns = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # file and line, for messages
+    prompt: Turns
+    columns: Mapping[str, Any]
+    replies: tuple[Turns, ...] = ()  # none for GRPO, one for SFT, the chosen and the rejected for DPO
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat: bool | None = None  # True: it is meant for an assistant. False: it is running text
+
+    @property
+    def messages(self) -> list[Message]:
+        return as_messages(self.prompt, "user")
+
+    @property
+    def text(self) -> str:
+        """A plain prompt, or the last thing that the user says in a chat."""
+        said = [message["content"] for message in self.messages if message["role"] == "user"]
+        return str(said[-1] if said else self.messages[-1]["content"])
+
+
+def as_messages(turns: Turns, role: str) -> list[Message]:
+    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns

@@ -1,0 +1,48 @@
+"""The starting policy's log-probabilities of each pair, computed once and kept with the checkpoints."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.data.targets import Written
+
+_FILE = "reference.safetensors"
+
+
+class ReferenceCache:
+    """Pairs are known by their tokens, so an entry can never be taken for another row's."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._facts = {"dtype": str(dtype)}
+        self._sums: dict[int, list[float]] = {}
+
+    def missing(self, pairs: Sequence[Written]) -> list[Written]:
+        return [pair for pair in pairs if _key(pair) not in self._sums]
+
+    def put(self, pairs: Sequence[Written], sums: Tensor) -> None:
+        """`sums` is [pairs, 2]: the chosen reply's and the rejected one's."""
+        self._sums.update(zip(map(_key, pairs), sums.tolist(), strict=True))
+
+    def get(self, pairs: Sequence[Written]) -> Tensor:
+        return torch.tensor([self._sums[_key(pair)] for pair in pairs])
+
+    def save(self, folder: Path) -> None:
+        tensors = {"keys": torch.tensor(list(self._sums)), "sums": torch.tensor(list(self._sums.values()))}
+        save_file(tensors, folder / _FILE, self._facts)
+
+    def load(self, folder: Path) -> None:
+        """Values from another precision are left: their rounding would look like a change of policy."""
+        with safe_open(folder / _FILE, "pt") as file:
+            if file.metadata() == self._facts:
+                keys, sums = (file.get_tensor(name).tolist() for name in ("keys", "sums"))
+                self._sums.update(zip(keys, sums, strict=True))
+
+
+def _key(pair: Written) -> int:
+    tokens = [[(target.ids, target.scored) for target in reply] for reply in pair.replies]
+    return int.from_bytes(hashlib.blake2b(str(tokens).encode(), digest_size=8).digest(), signed=True)

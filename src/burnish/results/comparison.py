@@ -1,0 +1,56 @@
+"""The outcome of `burnish eval`, as data and in words."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from burnish.results.intervals import MIN_ROWS, Measure
+
+COMPARISON = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The starting model against the trained one, on the same held-out rows."""
+
+    method: str
+    step: int
+    rows: int
+    verdict: Literal["better", "worse", "unclear"]
+    summary: str
+    """The verdict in words."""
+    measures: dict[str, Measure]
+    """Each has `before`, `after`, `change`, and its 95% interval, `low` to `high`. The first decides."""
+    notes: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        measures = {name: asdict(m) | {"change": m.change} for name, m in self.measures.items()}
+        return asdict(self) | {"measures": measures}
+
+
+def conclude(method: str, step: int, measures: dict[str, Measure], notes: list[str]) -> Comparison:
+    name, lead = next(iter(measures.items()))
+    direction = -lead.direction if method == "sft" else lead.direction
+    facts = f"held-out {name} went from {lead.before:.3f} to {lead.after:.3f}"
+    if method == "dpo":
+        facts = f"held-out accuracy is {lead.after:.3f}, where chance is 0.5"
+    if lead.low is None or lead.high is None:
+        summary = (
+            f"Too few rows to tell: {facts}, on {lead.rows} rows. An interval needs at least {MIN_ROWS}."
+        )
+        return Comparison(method, step, lead.rows, "unclear", summary, measures, notes)
+    interval = f"a change of {lead.change:+.3f}, 95% interval {lead.low:+.3f} to {lead.high:+.3f}"
+    if method == "dpo":
+        interval = f"95% interval {0.5 + lead.low:.3f} to {0.5 + lead.high:.3f}"
+    opening = {1: "The trained model is better", -1: "The trained model is worse", 0: "No clear difference"}
+    summary = f"{opening[direction]}: {facts} ({interval}; {lead.rows:,} rows)."
+    verdict: Any = {1: "better", -1: "worse", 0: "unclear"}[direction]
+    return Comparison(method, step, lead.rows, verdict, summary, measures, notes)
+
+
+def table(measures: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """The cells of a table of measures, as `Comparison.as_dict` gives them, with its header."""
+    rows = [["", "start", "trained", "change", "95% interval"]]
+    for name, m in measures.items():
+        interval = "-" if m["low"] is None else f"{m['low']:+.3f} to {m['high']:+.3f}"
+        rows.append([name, f"{m['before']:.3f}", f"{m['after']:.3f}", f"{m['change']:+.3f}", interval])
+    return rows

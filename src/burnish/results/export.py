@@ -1,0 +1,92 @@
+"""Writes a run's weights as one plain model, and proves that it is the model that was trained."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, GenerationConfig
+
+from burnish.errors import RunFailed
+from burnish.logs.display import Display
+from burnish.logs.files import new_folder
+from burnish.model.loading import load_trained, load_weights, open_source
+from burnish.results.card import model_card
+from burnish.results.saved_run import SavedRun
+from burnish.training import setup
+
+# The mean gap in log-probability that rounding explains.
+_TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1, "float16": 0.1}
+_TEXT = (
+    "A shop sells 12 pencils on Monday and 9 on Tuesday. How many is that in all?",
+    "It sells 12 + 9 = 21 pencils in all. I hope that helps, and I am happy to explain any step.",
+)
+
+
+def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
+    """`output` appears only once it has passed the check."""
+    with setup.computing(output), torch.no_grad():
+        if run.config.lora:  # the adapter is only right for the weights that it was trained on
+            setup.check_start(open_source(run.config.model), run.recorded)
+        source = open_source(str(run.weights))
+        ids = _probe_ids(source.tokenizer)[: source.context_length]
+        model = load_trained(source, torch.float32)
+        expected = _log_probs(model, ids)
+        if source.adapter:
+            model = model.merge_and_unload()
+        model.generation_config = GenerationConfig()  # save_pretrained refuses many published ones
+
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with new_folder(output) as folder:
+            model.to(getattr(torch, dtype)).save_pretrained(folder)
+            del model
+            shutil.copy(run.weights / "generation_config.json", folder)
+            source.tokenizer.save_pretrained(folder)
+            base = source.base if source.adapter else run.config.model
+            (folder / "README.md").write_text(model_card(run, base, output.name), encoding="utf-8")
+
+            gap = _check(folder, source.tokenizer, run.recorded["stop_ids"], ids, expected)
+            if not gap <= _TOLERANCE[dtype]:
+                advice = "Use the adapter as it is." if dtype == "float32" else "Export in float32."
+                raise RunFailed(
+                    f"Nothing was exported: once reloaded, the model's log-probabilities differ from the "
+                    f"trained one's by {gap:.2g} a token. {advice}"
+                )
+    display.note(f"Reloaded in plain transformers, its log-probabilities match to {gap:.1g} a token.")
+    if dtype != "float32":
+        display.note(
+            f"That gap is {dtype}'s rounding, which can swallow the smallest changes that training made."
+        )
+    display.note(f"The model is in {output}")
+
+
+def _check(folder: Path, tokenizer: Any, stops: list[int], ids: list[int], expected: Tensor) -> float:
+    """Load the folder as anyone would. Returns the mean gap in log-probability."""
+    reloaded = AutoTokenizer.from_pretrained(folder)
+    if _probe_ids(reloaded) != _probe_ids(tokenizer):
+        raise RunFailed(
+            "Nothing was exported: once reloaded, the tokenizer or its template gives other tokens."
+        )
+    model = load_weights(str(folder), torch.float32)  # from_pretrained, and no weight may be missing
+    listed = model.generation_config.eos_token_id
+    if not set(stops) <= set(listed if isinstance(listed, list) else [listed]):
+        raise RunFailed(
+            "Nothing was exported: once reloaded, the model lacks a stop token that it was trained with."
+        )
+    return (_log_probs(model, ids) - expected).abs().mean().item()
+
+
+def _probe_ids(tokenizer: Any) -> list[int]:
+    chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), _TEXT, strict=True)]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except Exception:  # there is no template, or it insists on more than this
+        text = " ".join(_TEXT)
+    return list(tokenizer.encode(text))
+
+
+def _log_probs(model: Any, ids: list[int]) -> Tensor:
+    tokens = torch.tensor(ids)
+    logits: Tensor = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0]

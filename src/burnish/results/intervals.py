@@ -1,0 +1,78 @@
+"""A measure before and after training on the same rows, with a 95% interval for its change."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+MIN_ROWS = 10  # fewer get no interval
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Measure:
+    before: float
+    after: float
+    low: float | None  # of the change
+    high: float | None
+    rows: int
+
+    @property
+    def change(self) -> float:
+        return self.after - self.before
+
+    @property
+    def direction(self) -> int:
+        """1 or -1 if the interval lies to one side of no change, and otherwise 0."""
+        return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
+
+
+def paired_mean(
+    before: Sequence[float], after: Sequence[float], sizes: Sequence[float] | None = None
+) -> Measure:
+    """Student's interval. With `sizes`, each value is a row's sum over that many tokens.
+
+    The mean is then per token, but the rows are still the independent draws.
+    """
+    weights = np.ones(len(before)) if sizes is None else np.asarray(sizes, float)
+    was, now = (float(np.sum(side) / weights.sum()) for side in (before, after))
+    if len(before) < MIN_ROWS:
+        return Measure(was, now, None, None, len(before))
+    residuals = (np.subtract(after, before) - (now - was) * weights) / weights.mean()
+    reach = _student(len(before) - 1) * float(residuals.std(ddof=1)) / math.sqrt(len(before))
+    return Measure(was, now, now - was - reach, now - was + reach, len(before))
+
+
+def paired_share(before: Sequence[float], after: Sequence[float]) -> Measure:
+    """For values from 0 to 1. Agresti and Min's interval, which stays honest when few rows change.
+
+    It adds half a row that was gained, half a row that was lost, and one that did not change.
+    """
+    was, now = float(np.mean(before)), float(np.mean(after))
+    if len(before) < MIN_ROWS:
+        return Measure(was, now, None, None, len(before))
+    changes, count = np.subtract(after, before), len(before) + 2
+    centre = float(changes.sum()) / count
+    reach = _Z * math.sqrt(((float(np.square(changes).sum()) + 1) / count - centre**2) / count)
+    return Measure(was, now, max(centre - reach, -1), min(centre + reach, 1), len(before))
+
+
+def share_against_chance(hits: Sequence[float]) -> Measure:
+    """Wilson's interval for a share, as a change from one half."""
+    count, share = len(hits), float(np.mean(hits))
+    if count < MIN_ROWS:
+        return Measure(0.5, share, None, None, count)
+    centre = (share * count + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * math.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
+    return Measure(0.5, share, centre - reach - 0.5, centre + reach - 0.5, count)
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t, by its expansion around the normal. Within 0.002 from 9 degrees."""
+    return (
+        _Z
+        + (_Z**3 + _Z) / (4 * freedom)
+        + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+        + 2.56 / freedom**3
+    )

@@ -1,0 +1,100 @@
+"""From settings to the parts that compute: an encoder, a policy and a method. Training and eval share it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from burnish.config.schema import Config
+from burnish.data.order import Encoder
+from burnish.data.prompts import encode_prompt
+from burnish.data.targets import Written, encode_replies
+from burnish.data.template import Template
+from burnish.errors import InputError, RunFailed, describe
+from burnish.logs.display import Display
+from burnish.methods.base import Method
+from burnish.methods.dpo import Dpo
+from burnish.methods.grpo import Grpo
+from burnish.methods.sft import Sft
+from burnish.model.allocator import keep_freed_memory
+from burnish.model.engine import is_out_of_memory
+from burnish.model.loading import Source, choose_device, choose_dtype, load_model, quiet
+from burnish.model.policy import Policy
+from burnish.model.tree import Example
+from burnish.rewards.suite import RewardSuite
+
+
+@contextmanager
+def computing(folder: Path) -> Iterator[None]:
+    """Keep other libraries quiet, and explain the failures of the machine. Files go to `folder`."""
+    try:
+        with quiet(), torch.enable_grad():
+            yield
+    except (OSError, SafetensorError) as error:
+        raise RunFailed(
+            f"Reading or writing failed ({describe(error)}). Check {folder} and its free space."
+        ) from error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailed(
+            "Out of memory. Lower engine.tokens_per_pass and engine.decode_rows, which change no result, "
+            "or use a smaller model."
+        ) from error
+
+
+def make_template(config: Config, source: Source) -> Template:
+    return Template(source.tokenizer, config.data, source.stop_ids, source.vocabulary)
+
+
+def make_encoder(config: Config, source: Source, template: Template, display: Display) -> Encoder[Any]:
+    context = source.context_length
+    if config.method == "grpo":
+        return partial(encode_prompt, template, context and context - config.max_new_tokens)
+    if context and context < config.max_length:
+        display.note(f"The model's context holds {context:,} tokens, so that is the max_length.", "dim")
+    return partial(encode_replies, template, min(config.max_length, context or config.max_length))
+
+
+def make_method(config: Config, policy: Policy, template: Template, rewards: RewardSuite) -> Method[Any]:
+    if config.method == "grpo":
+        return Grpo(config, policy, template, rewards)
+    return Dpo(config, policy) if config.method == "dpo" else Sft(config, policy)
+
+
+def check_start(source: Source, recorded: dict[str, Any]) -> None:
+    """A run's reference, and what it is compared with, is the model as it was when the run began."""
+    if recorded and recorded.get("weights") != source.fingerprint():
+        raise InputError(
+            f"The weights in {source.adapter or source.base} have changed since this run started from them. "
+            "Restore them, or start a new run."
+        )
+
+
+def load_policy(config: Config, source: Source, recorded: dict[str, Any], display: Display) -> Policy:
+    """The starting policy. `recorded` is what an earlier start of this run noted."""
+    device = choose_device(config.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    dtype = choose_dtype(config.dtype, device)
+    model = load_model(source, config.lora, dtype, config.seed).to(device)
+    policy = Policy(model, dtype, config.engine, recorded.get("matmul"))
+    if policy.fallback_reason:
+        display.warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
+    return policy
+
+
+@torch.no_grad()
+def unlearned_stop(policy: Policy, template: Template, rows: Sequence[Written]) -> str | None:
+    """The token that ends these replies, if the model gives it no more than chance: it was never trained."""
+    ends = [target for row in rows for target in row.replies[0] if target.ids[-1] in template.stops]
+    shortest = sorted(ends, key=lambda target: len(target.ids))[:3]
+    scores = [policy.engine.score([Example(t.ids, t.scored[-1:])], 1.0)[0].item() for t in shortest]
+    if not scores or sum(scores) / len(scores) > math.log(4 / len(template.tokenizer)):
+        return None
+    return str(template.tokenizer.convert_ids_to_tokens(shortest[0].ids[-1]))

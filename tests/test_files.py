@@ -1,0 +1,238 @@
+"""Files as people save them give the same rows, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import tracemalloc
+
+import pytest
+import tiny
+from datasets import Dataset, DatasetDict
+
+from burnish import InputError
+from burnish.data import json_rows, spool
+from burnish.data.held_out import load_data
+from burnish.data.limits import MAX_CHARACTERS
+
+RECORDS = [
+    {"question": 'Zoë has 3\u2028apples; "two", she says,\nor more?', "answer": "3"},
+    {"question": "two", "answer": "2"},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+USER = {"role": "user", "content": "Hi"}
+
+
+def table(separator=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(
+        [header, *(r.values() for r in RECORDS)]
+    )
+    return text.getvalue()
+
+
+def parquet(records):
+    file = io.BytesIO()
+    Dataset.from_list(records).to_parquet(file)
+    return file.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="d.jsonl", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tiny.rows(tmp_path / name, **options)
+
+    return read
+
+
+TEXTS = {
+    "d.jsonl": LINES,
+    "spaced.jsonl": LINES.replace("\n", "\n \n\ufeff"),
+    "lines.json": LINES,
+    "list.json": json.dumps(RECORDS, indent=2),
+    "list.jsonl": json.dumps(RECORDS),
+    "wrapped.json": json.dumps({"data": RECORDS}, indent=1),
+    "case.jsonl": LINES.replace("question", "Question "),
+    "numbers.jsonl": LINES.replace('"3"', "3.0").replace('"2"', "2"),
+    "d.csv": table(),
+    "semicolons.csv": table(";"),
+    "hinted.csv": "sep=;\n" + table(";"),
+    "title.csv": "My questions, with answers,\n,\n\n" + table() + ",\n\n",
+    "case.CSV": table(header=("QUESTION ", "Answer")),
+    "joined.csv": table() + "question,answer\n",
+    "d.tsv": table("\t"),
+    "excel.txt": table("\t"),
+}
+SAVES = {
+    "plain": lambda text: text.rstrip("\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_file_reads_the_same_however_it_was_saved(read, name):
+    for how, save in SAVES.items():
+        rows = read(save(TEXTS[name]), name + ".gz" * (how == "gzip"), method="sft")
+        assert [(row.prompt, *row.replies) for row in rows] == [tuple(r.values()) for r in RECORDS], how
+
+
+def test_the_fingerprint_follows_content_not_storage(read):
+    same = [read(LINES), read(table(), "d.csv"), read(parquet(RECORDS), "d.parquet"), tiny.rows(RECORDS)]
+    assert len({rows.fingerprint for rows in same}) == 1
+    assert read(LINES).fingerprint != read(LINES.replace('"2"', '"4"')).fingerprint
+
+
+def test_rows_do_not_depend_on_where_the_reader_breaks_the_file(read, monkeypatch):
+    rng = random.Random(0)
+    records = [{"prompt": "é\\\n🙂" * rng.randrange(1, 30), "n": [-1.5e-7, None, True]} for _ in range(40)]
+    for chunk in (17, 40, 101):
+        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+        assert [row.columns for row in read(json.dumps(records, indent=1))] == records
+        rows = read("\n".join(map(json.dumps, records)))
+        assert ([row.columns for row in rows], rows[39].place[-7:]) == (records, "line 40")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "cut', "is not valid JSON"),
+        ('["a"]', "is a list"),
+        ('{"text": "a"}', "has no prompt: its columns are text.*data.columns.prompt"),
+        ('{"prompt": null}', "has no prompt"),
+        ('{"prompt": " "}', "'prompt' is empty"),
+        ('{"prompt": {"a": 5}}', "Make it a string or a list"),
+        ('{"prompt": []}', "no message to answer"),
+        ('{"prompt": [{"who": "human"}]}', "message 1, has no role"),
+        ('{"prompt": [{"role": "usr", "content": "a"}]}', "Did you mean 'user'"),
+        ('{"prompt": [{"role": "user"}]}', "Make it a string"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "Only text"),
+        ('{"prompt": "a", "prompt": "b"}', "given twice"),
+        ('{"prompt": "\\ud83d"}', "half a character"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param('{"prompt": "a", "b": ' + "[" * 40 + "]" * 40 + "}", "within 32 levels", id="40"),
+        pytest.param('{"prompt": "' + "a" * 3 * MAX_CHARACTERS, "the limit for one row", id="long"),
+        ('{"prompt": "Zoë"}'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_broken_row_is_named_by_file_and_line(read, line, message):
+    with pytest.raises(InputError, match=f"d.jsonl, line 3.*{message}"):
+        read(b'{"prompt": "fine"}\n\n' + (line if isinstance(line, bytes) else line.encode()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", "\n", "has no rows"),
+        ("d.csv", "", "has no rows"),
+        ("d.json", json.dumps(RECORDS)[:-1], "cut short"),
+        ("d.json", json.dumps(RECORDS) + "[]", "more after the list"),
+        ("d.json", json.dumps(RECORDS).replace("}, {", "} {"), "comma is missing after row 1"),
+        ("d.csv", "question,answer\na,b\nc, and d,e\n", "line 3 has 3 cells where the header has 2"),
+        ("d.csv", 'question,answer\n"a,b\nc,d\n', "line 2 has a quote out of place"),
+        ("d.csv", "question,Question\na,b\n", "'question' twice"),
+        ("d.csv", "question;answer\na;3,5\n", "line 2.*decimal comma"),
+        ("d.csv", "task,gold\na,b\n", "line 2 has no prompt: its columns are task, gold"),
+        ("d.csv", "question\nZoë\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("d.csv", b"PK\x03\x04\0\0", "Excel workbook"),
+        ("d.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("d.jsonl.gz", gzip.compress(LINES.encode())[:-20], "not a whole gzip file"),
+        ("d.jsonl.gz", gzip.compress(b" " * 5 * MAX_CHARACTERS), "the limit for one row"),
+        ("d.csv.gz", gzip.compress(b"a" * 5 * MAX_CHARACTERS), "the limit for one row"),
+        ("d.parquet", parquet(RECORDS)[:-20], "not a whole Parquet file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_a_broken_file_is_explained(read, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(content, name)
+
+
+def test_a_source_that_is_not_there(tmp_path):
+    for name, message in (("no.jsonl", "does not exist"), (".", "no data files"), ("*.csv", "no data files")):
+        with pytest.raises(InputError, match=message):
+            tiny.rows(tmp_path / name)
+
+
+def test_a_table_with_its_own_names_and_conversations_in_cells(read):
+    (row,) = read("Export of May\nTask;Gold\nHi;1\n", "d.csv", columns={"prompt": "Task", "answer": "gold"})
+    assert (row.prompt, row.columns["answer"]) == ("Hi", "1")
+    for cell in (json.dumps([USER]).replace('"', '""'), str([USER])):
+        assert read(f'messages\n"{cell}"\n', "d.csv")[0].prompt == [USER]
+
+
+def test_a_table_adds_no_null_keys(read):
+    tools = [[{"name": "f", "parameters": {"properties": {name: {"type": "string"}}}}] for name in "ab"]
+    records = [{"prompt": [USER], "tools": tools[0]}, {"prompt": [USER | {"name": "Ana"}], "tools": tools[1]}]
+    expected = [(row.prompt, row.tools) for row in tiny.rows(records)]
+    for rows in (tiny.rows(Dataset.from_list(records)), read(parquet(records), "d.parquet")):
+        assert [(row.prompt, row.tools) for row in rows] == expected
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "main").mkdir()
+    for name in ("train-0", "train-1", "test"):
+        (tmp_path / f"main/{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- config_name: main\n  data_files:\n"
+        "  - {split: train, path: main/train-*}\n  - {split: test, path: main/test*}\n---\n"
+    )
+    return tmp_path
+
+
+def sides(train, held_out):
+    return [
+        [row.prompt for row in side]
+        for side in load_data(tiny.config(data={"train": train, "eval": held_out}), tiny.Voice())
+    ]
+
+
+def test_a_folder_gives_each_role_its_own_files_and_a_pattern_what_it_matches(folder):
+    assert sides(folder, folder) == [["train-0", "train-1"], ["test"]]
+    assert sides(folder / "**/t*-*.jsonl", folder / "*/*1.*") == [["train-0", "train-1"], ["train-1"]]
+
+
+def test_a_data_set_by_config_and_split(folder, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+    hub = {"hub": str(folder), "config": "main"}
+    assert sides(hub, hub) == [["train-0", "train-1"], ["test"]]
+    assert sides(hub | {"split": "train[:1]"}, hub | {"split": "train"}) == [
+        ["train-0"],
+        ["train-0", "train-1"],
+    ]
+    with pytest.raises(InputError, match=r"cannot be loaded as a data set.*'nope'"):
+        sides(hub | {"config": "nope"}, None)
+
+
+def test_a_data_set_that_was_saved_to_disk(tmp_path):
+    splits = {name: Dataset.from_list([{"prompt": name}]) for name in ("train", "test")}
+    DatasetDict(splits).save_to_disk(tmp_path)
+    assert sides(tmp_path, tmp_path) == [["train"], ["test"]]
+
+
+@pytest.mark.parametrize("name", ["d.jsonl", "d.json", "d.csv"])
+def test_rows_are_not_held_in_memory(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(spool, "_IN_MEMORY", 1)
+    records = [json.dumps({"prompt": f"{n} {'x' * 10_000}"}) for n in range(2000)]
+    lines = {
+        "d.jsonl": records,
+        "d.json": ["[", ",".join(records), "]"],
+        "d.csv": ["prompt", *(r[11:-1] for r in records)],
+    }
+    (tmp_path / name).write_text("\n".join(lines[name]))
+    tracemalloc.start()
+    try:
+        rows = tiny.rows(tmp_path / name)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(rows), rows[1999].prompt[:5], rows[3].prompt[:2]) == (2000, "1999 ", "3 ")
+    assert peak < (tmp_path / name).stat().st_size / 5

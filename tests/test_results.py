@@ -1,0 +1,198 @@
+"""`evaluate`, `export` and `chat`, on runs that were really trained."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file
+
+import burnish
+from burnish.methods import grpo
+from burnish.recipes import word_problems
+from burnish.results.intervals import paired_mean, paired_share, share_against_chance
+from burnish.sampling.sampler import Completion
+
+HELD_OUT = tiny.pairs(word_problems.held_out()[:12])
+
+
+def test_intervals_match_published_values():
+    sleep = paired_mean([0] * 10, [1.2, 2.4, 1.3, 1.3, 0, 1, 1.8, 0.8, 4.6, 1.4])  # Student, 1908
+    assert (sleep.low, sleep.high) == pytest.approx((0.7001, 2.4599), abs=1e-3)
+    wilson = share_against_chance([1] * 15 + [0] * 133)  # Newcombe, 1998
+    assert (wilson.low + 0.5, wilson.high + 0.5) == pytest.approx((0.0624, 0.1605), abs=1e-4)
+    assert (
+        paired_share([0] * 9, [1] * 9).direction == paired_share([0] * 20, [1] * 2 + [0] * 18).direction == 0
+    )
+
+
+def test_intervals_cover_the_truth_nineteen_times_in_twenty():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(1000):
+        before = rng.random(60) < 0.5
+        after = np.where(rng.random(60) < 0.2, True, before)
+        sizes = rng.integers(1, 50, 60)
+        changes = sizes * rng.normal(0.1, 0.3, 60)
+        measures = paired_share(before * 1.0, after * 1.0), paired_mean(sizes, sizes + changes, sizes)
+        covered.append([measure.low < 0.1 < measure.high for measure in measures])
+    assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.025)
+
+
+def test_sft_is_better_on_what_it_was_taught_and_worse_on_the_opposite(written, capsys):
+    result = burnish.train(written, steps=12, data={"eval": HELD_OUT})
+    comparison = burnish.evaluate(result.output, data={"eval": HELD_OUT})
+    loss = comparison.measures["loss"]
+    assert (loss.before, loss.after) == pytest.approx((result.before["loss"], result.after["loss"]))
+    assert (comparison.verdict, loss.low < loss.change < loss.high < 0) == ("better", True)
+    assert comparison.summary in capsys.readouterr().out
+    other = [row | {"chosen": "zzz" * 9} for row in HELD_OUT]
+    assert burnish.evaluate(result.final, data={"eval": other}).verdict == "worse"
+    assert burnish.evaluate(result.output, data={"eval": other[:9]}).summary.startswith("Too few rows")
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all-weights"])
+def test_dpo_is_measured_against_chance_on_the_rows_that_the_run_held_out(written, tmp_path, lora):
+    rows = tiny.pairs(word_problems.train()[:30])
+    (tmp_path / "pairs.json").write_text(json.dumps(rows))
+    result = burnish.train(
+        written, method="dpo", lora=lora, data={"train": tmp_path / "pairs.json", "eval_split": 12}
+    )
+    comparison = burnish.evaluate(result.output)
+    assert (comparison.verdict, comparison.rows, comparison.measures["accuracy"].after) == ("better", 12, 1)
+    assert comparison.measures["margin"].after == pytest.approx(result.after["rewards/margins"], rel=1e-4)
+    flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
+    leaky = burnish.evaluate(result.output, data={"eval": flipped})
+    assert (leaky.verdict, leaky.notes[-1][:38]) == ("worse", "18 of 30 held-out prompts also appear ")
+    (tmp_path / "pairs.json").write_text(json.dumps(rows[1:]))
+    with pytest.raises(burnish.InputError, match="not those of the run"):
+        burnish.evaluate(result.output)
+
+
+def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch):
+    run = burnish.train(settings, steps=1).output
+    long = "x" * 12
+    # Before and after, by prompt. The answer is 7, the reward wants it bare, and 8 tokens fit.
+    script = (
+        [("8", "7")] * 4
+        + [("is 7", "7")] * 3
+        + [(f"{long} 7", "7")] * 2
+        + [(f"{long} 8", "7"), ("7", "7."), ("7", "7"), ("8", "9")]
+    )
+    tokenizer = tiny.tokenizer()
+
+    def sample(policy, requests, sampling):
+        is_trained = any(p.any() for name, p in policy.parameters.items() if "lora_B" in name)
+        texts = [script[int(tokenizer.decode(request.prompt))][is_trained] for request in requests]
+        if sampling.temperature:
+            texts = [text if index % 2 else "0" for index, text in enumerate(texts)]
+        ids = [[*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens] for text in texts]
+        return [Completion(row, finished=row[-1] == tiny.EOS) for row in ids]
+
+    monkeypatch.setattr(grpo, "sample", sample)
+    rows = [{"prompt": str(index), "answer": "7"} for index in range(len(script))]
+    rewards = [{"use": "regex", "pattern": r"^\d$"}, "exact"]
+    comparison = burnish.evaluate(run, data={"eval": rows, "chat": False}, rewards=rewards, samples=2)
+    changes = {name: round(measure.change * len(script), 6) for name, measure in comparison.measures.items()}
+    expected = {
+        "greedy accuracy": 9,
+        "gain from correctness": 5,
+        "gain from format": 2,
+        "gain from finishing": 2,
+    }
+    expected |= {"sampled accuracy": 4.5, "pass@2": 9, "finished": 3}
+    assert ({name: changes[name] for name in expected}, comparison.verdict) == (expected, "better")
+
+
+def test_grpo_with_a_graded_reward(settings):
+    settings["data"]["eval"] = word_problems.held_out()[:10]
+    result = burnish.train(settings)
+    with pytest.raises(burnish.InputError, match=r"'data\.eval' came from Python"):
+        burnish.evaluate(result.output)
+    comparison = burnish.evaluate(result.output, data=settings["data"], rewards=settings["rewards"])
+    reward = comparison.measures["greedy reward"]
+    assert list(comparison.measures) == ["greedy reward", "sampled reward", "finished", "length"]
+    assert (reward.before, reward.after) == pytest.approx((result.before["reward"], result.after["reward"]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "dtype"),
+    [
+        ("llama", {}, "float32"),
+        ("gpt2", {}, "bfloat16"),
+        ("gemma2", {}, "float32"),
+        ("llama", None, "float32"),
+    ],
+)
+def test_an_export_is_the_trained_model_in_plain_transformers(
+    written, model_folder, tmp_path, kind, lora, dtype
+):
+    result = burnish.train(written, model=model_folder(kind), lora=lora)
+    summary = burnish.evaluate(result.output, data={"eval": HELD_OUT}).summary
+    folder = burnish.export(result.output, tmp_path / "new/export", dtype=dtype)
+    loader = AutoPeftModelForCausalLM if lora == {} else transformers.AutoModelForCausalLM
+    exported = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.arange(5, 40)[None]
+    gap = tiny.relative_error(exported(ids).logits, loader.from_pretrained(result.final)(ids).logits)
+    assert gap < (1e-5 if dtype == "float32" else 0.02)
+    assert {str(w.dtype) for w in load_file(folder / "model.safetensors").values()} == {f"torch.{dtype}"}
+    assert exported.generation_config.eos_token_id == [tiny.EOS, tiny.END]
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
+    card = (folder / "README.md").read_text()
+    assert (summary in card, str(tmp_path.parent) in card, (folder / "adapter_config.json").exists()) == (
+        True,
+        False,
+        False,
+    )
+    with pytest.raises(burnish.InputError, match="in use already"):
+        burnish.export(result.output, folder)
+
+
+def test_an_export_that_lost_its_training_is_not_delivered(written, tmp_path, monkeypatch):
+    run = burnish.train(written).output
+    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self: self.unload(), raising=False)
+    with pytest.raises(burnish.RunFailed, match="Nothing was exported"):
+        burnish.export(run, tmp_path / "export")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_chat_gives_what_transformers_would_and_remembers(written):
+    result = burnish.train(written, steps=30, lora=None, data={"system_prompt": "Be brief."})
+    model = transformers.AutoModelForCausalLM.from_pretrained(result.final)
+    tokenizer, chat = tiny.tokenizer(), burnish.chat(result.output, max_new_tokens=30)
+    messages = [{"role": "system", "content": "Be brief."}]
+    for text in ("How many?", "And now?"):
+        messages.append({"role": "user", "content": text})
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        ids = model.generate(torch.tensor([prompt]), max_new_tokens=30)[0, len(prompt) :]
+        expected, pieces = tokenizer.decode(ids, skip_special_tokens=True), []
+        assert chat.send(text, pieces.append) == "".join(pieces) == expected
+        messages.append({"role": "assistant", "content": expected.strip()})
+    assert (chat.finished, len(pieces) > 1) == (True, True)
+    chat.send("x" * 440)  # the oldest turns make way
+    with pytest.raises(burnish.InputError, match="longer than"):
+        chat.send("x" * 600)
+
+
+def test_what_is_not_a_sound_run_is_explained(written, tmp_path, capsys):
+    run = burnish.train(written).output
+    for call, message in (
+        (lambda: burnish.chat(tmp_path), "not a Burnish run"),
+        (lambda: burnish.chat(run / "nothing"), "not a Burnish run"),
+        (lambda: burnish.chat(run, temperature=-1), "'temperature' is -1"),
+        (lambda: burnish.evaluate(run), "no held-out rows"),
+        (lambda: burnish.evaluate(run, model="other"), "'model' was fixed"),
+        (lambda: burnish.export(run, tmp_path / "e", best=True), "no best checkpoint"),
+        (lambda: burnish.export(run, tmp_path / "e", dtype="int4"), "'dtype' is 'int4'"),
+    ):
+        with pytest.raises(burnish.InputError, match=message):
+            call()
+    shutil.rmtree(run / "final")
+    burnish.export(run, tmp_path / "e")
+    assert "Using its checkpoint at step 4" in capsys.readouterr().out
+    (run / "checkpoint-4/adapter_model.safetensors").write_bytes(b"half")
+    with pytest.raises(burnish.InputError, match="no sound weights"):
+        burnish.chat(run / "checkpoint-4")

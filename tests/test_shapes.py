@@ -1,0 +1,179 @@
+"""Each shape of data becomes the same kind of row, with no help."""
+
+import json
+
+import pytest
+import tiny
+
+from burnish import InputError
+
+
+def chat(*turns):
+    """Turns such as "u:Hi"."""
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
+
+
+def parts(messages):
+    return [
+        m
+        | {
+            "content": [{"type": "text", "value": m["content"]}],
+            "loss_weight": float(m["role"] == "assistant"),
+        }
+        for m in messages
+    ]
+
+
+def share_gpt(messages):
+    return [
+        {"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in messages
+    ]
+
+
+def read(record, method, **data):
+    (row,) = tiny.rows([record], method, **data)
+    return row.prompt, *row.replies
+
+
+TALK = chat("u:Q", "a:A", "u:R", "a:B")
+HH = "\n\nHuman: Q\n\nAssistant: A\n\nHuman: R\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "Q", "completion": " A"}, ("Q", " A")),
+        ({"question": "Q", "answer": 7}, ("Q", "7")),
+        ({"problem": "Q", "solution": "So A", "answer": "A"}, ("Q", "So A")),
+        ({"instruction": "Q", "input": "", "output": "A"}, ("Q", "A")),
+        ({"instruction": "Q", "input": "I", "output": "A"}, ("Q\n\nI", "A")),
+        ({"instruction": "Q", "context": "I", "response": "A"}, ("Q\n\nI", "A")),
+        ({"instruction": "R", "output": "B", "history": [["Q", "A"]]}, (TALK[:3], "B")),
+        ({"input": "Q", "output": "A"}, ("Q", "A")),
+        ({"prompt": TALK[:3], "completion": TALK[3:]}, (TALK[:3], TALK[3:])),
+        ({"messages": TALK}, (TALK[:1], TALK[1:])),
+        ({"prompt": "Q", "messages": TALK}, (TALK[:1], TALK[1:])),
+        ({"messages": parts(TALK)}, (TALK[:1], TALK[1:])),
+        ({"conversations": share_gpt(TALK)}, (TALK[:1], TALK[1:])),
+        ({"messages": TALK[:3], "answer": "B"}, (TALK[:3], "B")),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ("Q", "A")),
+        ({"text": f"{HH} B"}, (TALK[:1], TALK[1:])),
+        ({"text": "Once upon"}, ("", "Once upon")),
+    ],
+)
+def test_sft(record, expected):
+    assert read(record, "sft") == expected
+
+
+OTHER = chat("a:C")
+PAIR = (TALK[:3], TALK[3:], OTHER)
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ("Q", "A", "B")),
+        ({"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}, ("Q", "A", "B")),
+        ({"question": "Q", "chatgpt": "A", "llama2-13b-chat": "B"}, ("Q", "A", "B")),
+        ({"prompt": TALK[:3], "chosen": TALK[3:], "rejected": OTHER}, PAIR),
+        ({"chosen": TALK, "rejected": TALK[:3] + OTHER}, PAIR),
+        ({"prompt": "R", "chosen": TALK, "rejected": TALK[:3] + OTHER, "messages": TALK}, PAIR),
+        ({"chosen_messages": parts(TALK), "rejected_messages": parts(TALK[:3] + OTHER)}, PAIR),
+        (
+            {
+                "conversations": share_gpt(TALK[:3]),
+                "chosen": share_gpt(TALK)[3],
+                "rejected": share_gpt(OTHER)[0],
+            },
+            PAIR,
+        ),
+        ({"chosen": f"{HH} B", "rejected": f"{HH} C"}, PAIR),
+        ({"prompt": HH, "chosen": " B", "rejected": " C"}, (TALK[:3], "B", "C")),
+        ({"chosen": f"{HH} B\n\nAssistant: D", "rejected": f"{HH} C"}, (TALK[:3], chat("a:B\n\nD"), OTHER)),
+        ({"chosen": TALK, "rejected": chat("u:Q", "a:C")}, (TALK[:1], TALK[1:], OTHER)),
+        ({"chosen": "The sky is blue", "rejected": "The sky is black"}, ("The sky is", " blue", " black")),
+        ({"chosen": "It is so", "rejected": "It is so long"}, ("It is", " so", " so long")),
+    ],
+)
+def test_dpo(record, expected):
+    assert read(record, "dpo") == expected
+
+
+def test_grpo_takes_the_prompt_and_never_the_answer():
+    for record in (
+        {"messages": TALK},
+        {"conversations": share_gpt(TALK)},
+        {"chosen": f"{HH} B", "rejected": f"{HH} C"},
+    ):
+        assert read(record, "grpo") == (TALK[:3],)
+    verl = {"prompt": TALK[:1], "data_source": "x", "reward_model": {"style": "rule", "ground_truth": "7"}}
+    assert tiny.rows([verl])[0].columns["answer"] == "7"
+
+
+def test_tool_calls_come_to_one_form():
+    function, schema = {"name": "f", "arguments": {"x": None}}, {"name": "f", "parameters": {}}
+    quoted = {"type": "function", "function": function | {"arguments": json.dumps(function["arguments"])}}
+    openai = [*chat("u:Q"), {"role": "assistant", "content": None, "tool_calls": [quoted]}, *chat("t:7")]
+    turns = [("human", "Q"), ("function_call", json.dumps(function)), ("observation", "7")]
+    rows = tiny.rows(
+        [
+            {"messages": openai, "tools": [{"type": "function", "function": schema}]},
+            {
+                "conversations": [{"from": who, "value": text} for who, text in turns],
+                "tools": json.dumps([schema]),
+            },
+        ],
+        "sft",
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    for row in rows:
+        assert (row.replies, row.tools) == (
+            ([call, *chat("t:7")],),
+            [{"type": "function", "function": schema}],
+        )
+
+
+def test_a_mapping_and_a_template_cover_the_rest():
+    record = {"Story": "S", "ask": "Q", "n": 2.0, "gold": "A"}
+    template = r"{story} {ask} x{n}: \boxed{} \text{{n}} {1}"
+    expected = (r"S Q x2: \boxed{} \text{n} {1}", "A")
+    assert read(record, "sft", prompt_template=template, columns={"completion": "gold"}) == expected
+    assert read(record | {"prompt": "no"}, "grpo", columns={"prompt": "ask"}) == ("Q",)
+
+
+@pytest.mark.parametrize(
+    ("record", "method", "data", "message"),
+    [
+        ({"prompt": "Q", "gold": "A"}, "sft", {}, "has no reply.*data.columns.completion"),
+        ({"prompt": "Q", "completion": "A"}, "dpo", {}, "has no pair of replies"),
+        ({"task": "Q", "chosen": "A", "rejected": "B"}, "dpo", {}, "has no prompt.*data.columns.prompt"),
+        ({"messages": [TALK[0], TALK[1] | {"weight": 0.5}]}, "sft", {}, "weight of 0.5"),
+        ({"question": "Q"}, "grpo", {"prompt_template": "{qestion}"}, "Did you mean 'question'"),
+        ({"question": "Q"}, "grpo", {"prompt_template": "Hi"}, "names no column"),
+        (
+            {"question": "Q", "answer": 1},
+            "grpo",
+            {"prompt_template": r"{question} \boxed{answer}"},
+            "own prompt",
+        ),
+        ({"prompt": "Q", "completion": " "}, "sft", {}, "no usable rows: 1 of 1.*a reply is empty"),
+    ],
+)
+def test_what_cannot_be_read_says_how_to_name_it(record, method, data, message):
+    with pytest.raises(InputError, match=message):
+        read(record, method, **data)
+
+
+def test_it_says_what_it_recognised_and_what_it_dropped():
+    sides = [("A", "B"), ("A", "A"), ("A", ""), (None, "B")]
+    records = [{"prompt": "Q", "chosen": a, "rejected": b, "score": 1} for a, b in sides]
+    records.append({"chosen": TALK, "rejected": chat("u:Q", "a:A", "u:other", "a:B")})
+    assert len(tiny.rows(records, "dpo", said := tiny.Voice())) == 1
+    assert said == [
+        "data.train: 1 rows of prompt / chosen / rejected (text). Not used: score.",
+        "warning: 2 of 5 training rows dropped: a reply is empty (such as data.train, row 3).",
+        "warning: 1 of 5 training rows dropped: the two replies are the same (such as data.train, row 2).",
+        "warning: 1 of 5 training rows dropped: the two conversations do not part at an assistant's turn "
+        "(such as data.train, row 5).",
+    ]
