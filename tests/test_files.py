@@ -7,6 +7,7 @@ import json
 import random
 import tracemalloc
 
+import pyarrow.parquet
 import pytest
 import tiny
 from datasets import Dataset, DatasetDict
@@ -106,7 +107,7 @@ def test_rows_do_not_depend_on_where_the_reader_breaks_the_file(read, monkeypatc
         ('{"prompt": "cut', "is not valid JSON"),
         ('["a"]', "is a list"),
         ('{"text": "a"}', "has no prompt: its columns are text.*data.columns.prompt"),
-        ('{"prompt": null}', "has no prompt"),
+        ('{"prompt": null}', "'prompt' is empty"),
         ('{"prompt": " "}', "'prompt' is empty"),
         ('{"prompt": {"a": 5}}', "Make it a string or a list"),
         ('{"prompt": []}', "no message to answer"),
@@ -166,6 +167,42 @@ def test_a_table_with_its_own_names_and_conversations_in_cells(read):
     assert (row.prompt, row.columns["answer"]) == ("Hi", "1")
     for cell in (json.dumps([USER]).replace('"', '""'), str([USER])):
         assert read(f'messages\n"{cell}"\n', "d.csv")[0].prompt == [USER]
+
+
+@pytest.mark.parametrize(
+    "cell", ["Name: system, input, output", "A table:\n| input | output |\nquery,system"]
+)
+def test_a_row_is_not_taken_for_the_header(read, cell):
+    for header, rest in (("question", ""), ("question,answer", ",7")):
+        assert [row.prompt for row in read(f'{header}\n"{cell}"{rest}\n', "d.csv")] == [cell]
+
+
+def test_a_link_is_read_by_its_own_name(tmp_path):
+    (tmp_path / "blob").write_text(table())
+    (tmp_path / "d.csv").symlink_to(tmp_path / "blob")
+    assert len(tiny.rows(tmp_path / "d.csv")) == 2
+
+
+@pytest.mark.parametrize("kind", [pyarrow.float32(), pyarrow.decimal128(9, 3)])
+def test_numbers_in_parquet_read_as_they_were_written(tmp_path, kind):
+    answers = pyarrow.array(["0.1", "1200"]).cast(kind)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"question": ["a", "b"], "answer": answers}), tmp_path / "d.parquet"
+    )
+    assert [row.replies for row in tiny.rows(tmp_path / "d.parquet", "sft")] == [("0.1",), ("1200",)]
+
+
+def test_a_folder_is_divided_only_by_the_names_of_splits(tmp_path):
+    def add(*names):
+        for name in names:
+            (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+
+    add("billing", "dev_tools", "unit_test")
+    assert sides(tmp_path, None)[0] == ["billing", "dev_tools", "unit_test"]
+    add("my_train")
+    assert sides(tmp_path, tmp_path) == [["billing", "my_train"], ["dev_tools"]]
+    tiny.rows(tmp_path, voice=(said := tiny.Voice()))
+    assert said[0].endswith("and leaves dev_tools.jsonl, unit_test.jsonl.")
 
 
 def test_a_table_adds_no_null_keys(read):

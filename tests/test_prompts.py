@@ -48,6 +48,20 @@ def test_every_shape_goes_through_the_template_once(record):
     assert rendered(record) == "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
 
 
+def test_a_prompt_that_mentions_a_special_token_keeps_its_template():
+    assert rendered({"prompt": "Is <s> a tag?"}).startswith("<|start|>user\nIs <s> a tag?")
+
+
+def test_conversations_that_open_alike_stay_together_and_documents_do_not():
+    def turns(*texts):
+        return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+    rows = [{"messages": turns("Q", "A")}, {"messages": turns("Q", "A", "R", "B")}]
+    rows += [{"system": letter * 300, "prompt": "Q", "completion": "A"} for letter in "xy"]
+    keys = tiny.rows(rows, "sft").keys
+    assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
+
+
 def test_raw_text_and_system_prompts():
     base = tiny.tokenizer(template=None)
     assert rendered({"prompt": "Hi"}, chat=False) == rendered({"prompt": "Hi"}, base) == "Hi"

@@ -51,7 +51,9 @@ def test_sft_is_better_on_what_it_was_taught_and_worse_on_the_opposite(written, 
     assert comparison.summary in capsys.readouterr().out
     other = [row | {"chosen": "zzz" * 9} for row in HELD_OUT]
     assert burnish.evaluate(result.final, data={"eval": other}).verdict == "worse"
-    assert burnish.evaluate(result.output, data={"eval": other[:9]}).summary.startswith("Too few rows")
+    assert burnish.evaluate(result.output, data={"eval": other[:9]}).summary.startswith("Too few prompts")
+    repeated = [HELD_OUT[0] | {"chosen": "z" * n} for n in range(1, 20)]
+    assert burnish.evaluate(result.output, data={"eval": repeated}).verdict == "unclear"
 
 
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all-weights"])
@@ -67,6 +69,8 @@ def test_dpo_is_measured_against_chance_on_the_rows_that_the_run_held_out(writte
     flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
     leaky = burnish.evaluate(result.output, data={"eval": flipped})
     assert (leaky.verdict, leaky.notes[-1][:38]) == ("worse", "18 of 30 held-out prompts also appear ")
+    with pytest.raises(burnish.InputError, match="not those of the run"):
+        burnish.evaluate(result.output, data={"prompt_template": "Solve: {prompt}"})
     (tmp_path / "pairs.json").write_text(json.dumps(rows[1:]))
     with pytest.raises(burnish.InputError, match="not those of the run"):
         burnish.evaluate(result.output)
@@ -115,6 +119,9 @@ def test_grpo_with_a_graded_reward(settings):
     comparison = burnish.evaluate(result.output, data=settings["data"], rewards=settings["rewards"])
     reward = comparison.measures["greedy reward"]
     assert list(comparison.measures) == ["greedy reward", "sampled reward", "finished", "length"]
+    penalty = [{"use": lambda finished: not finished, "weight": -1}]
+    penalised = burnish.evaluate(result.output, data=settings["data"], rewards=penalty, samples=0)
+    assert next(iter(penalised.measures)) == "greedy reward"
     assert (reward.before, reward.after) == pytest.approx((result.before["reward"], result.after["reward"]))
 
 
@@ -130,7 +137,7 @@ def test_grpo_with_a_graded_reward(settings):
 def test_an_export_is_the_trained_model_in_plain_transformers(
     written, model_folder, tmp_path, kind, lora, dtype
 ):
-    result = burnish.train(written, model=model_folder(kind), lora=lora)
+    result = burnish.train(written, model=model_folder(kind), lora=lora, data={"system_prompt": "Be brief."})
     summary = burnish.evaluate(result.output, data={"eval": HELD_OUT}).summary
     folder = burnish.export(result.output, tmp_path / "new/export", dtype=dtype)
     loader = AutoPeftModelForCausalLM if lora == {} else transformers.AutoModelForCausalLM
@@ -142,6 +149,7 @@ def test_an_export_is_the_trained_model_in_plain_transformers(
     assert exported.generation_config.eos_token_id == [tiny.EOS, tiny.END]
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
     card = (folder / "README.md").read_text()
+    assert "\n    Be brief.\n" in card
     assert (summary in card, str(tmp_path.parent) in card, (folder / "adapter_config.json").exists()) == (
         True,
         False,
@@ -177,12 +185,19 @@ def test_chat_gives_what_transformers_would_and_remembers(written):
         chat.send("x" * 600)
 
 
+def test_chat_continues_a_line_if_the_run_trained_on_raw_text(written):
+    rows = [{"text": "How many apples in total?"}]
+    run = burnish.train(written, data={"train": rows}, steps=40, batch_size=1, lora=None).output
+    assert burnish.chat(run).send("How many") == " apples in total?"
+
+
 def test_what_is_not_a_sound_run_is_explained(written, tmp_path, capsys):
     run = burnish.train(written).output
     for call, message in (
         (lambda: burnish.chat(tmp_path), "not a Burnish run"),
         (lambda: burnish.chat(run / "nothing"), "not a Burnish run"),
         (lambda: burnish.chat(run, temperature=-1), "'temperature' is -1"),
+        (lambda: burnish.evaluate(run, data="test.jsonl"), "should be a section"),
         (lambda: burnish.evaluate(run), "no held-out rows"),
         (lambda: burnish.evaluate(run, model="other"), "'model' was fixed"),
         (lambda: burnish.export(run, tmp_path / "e", best=True), "no best checkpoint"),

@@ -100,6 +100,7 @@ def test_the_best_checkpoint_outlives_pruning(written, read_log):
     )
     table = csv.DictReader((result.output / "step_metrics.csv").read_text().splitlines())
     assert [float(row["eval_loss"]) for row in table] == list(losses.values())
+    assert burnish.train(written, steps=9, data={"eval": written["data"]["train"]}).best == result.best
     held_out = burnish.evaluate(result.output, best=True, data={"eval": written["data"]["eval"]})
     assert held_out.measures["loss"].after == pytest.approx(losses[best])
 

@@ -169,14 +169,22 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     def source(value: Any) -> Any:
         if isinstance(value, dict) and isinstance(hub := value.get("hub"), str) and (folder / hub).is_dir():
             return value | {"hub": absolute(hub)}
-        if not isinstance(value, str):
-            return absolute(value)
+        if not isinstance(value, str | os.PathLike):
+            return value
+        is_text, value = isinstance(value, str), os.fspath(value)
         if split_reference(value):
             return function(value)
         is_file_name = value.lower().endswith((*DATA_SUFFIXES, ".gz", ".txt"))
-        if _HUB_NAME.fullmatch(value) and not is_file_name and not (folder / value).parent.exists():
+        if (
+            is_text
+            and _HUB_NAME.fullmatch(value)
+            and not is_file_name
+            and not (folder / value).parent.exists()
+        ):
             return {"hub": value}
-        return absolute(value)
+        path = folder / Path(value).expanduser()
+        # A link keeps its own name, whose suffix says what it holds.
+        return str(path.parent.resolve() / path.name) if path.is_file() else absolute(value)
 
     if "output" in settings:
         settings["output"] = absolute(settings["output"])

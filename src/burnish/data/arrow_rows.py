@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from burnish.config.schema import HubSource
 from burnish.errors import InputError, describe, suggest
 
@@ -24,7 +26,10 @@ def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
 
 def read_table(rows: Iterable[dict[str, Any]], name: str) -> Iterator[tuple[str, Any]]:
     for number, row in enumerate(rows, 1):
-        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+        yield (
+            f"{name}, row {number}",
+            {column: _without_nulls(_as_written(value)) for column, value in row.items()},
+        )
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -59,6 +64,12 @@ def read_dataset(source: HubSource, role: str) -> Iterator[tuple[str, Any]]:
             )
         loaded = loaded[split]
     return read_table(loaded, f"{source.hub} ({split})" if split else source.hub)
+
+
+def _as_written(value: Any) -> Any:
+    """A float32 column gives 0.1 back as 0.10000000149011612."""
+    is_widened = isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_widened and len(repr(value)) > 12 else value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -17,14 +17,14 @@ _DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
 def read_csv(file: IO[str], name: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Each row's place and cells. Names are in lower case, and an empty cell is None.
 
-    The header is the line with the most `known` names.
+    The header is the first line with a `known` name. One with several cells comes before one with one.
     """
     lines = _lines(file, name)
     opening = list(islice(lines, _HEADER_WITHIN))
     if not "".join(opening).strip():
         return
-    start, separator = _find_header(opening, known)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    start, separator = _find_header(opening, known)
     reader = csv.reader(
         chain(opening[start:], lines),
         delimiter=separator,
@@ -60,14 +60,17 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    def merit(choice: tuple[int, str]) -> tuple[int, int, int]:
+    def merit(choice: tuple[int, str]) -> tuple[bool, bool, int, int]:
         number, separator = choice
-        names = {name.strip('"') for name in _names(lines[number].split(separator))} - {""}
+        names = set(
+            _names(next(csv.reader([lines[number]], delimiter=separator, skipinitialspace=True), []))
+        ) - {""}
         hits = sum(name in known for name in names)
-        # Without a known name, the likeliest header is the first line that has several cells.
-        return hits, 0 if hits else min(len(names), 2), -number
+        return hits > 0, len(names) > 1, -number, hits
 
-    return max(((number, separator) for number in range(len(lines)) for separator in _SEPARATORS), key=merit)
+    # Once a line leaves a quote open, those after it are inside a cell.
+    last = next((n for n, line in enumerate(lines) if line.count('"') % 2), len(lines)) or len(lines)
+    return max(((number, separator) for number in range(last) for separator in _SEPARATORS), key=merit)
 
 
 def _names(cells: list[str]) -> list[str]:

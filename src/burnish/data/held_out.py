@@ -1,7 +1,6 @@
 """Chooses the held-out rows, and keeps them out of training."""
 
 import random
-from pathlib import Path
 
 import numpy as np
 
@@ -20,8 +19,7 @@ def load_data(config: Config, voice: Voice) -> tuple[Rows, list[Row]]:
         voice.note(f"{len(held_out):,} of them are held out (data.eval_split).", "dim")
     elif config.data.eval is not None:
         held_out = load_rows(config, "eval", voice)
-        for warning in overlap(train, held_out):
-            voice.warn(warning)
+        warn_of_overlap(train, held_out, voice)
     else:
         return train, []
     return train, choose(held_out, config.data.max_eval_rows, voice)
@@ -43,15 +41,14 @@ def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
     return rows.where(~is_held_out), rows.where(is_held_out)
 
 
-def overlap(train: Rows, held_out: Rows) -> list[str]:
-    """The warning about held-out prompts that are trained on, if there are any."""
+def warn_of_overlap(train: Rows, held_out: Rows, voice: Voice) -> list[str]:
+    """Returns the warning too, without its example, as a note for a result that may be published."""
     seen = held_out.where(np.isin(held_out.keys, train.keys))
     if not seen:
         return []
-    return [
-        f"{len(seen):,} of {len(held_out):,} held-out prompts also appear in training (such as "
-        f"{Path(seen[0].place).name}), so the held-out figures flatter the model. Remove them from one side."
-    ]
+    fact = f"{len(seen):,} of {len(held_out):,} held-out prompts also appear in training"
+    voice.warn(f"{fact} (such as {seen[0].place}). Remove them from one side.")
+    return [f"{fact}, so these figures flatter the model."]
 
 
 def choose(rows: Rows, limit: int | None, voice: Voice) -> list[Row]:

@@ -21,7 +21,9 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "function": "tool",
 }
 _WEIGHTS = ("loss_weight", "weight", "train")
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_WRITTEN_OUT = re.compile(
+    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.DOTALL
+)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
@@ -36,9 +38,9 @@ def checked_text(text: str, place: str) -> str:
 def read_turns(value: Any, place: str, transcripts: bool) -> str | list[Message]:
     """A cell as text or as messages. With `transcripts`, "Human: ... Assistant: ..." counts as messages."""
     if isinstance(value, str):
-        if transcripts and (speaker := _SPEAKER.match(value)) and speaker[1] == "Human":
+        if transcripts and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value:
             return _transcript(checked_text(value, place))
-        if not _WRITTEN_OUT.match(value):
+        if not (_WRITTEN_OUT.match(value) and re.search(r"""["'](content|value)["']""", value)):
             return checked_text(value, place)
         value = _parsed(value, place)
     if isinstance(value, Mapping) and value.keys() & {"role", "from"}:

@@ -29,7 +29,7 @@ def encode_prompt(template: Template, room: int | None, row: Row, tally: Tally) 
         )
         prefill = messages[-1]["content"] if is_open else ""
     else:
-        text = template.raw_prompt(row)
+        text = template.raw_prompt(row, tally)
     ids = template.ids(row, text, is_chat)
     if not ids:
         raise InputError(f"{row.place}: the prompt has no tokens. Check the row and the model's tokenizer.")

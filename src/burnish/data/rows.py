@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from burnish.config.schema import Config
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
-from burnish.data.row import Row, as_messages
+from burnish.data.row import Row
 from burnish.data.shapes import Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
@@ -23,7 +24,12 @@ from burnish.plugins import split_reference
 
 ROLES = {"train": "training rows", "eval": "held-out rows"}
 
-_ENCODER = json.JSONEncoder(default=lambda value: type(value).__name__, ensure_ascii=False, skipkeys=True)
+_LONG_SYSTEM = 200  # characters
+_ENCODER = json.JSONEncoder(
+    default=lambda value: str(value) if isinstance(value, Decimal) else type(value).__name__,
+    ensure_ascii=False,
+    skipkeys=True,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Rows:
     store: list[Row] | Spool[Row]  # a list where the user's own objects are in the rows
     indices: NDArray[np.int64]  # into the store
     keys: NDArray[np.uint64]  # equal for rows that ask the same thing
-    fingerprint: str  # of the source, by content and order, wherever it is stored
+    fingerprint: str  # by content and order, wherever it is stored
     wants_chat: bool  # some row is meant for an assistant
 
     def __len__(self) -> int:
@@ -44,7 +50,8 @@ class Rows:
         return map(self.__getitem__, range(len(self)))
 
     def where(self, wanted: NDArray[np.bool_]) -> "Rows":
-        return replace(self, indices=self.indices[wanted], keys=self.keys[wanted])
+        digest = hashlib.sha256(self.fingerprint.encode() + wanted.tobytes()).hexdigest()[:16]
+        return replace(self, indices=self.indices[wanted], keys=self.keys[wanted], fingerprint=digest)
 
 
 def load_rows(config: Config, role: str, voice: Voice) -> Rows:
@@ -82,7 +89,7 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
                 unused = {n: None for n in row.columns if n not in reading.used and n.lower() not in mapped}
             row = replace(row, columns={})
         store.append(row)
-        keys.append(_key(row))
+        keys.append(prompt_key(row))
         wants_chat |= bool(row.chat)
 
     dropped = tally.sentences(total, ROLES[role])
@@ -122,11 +129,16 @@ def _content(columns: Mapping[str, Any]) -> str:
     return _ENCODER.encode(sorted(columns.items()))
 
 
-def _key(row: Row) -> int:
-    """What the last reply answers, with case, spacing and system messages set aside."""
-    earlier = as_messages(row.replies[0], "assistant")[:-1] if row.replies else []
-    said = [message["content"] for message in row.messages + earlier if message["role"] != "system"]
-    text = " ".join(" ".join(said).lower().split()) or str(row.replies)
+def prompt_key(row: Row) -> int:
+    """Equal for rows that ask the same thing, whatever their case and spacing. A conversation is known by
+    what comes before its first reply, since every later turn of it is trained on too.
+
+    A system message is set aside, unless it is long enough to be the matter itself, such as a document.
+    """
+    said = " ".join(message["content"] for message in row.messages if message["role"] != "system")
+    system = row.system or "".join(m["content"] for m in row.messages if m["role"] == "system")
+    text = f"{system} {said}" if len(system) > max(len(said), _LONG_SYSTEM) else said
+    text = " ".join(text.lower().split()) or str(row.replies)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 

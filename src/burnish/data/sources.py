@@ -20,7 +20,7 @@ from burnish.plugins import load_function, locate, split_reference
 
 Records = Iterator[tuple[str, Any]]
 
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|eval|dev)(?![a-z])")
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json"}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -59,24 +59,33 @@ def _from_python(rows: Iterable[Any], name: str) -> Records:
 def _files(source: str, role: str, note: Callable[[str], None]) -> list[Path]:
     path = Path(source)
     if path.is_dir():
-        files = _folder(path, role)
+        present = _data_files(path)
+        files = _of_role(present, path, role)
     elif path.exists() or not re.search(r"[*?\[]", source):
         return [path]
     else:
-        files = sorted(filter(Path.is_file, map(Path, glob.glob(source, recursive=True))))  # noqa: PTH207
+        present = files = sorted(filter(Path.is_file, map(Path, glob.glob(source, recursive=True))))  # noqa: PTH207
     if not files:
         raise InputError(
             f"{source} holds no data files for data.{role}. Name a file, or a folder or pattern with "
             f"{', '.join(DATA_SUFFIXES)} files."
         )
-    names = ", ".join(file.name for file in files[:5]) + (", ..." if len(files) > 5 else "")
-    note(f"data.{role} reads {len(files)} of the files in {source}: {names}")
+    left = sorted(set(present) - set(files))
+    note(
+        f"data.{role} reads {_listed(files)} in {source}"
+        + (f", and leaves {_listed(left)}." if left else ".")
+    )
     return files
 
 
-def _folder(folder: Path, role: str) -> list[Path]:
-    """Where some of a folder's files are named as held out and some are not, each role gets its own."""
-    files = [
+def _listed(files: list[Path]) -> str:
+    return ", ".join(file.name for file in files[:5]) + (
+        f" and {len(files) - 5} more" if len(files) > 5 else ""
+    )
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return [
         file
         for file in sorted(folder.rglob("*"))
         if _suffix(file) in DATA_SUFFIXES
@@ -84,10 +93,22 @@ def _folder(folder: Path, role: str) -> list[Path]:
         and file.is_file()
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]
-    own = [
-        file for file in files if bool(_HELD_OUT.search(str(file.relative_to(folder)))) == (role == "eval")
-    ]
-    return own or files
+
+
+def _of_role(files: list[Path], folder: Path, role: str) -> list[Path]:
+    """Where a folder is divided into splits, each role gets its own.
+
+    It is divided if a file is named for training, or has a split's name and no more. `dev_tools.csv` has not.
+    """
+    names = {file: file.relative_to(folder).as_posix().lower() for file in files}
+    splits = {file: match[0] if (match := _SPLIT.search(name)) else None for file, name in names.items()}
+    is_named = any(_SPLIT.fullmatch(part) for name in names.values() for part in re.split(r"/|\.|-\d", name))
+    if not is_named and "train" not in splits.values():
+        return files
+    choices = (
+        [{"train", None}] if role == "train" else [{"validation", "valid", "val", "eval", "dev"}, {"test"}]
+    )
+    return next(filter(None, ([file for file in files if splits[file] in kinds] for kinds in choices)), files)
 
 
 def _suffix(path: Path) -> str:

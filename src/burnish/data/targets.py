@@ -65,7 +65,7 @@ def encode_replies(template: Template, max_length: int, row: Row, tally: Tally) 
 def _turns(template: Template, row: Row, reply: Turns, tally: Tally) -> Iterator[_Turn]:
     if not template.is_chat(row):
         assert isinstance(reply, str)
-        prompt = template.raw_prompt(row)
+        prompt = template.raw_prompt(row, tally)
         yield _turn(template, row, prompt, prompt + reply, False, tally)
         return
     reply = as_messages(reply, "assistant")

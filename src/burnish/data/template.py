@@ -36,19 +36,24 @@ class Template:
         self, tokenizer: Any, data: DataConfig, model_stops: Iterable[int] = (), vocabulary: int | None = None
     ) -> None:
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
-        self._markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        opening = self._try([_USER], add_generation_prompt=True)
+        special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._markers = [marker for marker in special if marker in opening]
         self._adds_bos = _adds_bos(tokenizer)
         self.turn_end = self._find_turn_end()
         # The one stop set: the tokenizer's EOS, the generation config's, and the template's end of turn.
         stops = (tokenizer.eos_token_id, *model_stops, self.turn_end)
         self.stops = frozenset(token for token in stops if token is not None)
 
+    def is_preformatted(self, row: Row) -> bool:
+        """Text that holds the tokens that the template writes has been through it already."""
+        is_undecided = isinstance(row.prompt, str) and row.chat is not False and self._data.chat is None
+        return is_undecided and any(marker in row.prompt for marker in self._markers)
+
     def is_chat(self, row: Row) -> bool:
         if isinstance(row.prompt, str) and (row.chat is False or not self._data.chat):
-            if row.chat is False or self._data.chat is False or not self.tokenizer.chat_template:
-                return False
-            # Text that holds the model's special tokens has been through a template already.
-            return not any(marker in row.prompt for marker in self._markers)
+            is_raw = row.chat is False or self._data.chat is False or self.is_preformatted(row)
+            return bool(self.tokenizer.chat_template) and not is_raw
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"{row.place} needs a chat template, and the model was trained without one. Give it as "
@@ -56,7 +61,9 @@ class Template:
             )
         return True
 
-    def raw_prompt(self, row: Row) -> str:
+    def raw_prompt(self, row: Row, tally: Tally) -> str:
+        if self.is_preformatted(row):
+            tally.add("hold the chat template's own tokens, so they are taken as they are", row.place)
         system = row.system or self._data.system_prompt
         return f"{system}\n\n{row.text}" if system else row.text
 

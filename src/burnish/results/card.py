@@ -1,10 +1,12 @@
-"""The model card of an exported model. It names no path and quotes no data."""
+"""The model card of an exported model. It names no path and quotes no row."""
 
 import json
+import textwrap
 from pathlib import Path
 
 import yaml
 
+from burnish.logs.run_folder import CONFIG
 from burnish.results.comparison import COMPARISON, table
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__
@@ -19,7 +21,9 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
         "pipeline_tag": "text-generation",
         "tags": ["burnish", config.method],
     }
-    start = Path(config.model).name if Path(config.model).is_absolute() else config.model
+    start = Path(config.model)
+    if start.is_absolute():  # a run's weights are known by the run's name too
+        start = Path(*start.parts[-2 if (start.parent / CONFIG).is_file() else -1 :])
     weights = "a LoRA adapter, which is merged in" if config.lora else "all weights"
     settings = {
         "steps": run.step,
@@ -31,17 +35,28 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {name}",
-        f"`{start}`, trained with {config.method.upper()} by Burnish {__version__} on {weights}. "
+        f"`{start.as_posix()}`, trained with {config.method.upper()} by Burnish {__version__} on {weights}. "
         "The licence and the limits of the starting model and of the training data still apply.",
         "## Use",
         f"```python\nfrom transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", {json.dumps(name)})\n```',
+        *_prompting(run),
         "## Training",
         _markdown([["Setting", "Value"], *([key, str(value)] for key, value in settings.items())]),
         "## Evaluation",
         _evaluation(run),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _prompting(run: SavedRun) -> list[str]:
+    """What a prompt must have to look like those of training."""
+    data = run.config.data
+    parts = [] if run.recorded["chat"] else ["It was trained on raw text, with no chat template."]
+    for label, text in (("system prompt", data.system_prompt), ("prompt template", data.prompt_template)):
+        if text:
+            parts += [f"It was trained with this {label}:", textwrap.indent(text, "    ")]
+    return parts
 
 
 def _evaluation(run: SavedRun) -> str:

@@ -63,8 +63,8 @@ class Chat:
 
     def _prompt(self, asked: Message) -> Prompt:
         """A model that was trained on plain text continues each message by itself."""
-        alone = Row("The message", asked["content"], {})
-        is_chat = self._template.is_chat(alone)
+        alone = Row("The message", asked["content"], {}, chat=False)
+        is_chat = self._run.recorded["chat"]
         for start in range(0, len(self.messages) + 1, 2) if is_chat else [0]:
             row = Row(alone.place, [*self.messages[start:], asked], {}) if is_chat else alone
             try:

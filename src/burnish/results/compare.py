@@ -5,6 +5,7 @@ from typing import Any
 
 from burnish.data.order import encode_held_out
 from burnish.data.row import Row
+from burnish.data.rows import prompt_key
 from burnish.errors import RunFailed
 from burnish.logs.display import Display
 from burnish.methods.grpo import Grpo
@@ -48,14 +49,17 @@ def compare(
         policy.load(run.weights)
         after = measure(f"the model at step {run.step}", run.step)
 
+    keys = [prompt_key(item.row) for item in encoded]
     if config.method == "grpo":
-        measures, notes = grpo_measures.grpo_measures(before, after, rewards)
+        measures, notes = grpo_measures.grpo_measures(before, after, rewards, keys)
     else:
         measures, notes = (
-            dpo_measures(after, config.beta) if config.method == "dpo" else sft_measures(before, after)
+            dpo_measures(after, config.beta, keys)
+            if config.method == "dpo"
+            else sft_measures(before, after, keys)
         )
     if any(m.after != m.after for m in measures.values()):
         raise RunFailed(
             f"The weights in {run.weights} give outputs that are not finite. Try an earlier checkpoint."
         )
-    return conclude(config.method, run.step, measures, notes)
+    return conclude(config.method, run.step, len(encoded), measures, notes)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from burnish.results.intervals import MIN_ROWS, Measure
+from burnish.results.intervals import MIN_PROMPTS, Measure
 
 COMPARISON = "comparison.json"
 
@@ -27,7 +27,7 @@ class Comparison:
         return asdict(self) | {"measures": measures}
 
 
-def conclude(method: str, step: int, measures: dict[str, Measure], notes: list[str]) -> Comparison:
+def conclude(method: str, step: int, rows: int, measures: dict[str, Measure], notes: list[str]) -> Comparison:
     name, lead = next(iter(measures.items()))
     direction = -lead.direction if method == "sft" else lead.direction
     facts = f"held-out {name} went from {lead.before:.3f} to {lead.after:.3f}"
@@ -35,16 +35,16 @@ def conclude(method: str, step: int, measures: dict[str, Measure], notes: list[s
         facts = f"held-out accuracy is {lead.after:.3f}, where chance is 0.5"
     if lead.low is None or lead.high is None:
         summary = (
-            f"Too few rows to tell: {facts}, on {lead.rows} rows. An interval needs at least {MIN_ROWS}."
+            f"Too few prompts to tell: {facts}, on {lead.prompts}. An interval needs at least {MIN_PROMPTS}."
         )
-        return Comparison(method, step, lead.rows, "unclear", summary, measures, notes)
+        return Comparison(method, step, rows, "unclear", summary, measures, notes)
     interval = f"a change of {lead.change:+.3f}, 95% interval {lead.low:+.3f} to {lead.high:+.3f}"
     if method == "dpo":
         interval = f"95% interval {0.5 + lead.low:.3f} to {0.5 + lead.high:.3f}"
     opening = {1: "The trained model is better", -1: "The trained model is worse", 0: "No clear difference"}
-    summary = f"{opening[direction]}: {facts} ({interval}; {lead.rows:,} rows)."
+    summary = f"{opening[direction]}: {facts} ({interval}; {lead.prompts:,} prompts)."
     verdict: Any = {1: "better", -1: "worse", 0: "unclear"}[direction]
-    return Comparison(method, step, lead.rows, verdict, summary, measures, notes)
+    return Comparison(method, step, rows, verdict, summary, measures, notes)
 
 
 def table(measures: dict[str, dict[str, Any]]) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from burnish.data.held_out import choose, overlap, split
+from burnish.data.held_out import choose, split, warn_of_overlap
 from burnish.data.row import Row
 from burnish.data.rows import load_rows
 from burnish.data.tally import Voice
@@ -24,23 +24,25 @@ def rows_to_compare(run: SavedRun, voice: Voice) -> tuple[list[Row], list[str]]:
             )
 
     if data.eval_split:
-        rows = load_rows(config, "train", voice)
-        if rows.fingerprint != run.recorded.get("data") or data.eval_split != run.recorded.get("eval_split"):
+        train, held_out = split(load_rows(config, "train", voice), data.eval_split)
+        if train.fingerprint != run.recorded.get("data"):
             raise InputError(
-                "The training rows or data.eval_split are not those of the run, so the split would hold rows "
-                "that it trained on. Restore them, or name other rows with data.eval=FILE."
+                "The training rows or the data settings are not those of the run, so the split would hold "
+                "rows that it trained on. Restore them, or name other rows with data.eval=FILE."
             )
-        return choose(split(rows, data.eval_split)[1], data.max_eval_rows, voice), []
+        return choose(held_out, data.max_eval_rows, voice), []
 
     held_out = load_rows(config, "eval", voice)
     try:
         train = load_rows(config, "train", _Silence())
+        if share := run.recorded.get("eval_split"):
+            train = split(train, share)[0]
     except InputError:
         notes = ["The training rows are not at hand, so overlap with them was not checked."]
     else:
-        if (share := run.recorded.get("eval_split")) and train.fingerprint == run.recorded.get("data"):
-            train = split(train, share)[0]
-        notes = overlap(train, held_out)
+        notes = warn_of_overlap(train, held_out, voice)
+        if train.fingerprint != run.recorded.get("data"):
+            notes.append("The training rows have changed since the run, so overlap with them may be missed.")
     return choose(held_out, data.max_eval_rows, voice), notes
 
 

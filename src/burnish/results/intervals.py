@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MIN_ROWS = 10  # fewer get no interval
+MIN_PROMPTS = 10  # fewer get no interval
 _Z = 1.959964
 
 
@@ -16,7 +16,7 @@ class Measure:
     after: float
     low: float | None  # of the change
     high: float | None
-    rows: int
+    prompts: int
 
     @property
     def change(self) -> float:
@@ -28,16 +28,24 @@ class Measure:
         return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
 
 
+def per_prompt(keys: Sequence[int], values: Sequence[float], total: bool = False) -> list[float]:
+    """The mean, or the `total`, for each prompt. Rows that share a prompt are not independent draws."""
+    groups: dict[int, list[float]] = {}
+    for key, value in zip(keys, values, strict=True):
+        groups.setdefault(key, []).append(value)
+    return [sum(group) / (1 if total else len(group)) for group in groups.values()]
+
+
 def paired_mean(
     before: Sequence[float], after: Sequence[float], sizes: Sequence[float] | None = None
 ) -> Measure:
-    """Student's interval. With `sizes`, each value is a row's sum over that many tokens.
+    """Student's interval. With `sizes`, each value is a sum over that many tokens.
 
-    The mean is then per token, but the rows are still the independent draws.
+    The mean is then per token, but the values are still the independent draws.
     """
     weights = np.ones(len(before)) if sizes is None else np.asarray(sizes, float)
     was, now = (float(np.sum(side) / weights.sum()) for side in (before, after))
-    if len(before) < MIN_ROWS:
+    if len(before) < MIN_PROMPTS:
         return Measure(was, now, None, None, len(before))
     residuals = (np.subtract(after, before) - (now - was) * weights) / weights.mean()
     reach = _student(len(before) - 1) * float(residuals.std(ddof=1)) / math.sqrt(len(before))
@@ -50,7 +58,7 @@ def paired_share(before: Sequence[float], after: Sequence[float]) -> Measure:
     It adds half a row that was gained, half a row that was lost, and one that did not change.
     """
     was, now = float(np.mean(before)), float(np.mean(after))
-    if len(before) < MIN_ROWS:
+    if len(before) < MIN_PROMPTS:
         return Measure(was, now, None, None, len(before))
     changes, count = np.subtract(after, before), len(before) + 2
     centre = float(changes.sum()) / count
@@ -61,7 +69,7 @@ def paired_share(before: Sequence[float], after: Sequence[float]) -> Measure:
 def share_against_chance(hits: Sequence[float]) -> Measure:
     """Wilson's interval for a share, as a change from one half."""
     count, share = len(hits), float(np.mean(hits))
-    if count < MIN_ROWS:
+    if count < MIN_PROMPTS:
         return Measure(0.5, share, None, None, count)
     centre = (share * count + _Z**2 / 2) / (count + _Z**2)
     reach = _Z * math.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)

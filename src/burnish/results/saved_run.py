@@ -48,7 +48,8 @@ def open_run(
     if progress is None:
         raise InputError(f"{weights} holds no sound weights. Name another checkpoint in {folder}.")
     # Held-out rows that are named now take the place of the run's own split.
-    given = overrides.get("data.eval", dict(overrides.get("data") or {}).get("eval"))
+    data = overrides.get("data")
+    given = overrides.get("data.eval", data.get("eval") if isinstance(data, Mapping) else None)
     unset: dict[str, Any] = {"eval_every": None} | ({} if given is None else {"data.eval_split": None})
     return SavedRun(
         folder, weights, progress.step, load_config(folder / CONFIG, unset | dict(overrides), warn), recorded

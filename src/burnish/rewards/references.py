@@ -1,9 +1,10 @@
 """Reads the reference answers that built-in rewards compare with."""
 
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 
+from burnish.data.cells import number_as_text
 from burnish.data.row import Row
-from burnish.data.shapes import number_as_text
 from burnish.errors import InputError, brief
 from burnish.rewards.base import require_column
 
@@ -11,11 +12,11 @@ from burnish.rewards.base import require_column
 def reference_answer(row: Row, column: str) -> str | None:
     """The answer as text, or None if the row has none. In GSM8K's style it follows the last `####`."""
     value = row.columns[column]
-    if value is None or value != value:  # pandas writes a missing value as NaN
+    if value is None:
         return None
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | Decimal):
         return number_as_text(value)
     if not isinstance(value, str):
         raise InputError(f"{row.place}: '{column}' is {brief(value)}. Make it a string or a number.")

@@ -32,8 +32,8 @@ class Scores:
     def failures(self, name: str) -> list[Failure]:
         return [score for score in self.by_reward[name] if isinstance(score, Failure)]
 
-    def is_binary(self, name: str) -> bool:
-        return bool(self.values(name)) and set(self.values(name)) <= {0, 1}
+    def is_binary(self, name: str | None) -> bool:
+        return name is not None and set() < set(self.values(name)) <= {0, 1}
 
     def failure_warnings(self) -> list[str]:
         return [
@@ -69,10 +69,18 @@ class RewardSuite:
             self.names.append(name)
 
     @property
-    def task(self) -> str:
-        """The reward that says whether an answer is right: one that reads the reference, if there is one."""
+    def task(self) -> str | None:
+        """The reward that says whether an answer is right: one that reads the reference, if there is one.
+
+        A penalty never is, and nor is a function that is only watched.
+        """
         ranks: dict[type, int] = {Math: 0, Exact: 0, Regex: 2}
-        return min(self._rewards, key=lambda reward: ranks.get(type(reward), 1)).name
+        candidates = [
+            reward
+            for reward, weight in zip(self._rewards, self._weights, strict=True)
+            if weight > 0 or (weight == 0 and isinstance(reward, Math | Exact))
+        ]
+        return min(candidates, key=lambda reward: ranks.get(type(reward), 1)).name if candidates else None
 
     @property
     def answer_column(self) -> str:

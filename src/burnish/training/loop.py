@@ -53,8 +53,6 @@ class Trainer:
         checkpoint = checkpoint_path(self._folder, progress.step)
         self._policy.load(checkpoint)
         self._optimizer.load(checkpoint / OPTIMIZER)
-        if progress.best and progress.best["data"] != self._held_out.data:
-            progress = replace(progress, best=None)  # results on other rows cannot be compared with it
         self._progress, self._saved_step = progress, progress.step
 
     def train(self, logs: LogWriter) -> Progress:
@@ -137,6 +135,8 @@ class Trainer:
         record = {f"eval_{key}": value for key, value in metrics.items()}
         key, sign = records.best_metric(self._config)
         value = record[key]
+        if self._best and self._best["data"] != self._held_out.data:  # other rows cannot be compared with it
+            self._progress = replace(self._progress, best=None)
         if (
             value is not None
             and math.isfinite(value)

@@ -82,7 +82,8 @@ def run(
 
         logs = LogWriter(folder.path, csv_columns(config, rewards.names), progress.step)
         facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
-        folder.write_config(**facts, eval_split=config.data.eval_split, **policy.facts())
+        is_chat = template.is_chat(batches.first.row) or template.is_preformatted(batches.first.row)
+        folder.write_config(**facts, eval_split=config.data.eval_split, chat=is_chat, **policy.facts())
         held_out.forget("after")
         held_out.save()
         with display.training(progress.step, total, config.method):

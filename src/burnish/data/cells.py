@@ -1,0 +1,109 @@
+"""The cells of one record, under the names that the settings give them, as text or as messages."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from burnish.config.schema import DataConfig
+from burnish.data.messages import checked_text, read_turns
+from burnish.data.row import Turns
+from burnish.errors import InputError, brief, suggest
+
+TRANSCRIPTS = "Human/Assistant transcripts"
+
+_FIELD = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")
+
+
+def named_columns(data: DataConfig) -> set[str]:
+    """The user's own columns that the settings name, in lower case."""
+    fields = [field for _, field in _FIELD.findall(data.prompt_template or "") if field]
+    return {_plain(name) for name in (*data.columns.values(), *fields)}
+
+
+def number_as_text(value: float | Decimal) -> str:
+    text = format(Decimal(str(value)), "f")  # never 1e-05
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+class Cells:
+    """`used` gathers the columns that were read, in order, and `form` says what they held."""
+
+    def __init__(
+        self, place: str, record: Mapping[str, Any], data: DataConfig, known: Collection[str]
+    ) -> None:
+        self.place, self._data = place, data
+        self.used: list[str] = []
+        self.form = "text"
+        self.columns: dict[str, Any] = {}
+        for name, value in record.items():
+            plain = _plain(name)
+            is_missing = isinstance(value, float) and value != value  # as pandas writes it
+            self.columns[plain if plain in known and plain not in record else str(name)] = (
+                None if is_missing else value
+            )
+        self._own_names = {name: self._name(own, "data.columns") for name, own in data.columns.items()}
+        self.columns |= {name: self.columns[own] for name, own in self._own_names.items()}
+
+    def mapped(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._own_names]
+
+    def first(self, names: Collection[str]) -> str | None:
+        """The first of these columns that is filled. Once the user has mapped one, no other stands in."""
+        candidates = (self._own_names and self.mapped(names)) or names
+        filled = [name for name in candidates if self.columns.get(name) is not None]
+        return next((name for name in filled if self.columns[name] != ""), filled[0] if filled else None)
+
+    def turns(self, column: str) -> Turns:
+        value = self.columns[column]
+        if value is None or isinstance(value, (int, float, Decimal)):
+            return self.text(column)
+        self.used.append(column)
+        turns = read_turns(value, f"{self.place}: '{column}'", transcripts=self._data.chat is not False)
+        if isinstance(turns, list):
+            is_transcript = isinstance(value, str) and not value.lstrip().startswith("[")
+            self.form = TRANSCRIPTS if is_transcript else "chat messages"
+        return turns
+
+    def text(self, column: str | None) -> str:
+        if column is None:
+            return ""
+        self.used.append(column)
+        value = self.columns[column]
+        if isinstance(value, (int, float, Decimal)):
+            return str(value).lower() if isinstance(value, bool) else number_as_text(value)
+        if not isinstance(value, str | None):
+            raise InputError(f"{self.place}: '{column}' is {brief(value)}. Make it a string.")
+        return checked_text(value or "", f"{self.place}: '{column}'")
+
+    def fill(self, template: str, answers: Iterable[str]) -> str:
+        """`answers` are the columns that must not be given away, as `\\boxed{answer}` would by accident."""
+        hidden = {name for answer in answers for name in (answer, self._own_names.get(answer))}
+
+        def field(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[1]
+            name = self._name(match[2], "data.prompt_template")
+            if name in hidden:
+                raise InputError(
+                    f"data.prompt_template would put each row's '{name}' in its own prompt. For the braces "
+                    f"themselves, write {{{{{match[2]}}}}}."
+                )
+            return self.text(name)
+
+        if not any(name for _, name in _FIELD.findall(template)):
+            raise InputError("data.prompt_template names no column. Write one in braces, as in {question}.")
+        return _FIELD.sub(field, template)
+
+    def _name(self, name: str, setting: str) -> str:
+        """The column that a setting means, whatever its case."""
+        if name in self.columns:
+            return name
+        for column in self.columns:
+            if _plain(column) == _plain(name):
+                return column
+        raise InputError(f"{self.place} has no column '{name}' ({setting}). {suggest(name, self.columns)}")
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().lower()
