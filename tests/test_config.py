@@ -151,3 +151,12 @@ def test_every_setting_is_documented():
     text = (Path(__file__).parents[1] / "docs/config.md").read_text()
     documented = set(re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE))
     assert set(setting_keys()) - documented == {"data", "optimizer", "engine"}
+
+
+def test_the_links_between_the_docs_lead_somewhere():
+    root = Path(__file__).parents[1]
+    for page in (root / "README.md", *root.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            assert anchor in {"", *anchors}, f"{page.name}: {name}#{anchor}"

@@ -58,6 +58,7 @@ TEXTS = {
     "case.jsonl": LINES.replace("question", "Question "),
     "numbers.jsonl": LINES.replace('"3"', "3.0").replace('"2"', "2"),
     "d.csv": table(),
+    "floats.csv": table().replace(",2\n", ",2.0\n"),
     "semicolons.csv": table(";"),
     "hinted.csv": "sep=;\n" + table(";"),
     "title.csv": "My questions, with answers,\n,\n\n" + table() + ",\n\n",

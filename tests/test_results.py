@@ -200,12 +200,14 @@ def test_what_is_not_a_sound_run_is_explained(written, tmp_path, capsys):
         (lambda: burnish.evaluate(run, data="test.jsonl"), "should be a section"),
         (lambda: burnish.evaluate(run), "no held-out rows"),
         (lambda: burnish.evaluate(run, model="other"), "'model' was fixed"),
+        (lambda: burnish.export(run, run / "config.yaml/e"), "Cannot write"),
         (lambda: burnish.export(run, tmp_path / "e", best=True), "no best checkpoint"),
         (lambda: burnish.export(run, tmp_path / "e", dtype="int4"), "'dtype' is 'int4'"),
     ):
         with pytest.raises(burnish.InputError, match=message):
             call()
     shutil.rmtree(run / "final")
+    (tmp_path / ".partial-e").mkdir()
     burnish.export(run, tmp_path / "e")
     assert "Using its checkpoint at step 4" in capsys.readouterr().out
     (run / "checkpoint-4/adapter_model.safetensors").write_bytes(b"half")

@@ -115,6 +115,10 @@ def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "
     folder = Path(output).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
         raise InputError(f"{output} is in use already. Export to a new folder.")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {output} ({error.strerror}). Export to another folder.") from None
 
     from burnish.results.export import export as write
 

@@ -11,6 +11,7 @@ from burnish.errors import InputError
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 30  # lines
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
 
 
@@ -95,7 +96,10 @@ def _record(header: list[str], cells: list[str], separator: str, place: str) -> 
             f"holds {separator!r} or a line break, and remove lines that are not rows."
         )
     record = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-    if separator == ";" and _DECIMAL_COMMA.fullmatch(answer := record.get("answer") or ""):
+    answer = record.get("answer") or ""
+    if _WHOLE_FLOAT.fullmatch(answer):  # as pandas writes a column of whole numbers that has a gap
+        record["answer"] = answer.removesuffix(".0")
+    if separator == ";" and _DECIMAL_COMMA.fullmatch(answer):
         raise InputError(
             f"{place}: the answer {answer} may have a decimal comma, which would be read as a list or as "
             "thousands. Write decimals with a point, or save the file with commas between its cells."

@@ -37,6 +37,7 @@ def write_text(path: Path, text: str) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill. It takes the name `path` once all of it is on disk."""
     partial = path.with_name(_PARTIAL + path.name)
+    shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
     partial.mkdir()
     try:
         yield partial

@@ -13,7 +13,7 @@ from burnish.model.fast import FastEngine
 from burnish.model.plain import PlainEngine
 from burnish.model.tree import Example
 
-# The mean gap in log-probability that rounding explains.
+# The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
 _PROMPT, _ANSWER = 6, 4
 

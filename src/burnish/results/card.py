@@ -24,7 +24,7 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
     start = Path(config.model)
     if start.is_absolute():  # a run's weights are known by the run's name too
         start = Path(*start.parts[-2 if (start.parent / CONFIG).is_file() else -1 :])
-    weights = "a LoRA adapter, which is merged in" if config.lora else "all weights"
+    weights = "a LoRA adapter, merged in" if config.lora else "all weights"
     settings = {
         "steps": run.step,
         "rows a step": config.rows_per_batch,
@@ -35,7 +35,7 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {name}",
-        f"`{start.as_posix()}`, trained with {config.method.upper()} by Burnish {__version__} on {weights}. "
+        f"`{start.as_posix()}`, trained with {config.method.upper()} by Burnish {__version__} ({weights}). "
         "The licence and the limits of the starting model and of the training data still apply.",
         "## Use",
         f"```python\nfrom transformers import pipeline\n\n"

@@ -37,7 +37,6 @@ def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
             model = model.merge_and_unload()
         model.generation_config = GenerationConfig()  # save_pretrained refuses many published ones
 
-        output.parent.mkdir(parents=True, exist_ok=True)
         with new_folder(output) as folder:
             model.to(getattr(torch, dtype)).save_pretrained(folder)
             del model
