@@ -4,20 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from workloads import (
-    ALPHA,
-    DPO_LR,
-    GROUP,
-    LR,
-    MAX_LENGTH,
-    MODEL,
-    PAIRS,
-    PROMPTS,
-    RANK,
-    Step,
-    Workload,
-    preference_pairs,
-)
+import workloads as spec
+from workloads import Step, Workload
 
 import burnish
 
@@ -25,16 +13,16 @@ import burnish
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     burnish.train(
         "quickstart",
-        model=MODEL,
+        model=spec.MODEL,
         data={"eval": None, "system_prompt": workload.system_prompt},
         output=output,
         device="cpu",
         seed=seed,
         steps=workload.steps,
-        lora={"rank": RANK, "alpha": ALPHA},
-        optimizer={"lr": LR, "schedule": "linear"},
-        prompts_per_step=PROMPTS,
-        group_size=GROUP,
+        lora={"rank": spec.RANK, "alpha": spec.ALPHA},
+        optimizer={"lr": spec.LR, "schedule": "linear"},
+        prompts_per_step=spec.PROMPTS,
+        group_size=spec.GROUP,
         max_new_tokens=workload.max_new_tokens,
         beta=workload.beta,
     )
@@ -43,7 +31,7 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
             total=record["step_time"],
             sample=record["time/sample"],
             reference=record.get("time/reference", 0.0),
-            completion_tokens=round(record["completions/mean_length"] * PROMPTS * GROUP),
+            completion_tokens=round(record["completions/mean_length"] * spec.PROMPTS * spec.GROUP),
         )
         for record in _records(output)
     ]
@@ -53,16 +41,16 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     burnish.train(
         {
             "method": "dpo",
-            "model": MODEL,
-            "data": {"train": preference_pairs(workload.steps)},
+            "model": spec.MODEL,
+            "data": {"train": spec.preference_pairs(workload.steps)},
             "output": output,
             "device": "cpu",
             "seed": seed,
             "steps": workload.steps,
-            "lora": {"rank": RANK, "alpha": ALPHA},
-            "optimizer": {"lr": DPO_LR},
-            "batch_size": PAIRS,
-            "max_length": MAX_LENGTH,
+            "lora": {"rank": spec.RANK, "alpha": spec.ALPHA},
+            "optimizer": {"lr": spec.DPO_LR},
+            "batch_size": spec.PAIRS,
+            "max_length": spec.MAX_LENGTH,
             "beta": workload.beta,
         }
     )

@@ -62,6 +62,11 @@ def test_conversations_that_open_alike_stay_together_and_documents_do_not():
     assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
 
 
+def test_a_template_that_leaves_the_words_out_is_refused():
+    with pytest.raises(InputError, match="leaves out the text"):
+        encode({"prompt": "Hi"}, tiny.tokenizer(tiny.CHATML.replace("m['content']", "m.content.text")))
+
+
 def test_raw_text_and_system_prompts():
     base = tiny.tokenizer(template=None)
     assert rendered({"prompt": "Hi"}, chat=False) == rendered({"prompt": "Hi"}, base) == "Hi"

@@ -206,7 +206,7 @@ def test_it_says_what_it_recognised_and_what_it_dropped():
     records.append({"chosen": TALK, "rejected": chat("u:Q", "a:A", "u:other", "a:B")})
     assert len(tiny.rows(records, "dpo", said := tiny.Voice())) == 1
     assert said == [
-        "data.train: 1 rows of prompt / chosen / rejected (text). Not used: score.",
+        "data.train: 1 row of prompt / chosen / rejected (text). Not used: score.",
         "warning: 2 of 5 training rows dropped: a reply is empty (such as data.train, row 3).",
         "warning: 1 of 5 training rows dropped: the two replies are the same (such as data.train, row 2).",
         "warning: 1 of 5 training rows dropped: the two conversations do not part at an assistant's turn "

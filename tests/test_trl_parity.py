@@ -64,6 +64,22 @@ def flat(named_parameters):
     return torch.cat([p.grad.flatten() for _, p in sorted(named_parameters) if p.requires_grad])
 
 
+def trl_settings(output):
+    return {
+        "output_dir": str(output),
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "max_steps": STEPS,
+        "learning_rate": LR,
+        "adam_epsilon": EPS,
+        "max_grad_norm": 1e9,
+    }
+
+
 def run_burnish(model, output, settings, **engine):
     gradients, step = [], Optimizer.step
 
@@ -118,19 +134,9 @@ def run_trl(base, adapter, output, settings):
         rollout_func=rollout,
         callbacks=[Spy()],
         args=trl.GRPOConfig(
-            output_dir=str(output),
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
+            **trl_settings(output),
             disable_dropout=True,
-            report_to="none",
-            save_strategy="no",
-            logging_steps=1,
-            max_steps=STEPS,
-            learning_rate=LR,
-            adam_epsilon=EPS,
             weight_decay=0.1,
-            max_grad_norm=1e9,
             per_device_train_batch_size=len(ROWS) * GROUP,
             num_generations=GROUP,
             max_completion_length=CAP,

@@ -9,7 +9,7 @@ import transformers
 import trl
 from datasets import Dataset
 from peft import PeftModel
-from test_trl_parity import EPS, LR, STEPS, adapter, flat  # noqa: F401
+from test_trl_parity import EPS, LR, STEPS, adapter, flat, trl_settings  # noqa: F401
 
 import burnish
 from burnish.training.optimizer import Optimizer
@@ -85,17 +85,7 @@ def run_trl(kinds, base, start, rows, output, **options):
         train_dataset=Dataset.from_list(rows),
         callbacks=[Spy()],
         args=kinds[1](
-            output_dir=str(output),
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            report_to="none",
-            save_strategy="no",
-            logging_steps=1,
-            max_steps=STEPS,
-            learning_rate=LR,
-            adam_epsilon=EPS,
-            max_grad_norm=1e9,
+            **trl_settings(output),
             per_device_train_batch_size=len(rows),
             **options,
         ),

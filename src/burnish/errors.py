@@ -25,6 +25,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(names)}." if names else "There are none."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def describe(error: BaseException) -> str:
     """Another library's exception on one line."""
     text = " ".join(str(error).split())

@@ -19,7 +19,7 @@ from burnish.data.shapes import Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
 from burnish.data.tally import Dropped, Tally, Voice
-from burnish.errors import InputError
+from burnish.errors import InputError, counted
 from burnish.plugins import split_reference
 
 ROLES = {"train": "training rows", "eval": "held-out rows"}
@@ -145,7 +145,7 @@ def prompt_key(row: Row) -> int:
 def _recognised(shapes: Counter[tuple[str, ...]], unused: Iterable[str], role: str) -> str:
     used = {column for _, *columns in shapes for column in columns}
     parts = [
-        f"{count:,} rows of {' / '.join(dict.fromkeys(columns))} ({form})"
+        f"{counted(count, 'row')} of {' / '.join(dict.fromkeys(columns))} ({form})"
         for (form, *columns), count in shapes.most_common(4)
     ]
     others = ", and other shapes" if len(shapes) > 4 else ""

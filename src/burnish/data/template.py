@@ -36,7 +36,8 @@ class Template:
         self, tokenizer: Any, data: DataConfig, model_stops: Iterable[int] = (), vocabulary: int | None = None
     ) -> None:
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
-        opening = self._try([_USER], add_generation_prompt=True)
+        opening = self._try([_USER | {"content": _MARK}], add_generation_prompt=True)
+        self._loses_words = bool(opening) and _MARK not in opening
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._markers = [marker for marker in special if marker in opening]
         self._adds_bos = _adds_bos(tokenizer)
@@ -69,12 +70,17 @@ class Template:
 
     def conversation(self, row: Row, reply: list[Message], tally: Tally) -> list[Message]:
         """The prompt and then `reply`, with whatever the template would leave out written as text."""
+        if self._loses_words:  # as those of vision models do, which expect a list of parts
+            raise InputError(
+                "The model's chat template leaves out the text of a message. Give its tokenizer one that "
+                "takes a string as a message's content."
+            )
         messages = [*row.messages, *reply]
         system = row.system or self._data.system_prompt
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         if row.tools and not self._shows_tools:
-            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in row.tools)
+            listed = "\n".join(_json(tool) for tool in row.tools)
             opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
             text = "\n\n".join([*opening, f"You can call these tools:\n<tools>\n{listed}\n</tools>"])
             messages.insert(0, {"role": "system", "content": text})
@@ -126,8 +132,7 @@ class Template:
         if message["role"] == "tool":
             return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         written = [
-            f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-            for call in message.get("tool_calls", ())
+            f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
         ]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
@@ -173,6 +178,10 @@ def _adds_bos(tokenizer: Any) -> bool:
     return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
 
 
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)  # a table may hold dates
+
+
 def _with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    arguments = _json(call["function"]["arguments"])
     return call | {"function": call["function"] | {"arguments": arguments}}

@@ -11,7 +11,7 @@ from burnish.data.row import Row
 from burnish.data.rows import Rows
 from burnish.data.targets import Written
 from burnish.data.template import Template, add_plain_template
-from burnish.errors import InputError
+from burnish.errors import InputError, counted
 from burnish.logs.display import Display
 from burnish.logs.records import best_metric, csv_columns
 from burnish.logs.run_folder import FINAL, RunFolder
@@ -115,7 +115,8 @@ def _introduce(
         "bold",
     )
     display.note(
-        f"{batches.size:,} rows. One, as the model sees it: {_excerpt(template, batches.first)}", "dim"
+        f"{counted(batches.size, 'row')}. One, as the model sees it: {_excerpt(template, batches.first)}",
+        "dim",
     )
     if not template.stops:
         display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
