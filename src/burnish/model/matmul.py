@@ -4,6 +4,7 @@ torch sends fp32 products to a BLAS that, on some processors, reaches half of on
 rows of a decode step. Which is faster is measured, not assumed.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -64,16 +65,18 @@ def fastest_product() -> str:
     """Time a decode step's products both ways, on more weights than a core's cache holds."""
     if not has_onednn():
         return "torch"
-    x = torch.ones(16, 768)
-    products = {name: [kind(torch.ones(1024, 768)) for _ in range(12)] for name, kind in PRODUCTS.items()}
-    best = dict.fromkeys(products, float("inf"))
-    for _ in range(5):
-        for name, layers in products.items():
-            start = time.perf_counter()
-            for layer in layers:
-                layer.forward(x)
-            best[name] = min(best[name], time.perf_counter() - start)
-    return "onednn" if best["onednn"] < 0.9 * best["torch"] else "torch"  # it must pay for its memory
+    x = torch.ones(8, 768)
+    products = {name: [kind(torch.ones(1024, 768)) for _ in range(24)] for name, kind in PRODUCTS.items()}
+
+    def seconds(name: str) -> float:
+        start = time.perf_counter()
+        for layer in products[name]:
+            layer.forward(x)
+        return time.perf_counter() - start
+
+    # Side by side and by the median, so that a busy moment does not decide a whole run.
+    ratio = statistics.median(seconds("onednn") / seconds("torch") for _ in range(15))
+    return "onednn" if ratio < 0.9 else "torch"  # it must pay for its memory
 
 
 def speed_up_linears(model: Any, product: type[Product]) -> Callable[[], None]:
