@@ -14,6 +14,17 @@ def model_folder(tmp_path_factory):
     return cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))
 
 
+@pytest.fixture(scope="session")
+def chatty_folder(tmp_path_factory):
+    """The same, for a model whose turns are short and whose context is long."""
+
+    def save(kind="llama"):
+        longer = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 2048}
+        return tiny.save_model(tmp_path_factory.mktemp(kind), kind, eos_token_id=tiny.MANY_STOPS, **longer)
+
+    return cache(save)
+
+
 @pytest.fixture
 def shared():
     folder = Path(__file__).parents[2] / "shared"

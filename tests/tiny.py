@@ -1,5 +1,6 @@
 """Real model classes with tiny random weights, and a real tokenizer trained on the spot."""
 
+import socket
 from functools import cache
 
 import torch
@@ -15,6 +16,7 @@ from burnish.recipes import word_problems
 
 VOCABULARY = 320
 PAD, BOS, EOS, START, END = range(5)
+MANY_STOPS = [EOS, *range(280, VOCABULARY)]  # with these, a random model ends a turn every few tokens
 CHATML = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -76,9 +78,9 @@ def tokenizer(template=CHATML, adds_bos=False):
 
 
 def save_model(folder, kind, **changes):
-    settings = (FAST | HYBRID).get(kind, _SHAPE) | changes
+    settings = {"eos_token_id": EOS} | (FAST | HYBRID).get(kind, _SHAPE) | changes
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=VOCABULARY, pad_token_id=PAD, bos_token_id=BOS, eos_token_id=EOS, **settings
+        kind, vocab_size=VOCABULARY, pad_token_id=PAD, bos_token_id=BOS, **settings
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -128,6 +130,12 @@ class Voice(list):
 def rows(source, method="grpo", voice=None, **data):
     settings = config(method=method, data={"train": source, **data})
     return load_rows(settings, "train", Voice() if voice is None else voice)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def take_gradient(parameters):

@@ -1,6 +1,6 @@
 """Post-train language models with GRPO, DPO and SFT, fast, and find out whether it worked."""
 
-from burnish.api import Result, chat, evaluate, export, train
+from burnish.api import Result, chat, evaluate, export, init, train
 from burnish.errors import BurnishError, InputError, RunFailed
 from burnish.results.comparison import Comparison
 from burnish.version import __version__
@@ -15,5 +15,6 @@ __all__ = [
     "chat",
     "evaluate",
     "export",
+    "init",
     "train",
 ]

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from burnish.config.load import ConfigSource, load_config
+from burnish.config.load import ConfigSource, load_config, split_stages
+from burnish.config.schema import Config
+from burnish.config.starter import write_recipe, write_translation
 from burnish.data.held_out import load_data
 from burnish.errors import InputError, brief
 from burnish.logs.display import Display
@@ -52,18 +54,24 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     Raises InputError for bad input, and RunFailed when training cannot go on.
     """
     warnings: list[str] = []
-    settings = load_config(config, overrides, warnings.append)
-    display = _display(settings.display, warnings)
+    first, settings = split_stages(load_config(config, overrides, warnings.append))
+    return _train(settings, first, _display(settings.display, warnings))
+
+
+def _train(settings: Config, first: Config | None, display: Display) -> Result:
     rows, eval_rows = load_data(settings, display)
     folder = RunFolder(settings, rows.fingerprint)
-    with closing(RewardSuite(settings.rewards)) as rewards, folder.claim():
+    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards, folder.claim():
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
+        if first:
+            _train(first, None, display)
+            display.note("")
 
         from burnish.training.run import run
 
         progress, held_out = run(settings, rows, eval_rows, rewards, folder, display)
-    held_out.show(rewards.names)
+    held_out.show()
     display.note(f"The trained {'adapter' if settings.lora else 'model'} is in {folder.path / FINAL}")
     if eval_rows:
         display.note(f"For an interval and a verdict: burnish eval {folder.path}", "dim")
@@ -84,7 +92,7 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     saved = open_run(run, best, overrides, warnings.append)
     display = _display(overrides.get("display", "auto"), warnings)
     rows, notes = rows_to_compare(saved, display)
-    with closing(RewardSuite(saved.config.rewards)) as rewards:
+    with closing(RewardSuite(saved.config.rewards, saved.config.environment)) as rewards:
         for warning in rewards.check(rows):
             display.warn(warning)
 
@@ -152,6 +160,30 @@ def chat(
     from burnish.results.chat import Chat
 
     return Chat(saved, temperature, max_new_tokens, display)
+
+
+def init(
+    recipe: str | None = None,
+    /,
+    *,
+    from_trl: Folder | None = None,
+    method: str | None = None,
+    output: Folder | None = None,
+) -> Path:
+    """Write a config to edit: a built-in recipe, or the translation of a TRL or open-r1 YAML file.
+
+    What could not be translated is printed, and listed at the head of the file. Nothing is overwritten.
+    """
+    if (recipe is None) == (from_trl is None) or (recipe and method):
+        raise InputError("Name either a recipe, or a TRL config with --from-trl and perhaps its --method.")
+    _require(method in (None, "grpo", "dpo", "sft"), "method", method, "grpo, dpo or sft")
+    display, target = Display("auto"), Path(output) if output else None
+    if from_trl is None:
+        path = write_recipe(str(recipe), target)
+    else:
+        path = write_translation(Path(from_trl).expanduser(), method, target, display.note)
+    display.note(f"Wrote {path}. To run it: burnish train {path}")
+    return path
 
 
 def _display(mode: str, warnings: list[str]) -> Display:

@@ -1,16 +1,23 @@
-"""Finds the user's function that a config names as `file.py:name` or `package.module:name`."""
+"""Finds the code that a config names as `file.py:name` or `package.module:name`, and checks its options."""
 
+import concurrent
 import hashlib
 import importlib
+import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
 
 from burnish.errors import InputError, describe, suggest
+
+T = TypeVar("T")
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 
@@ -35,9 +42,41 @@ def load_function(source: str, name: str) -> Callable[..., Any]:
     return function
 
 
+def function_name(function: Callable[..., Any]) -> str:
+    """The name that TRL would log it under."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def check_options(factory: Callable[..., Any], options: Mapping[str, Any], label: str) -> None:
+    """`label` names it in a message, as in "The reward 'judge'"."""
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for option in sorted(options.keys() - named.keys()):
+            raise InputError(f"{label} has no option '{option}'. {suggest(option, named)}")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise InputError(f"{label} needs the option '{name}'. Add it beside 'use'.")
+
+
+def build(kind: Callable[..., T], options: Mapping[str, Any], label: str) -> T:
+    """A built-in, whose options pydantic validates."""
+    check_options(kind, options, label)
+    try:
+        return kind(**options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{label}, option '{problem['loc'][0]}': {problem['msg']}.") from None
+    except re.error as error:
+        raise InputError(f"{label} has a bad pattern: {error}. Fix {error.pattern!r}.") from None
+
+
 def locate(error: BaseException) -> str:
     """An exception from the user's code, with the first line of that code on its way."""
-    ours = (str(Path(__file__).parent), "<", str(Path(importlib.__file__).parent))
+    folders = (Path(str(file)).parent for file in (__file__, importlib.__file__, concurrent.__file__))
+    ours = ("<", *map(str, folders))
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
     ]

@@ -12,7 +12,7 @@ from burnish.config.load import parse_overrides
 from burnish.errors import BurnishError, InputError
 from burnish.logs.display import printable
 from burnish.logs.files import to_json
-from burnish.recipes import recipe_files
+from burnish.recipes import summaries
 from burnish.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -39,9 +39,7 @@ def burnish(
 
 @app.command()
 def train(
-    config: Annotated[
-        str, typer.Argument(help=f"A YAML file, or a built-in recipe: {', '.join(recipe_files())}.")
-    ],
+    config: Annotated[str, typer.Argument(help="A YAML file, or a recipe that `burnish init` lists.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Settings as key=value, such as steps=100 optimizer.lr=1e-4.")
     ] = None,
@@ -101,6 +99,21 @@ def chat(
             device=device,
         )
     )
+
+
+@app.command()
+def init(
+    recipe: Annotated[str | None, typer.Argument(help="A built-in recipe. With none, they are listed.")] = None,
+    from_trl: Annotated[str | None, typer.Option(help="A TRL or open-r1 YAML file to translate.")] = None,
+    method: Annotated[str | None, typer.Option(help="That file's method, if it cannot be guessed.")] = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="The new file.")] = None,
+) -> None:
+    """List the recipes, or write a commented config to edit."""
+    if recipe or from_trl or method or output:
+        api.init(recipe, from_trl=from_trl, method=method, output=output)
+        return
+    for name, summary in summaries().items():
+        print(f"{name:<19}{summary}")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from burnish.config.messages import explain
-from burnish.config.schema import DATA_SUFFIXES, Config, foreign_keys
+from burnish.config.schema import DATA_SUFFIXES, Config, foreign_keys, is_adapter
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import split_reference
 from burnish.recipes import recipe_files
@@ -79,6 +79,24 @@ def load_config(
         raise InputError(explain(error, label)) from None
 
 
+def split_stages(config: Config) -> tuple[Config | None, Config]:
+    """The SFT run that `sft_first` asks for, if any, and the main run, which starts from its weights."""
+    if config.sft_first is None:
+        return None, config
+    for key in config.sft_first.keys() & {"method", "model", "lora", "output", *foreign_keys("sft")}:
+        raise InputError(f"'sft_first.{key}' cannot be set: that stage is SFT on the run's model. Remove it.")
+    lora = config.lora
+    if lora and not is_adapter(config.model):
+        lora = lora.model_copy(update=dict(zip(("rank", "alpha"), lora.new_shape, strict=True)))
+    shared = {key: getattr(config, key) for key in ("model", "seed", "display", "device", "dtype", "engine")}
+    output = f"{config.output}-sft"
+    try:
+        first = Config.model_validate(shared | config.sft_first | {"method": "sft", "output": output, "lora": lora})
+    except ValidationError as error:
+        raise InputError(explain(error, "sft_first")) from None
+    return first, config.model_copy(update={"model": str(Path(output) / "final"), "lora": lora, "sft_first": None})
+
+
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     """`key=value` arguments, with each value read as YAML."""
     overrides = {}
@@ -132,13 +150,16 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     for part in parents:
         slot = _slot(node, part, key)
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if isinstance(node, list) and not isinstance(child, dict):
-            child = {"use": child}  # a reward in its short form
+        if (isinstance(node, list) or (part == "environment" and child)) and not isinstance(child, dict):
+            child = {"use": child}  # a reward or an environment in its short form
         if parents in (["data", "train"], ["data", "eval"]) and isinstance(child, str):
             child = {"hub": child}  # a data set in its short form
         node[slot] = {} if child is None else child
         node = node[slot]
     slot = _slot(node, last, key)
+    if key == "environment" and isinstance(value, dict) and isinstance(node.get(slot), dict | str):
+        old = node[slot] if isinstance(node[slot], dict) else {"use": node[slot]}
+        node[slot] = old if value.get("use", old.get("use")) == old.get("use") else None
     if isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(slot), dict):
         value = node[slot] | value
     node[slot] = value
@@ -186,18 +207,31 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         # A link keeps its own name, whose suffix says what it holds.
         return str(path.parent.resolve() / path.name) if path.is_file() else absolute(value)
 
-    if "output" in settings:
-        settings["output"] = absolute(settings["output"])
-    model = settings.get("model")
-    if isinstance(model, str | os.PathLike) and model and Path(absolute(model)).exists():
-        settings["model"] = absolute(model)  # anything else is a hub name
+    def model(value: Any) -> Any:
+        is_folder = isinstance(value, str | os.PathLike) and value and Path(absolute(value)).exists()
+        return absolute(value) if is_folder else value  # anything else is a hub name
+
+    def component(entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return function(entry)
+        paths: dict[str, dict[str, Callable[[Any], Any]]] = {
+            "judge": {"cache": absolute} | ({"model": model} if entry.get("serve") else {}),
+            "reward_model": {"model": model},
+            "json_schema": {"schema": absolute},
+            "tools": {"functions": lambda value: list(map(function, value)) if isinstance(value, list) else value},
+        }
+        anchors = {"use": function, **paths.get(str(entry.get("use")), {})}
+        return {key: anchors[key](value) if key in anchors else value for key, value in entry.items()}
+
+    for key, anchor in (("output", absolute), ("model", model)):
+        if key in settings:
+            settings[key] = anchor(settings[key])
     if isinstance(data := settings.get("data"), dict):
         for split in data.keys() & {"train", "eval"}:
             data[split] = source(data[split])
     if isinstance(rewards := settings.get("rewards"), list):
-        settings["rewards"] = [
-            entry | {"use": function(entry["use"])}
-            if isinstance(entry, dict) and "use" in entry
-            else function(entry)
-            for entry in rewards
-        ]
+        settings["rewards"] = list(map(component, rewards))
+    if "environment" in settings:
+        settings["environment"] = component(settings["environment"])
+    if isinstance(stage := settings.get("sft_first"), dict):
+        _anchor_paths(stage, folder)

@@ -37,6 +37,9 @@ _ELSEWHERE = {
     "eval_steps": "eval_every",
     "max_seq_length": "max_length",
     "r": "lora.rank",
+    "reward_funcs": "rewards",
+    "environment_factory": "environment",
+    "tools": "environment",
 }
 
 

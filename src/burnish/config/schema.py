@@ -1,43 +1,46 @@
 """Every setting, with its type, limits and default. docs/config.md explains them."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from burnish.config.components import EnvironmentConfig, RewardConfig
+from burnish.config.fields import (
+    Count,
+    Decay,
+    Integer,
+    Location,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    whole_or_share,
+)
 from burnish.errors import brief, suggest
 
-ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE, JUDGE_CACHE = "adapter_config.json", "judge_cache.jsonl"
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # The settings that only some methods have.
 _GRPO_KEYS = {
     "rewards", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "ratio",
     "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "max_wasted_steps",
+    "environment",
 }  # fmt: skip
 _OWN_KEYS = {
-    "grpo": {"loss", "beta", *_GRPO_KEYS},
-    "dpo": {"loss", "beta", "batch_size", "max_length", "label_smoothing", "sft_weight"},
+    "grpo": {"loss", "beta", "sft_first", *_GRPO_KEYS},
+    "dpo": {"loss", "beta", "batch_size", "max_length", "label_smoothing", "sft_weight", "sft_first"},
     "sft": {"batch_size", "max_length"},
 }
-_LOSSES = {
+LOSSES = {
     "grpo": ("dapo", "grpo", "dr_grpo", "cispo"),
     "dpo": ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm"),
 }
 _RATES = {"grpo": (2e-5, 1e-6), "dpo": (1e-5, 1e-6), "sft": (2e-4, 2e-5)}  # with LoRA, and without
-_SECRET = re.compile(r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret", re.IGNORECASE)
 
 
 def is_adapter(model: str) -> bool:
@@ -55,35 +58,6 @@ def foreign_keys(method: Any) -> set[str]:
     return set().union(*_OWN_KEYS.values()) - own if own else set()
 
 
-def _whole_or_share(value: float) -> float:
-    if value >= 1 and value != int(value):
-        raise ValueError("should be a whole number, or a share below 1")
-    return value
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _path_as_text(value: Any) -> Any:
-    return fspath(value) if isinstance(value, PathLike) else value
-
-
-Integer = Annotated[int, BeforeValidator(_not_a_switch)]
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
-Count = Annotated[Integer, Field(ge=1)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Decay = Annotated[Number, Field(ge=0, lt=1)]
-Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
 class HubSource(Section):
     hub: Location
     config: str | None = None
@@ -94,7 +68,7 @@ class HubSource(Section):
 class DataConfig(Section):
     train: Any
     eval: Any = None
-    eval_split: Annotated[Positive, AfterValidator(_whole_or_share)] | None = None
+    eval_split: Annotated[Positive, AfterValidator(whole_or_share)] | None = None
     max_eval_rows: Count | None = 200
     columns: dict[str, str] = {}
     prompt_template: str | None = None
@@ -137,47 +111,12 @@ class LoraConfig(Section):
 class OptimizerConfig(Section):
     lr: Positive | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup: Annotated[NonNegative, AfterValidator(_whole_or_share)] = 0
+    warmup: Annotated[NonNegative, AfterValidator(whole_or_share)] = 0
     min_lr_ratio: Annotated[Number, Field(ge=0, le=1)] = 0
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0
     max_grad_norm: Positive | None = 1.0
-
-
-class RewardConfig(Section):
-    """A reward and its weight. Any further keys are the reward's own options."""
-
-    model_config = ConfigDict(extra="allow")
-
-    use: Any
-    weight: Number = 1.0
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _short_form(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping) else {"use": value}
-
-    @field_validator("use")
-    @classmethod
-    def _name_or_function(cls, value: Any) -> Any:
-        if isinstance(value, str) or callable(value):
-            return value
-        raise ValueError("should be a built-in's name, 'file.py:function' or a function")
-
-    @model_validator(mode="after")
-    def _no_secrets(self) -> Self:
-        for key in filter(_SECRET.fullmatch, self.options):
-            raise ValueError(
-                f"has the option '{key}', and options are saved with the run. "
-                "Have the reward read its secret from an environment variable"
-            )
-        return self
 
 
 class EngineConfig(Section):
@@ -199,8 +138,10 @@ class Config(Section):
     epochs: Positive | None = None
     lora: LoraConfig | None = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    sft_first: dict[str, Any] | None = None
 
     rewards: list[RewardConfig] = []
+    environment: EnvironmentConfig | None = None
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
     max_new_tokens: Count = 512
@@ -235,6 +176,10 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_method(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        data = settings.get("data") or {}
+        if settings.get("environment") and isinstance(data, Mapping) and "train" not in data:
+            held_out = {} if "eval_split" in data else {"eval": "burnish.envs.seeds:held_out"}
+            settings = settings | {"data": {"train": "burnish.envs.seeds:train", **held_out, **data}}
         return {"loss": "sigmoid", "beta": 0.1} | settings if settings.get("method") == "dpo" else settings
 
     @model_validator(mode="after")
@@ -245,7 +190,7 @@ class Config(Section):
             raise ValueError("'data.eval' and 'data.eval_split' are both set. Keep one")
         if self.eval_every and self.data.eval is None and not self.data.eval_split:
             raise ValueError("'eval_every' needs held-out rows. Set data.eval, or data.eval_split=0.05")
-        losses = _LOSSES.get(self.method, (self.loss,))
+        losses = LOSSES.get(self.method, (self.loss,))
         if self.loss not in losses:
             raise ValueError(
                 f"{self.method} has no loss {brief(self.loss)}. {suggest(self.loss, losses)[:-1]}"
@@ -259,7 +204,7 @@ class Config(Section):
         return self
 
     def _check_grpo(self) -> None:
-        if not self.rewards:
+        if not self.rewards and (not self.environment or self.environment.use == "tools"):
             raise ValueError(
                 "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
                 "method: sft or method: dpo"
@@ -274,7 +219,7 @@ class Config(Section):
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
         if self.loss == "cispo" and self.upper_clip < 1:
             raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
-        if not any(reward.weight for reward in self.rewards):
+        if not self.environment and not any(reward.weight for reward in self.rewards):
             raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
 
     @property

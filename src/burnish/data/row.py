@@ -1,10 +1,11 @@
 """A row of data, in the one shape that the rest of Burnish knows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from burnish.data.messages import Message
+from burnish.errors import InputError, suggest
 
 Turns = str | list[Message]
 
@@ -18,6 +19,7 @@ class Row:
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
     chat: bool | None = None  # True: it is meant for an assistant. False: it is running text
+    situation: str = ""  # what an environment is given, which tells rows with one prompt apart
 
     @property
     def messages(self) -> list[Message]:
@@ -32,3 +34,13 @@ class Row:
 
 def as_messages(turns: Turns, role: str) -> list[Message]:
     return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+
+
+def require_column(rows: Iterable[Row], column: str, reader: str) -> None:
+    for row in rows:
+        if column not in row.columns:
+            raise InputError(
+                f"{row.place} has no column '{column}', which {reader} needs. "
+                f"{suggest(column, row.columns)} Add it (null where it does not apply), "
+                f"or name yours with data.columns.{column}=NAME."
+            )

@@ -72,7 +72,8 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
             too_large(place)
         digest.update(content.encode(errors="surrogatepass"))
         try:
-            row = reading.row()
+            has_tasks = config.environment and config.environment.use != "tools"
+            row = replace(reading.episode_row(), situation=content) if has_tasks else reading.row()
         except Dropped as reason:
             tally.drop(reason, place)
             continue
@@ -90,7 +91,7 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
             row = replace(row, columns={})
         store.append(row)
         keys.append(prompt_key(row))
-        wants_chat |= bool(row.chat)
+        wants_chat |= bool(row.chat or config.environment)
 
     dropped = tally.sentences(total, ROLES[role])
     if not store:
@@ -138,8 +139,8 @@ def prompt_key(row: Row) -> int:
     said = " ".join(message["content"] for message in row.messages if message["role"] != "system")
     system = row.system or "".join(m["content"] for m in row.messages if m["role"] == "system")
     text = f"{system} {said}" if len(system) > max(len(said), _LONG_SYSTEM) else said
-    text = " ".join(text.lower().split()) or str(row.replies)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    text = (" ".join(text.lower().split()) or str(row.replies)) + row.situation
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
 def _recognised(shapes: Counter[tuple[str, ...]], unused: Iterable[str], role: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from burnish.config.schema import DataConfig
@@ -64,6 +65,13 @@ class Reading(Cells):
         tools = read_tools(self.columns.get("tools"), f"{self.place}: 'tools'")
         self.used += ["tools"] if tools else []
         return Row(self.place, prompt, self.columns, replies, system or None, tools, chat)
+
+    def episode_row(self) -> Row:
+        """An environment may write the whole prompt itself."""
+        if self._has_prompt():
+            return replace(self.row(), chat=True)
+        self.used, self.form = list(self.columns), "for the environment"
+        return Row(self.place, "", self.columns, system=self.text(self.first(_SYSTEMS)) or None, chat=True)
 
     def _for_grpo(self) -> _Parts:
         pair = self._pair_columns()

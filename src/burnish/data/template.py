@@ -1,7 +1,8 @@
 """Rows to text to token ids, in one way for training, sampling, evaluation and chat."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,8 @@ PLAIN_TEMPLATE = (
 )
 
 _MARK = "Burnish"
+# Some tokenizers count these as special. Rewards and tool calls need to see them.
+_MARKUP = re.compile(r"</?(think|thinking|thought|reasoning|answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]")
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
 
 
@@ -38,13 +41,16 @@ class Template:
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
         opening = self._try([_USER | {"content": _MARK}], add_generation_prompt=True)
         self._loses_words = bool(opening) and _MARK not in opening
-        special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._markers = [marker for marker in special if marker in opening]
+        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._markers = [marker for marker in special.values() if marker in opening]
+        self._hidden = {index for index, token in special.items() if not _MARKUP.fullmatch(token)}
         self._adds_bos = _adds_bos(tokenizer)
         self.turn_end = self._find_turn_end()
         # The one stop set: the tokenizer's EOS, the generation config's, and the template's end of turn.
         stops = (tokenizer.eos_token_id, *model_stops, self.turn_end)
         self.stops = frozenset(token for token in stops if token is not None)
+        added = tokenizer.added_tokens_decoder
+        self.control_tokens = [added[i].content for i in sorted(special.keys() | self.stops) if i in added]
 
     def is_preformatted(self, row: Row) -> bool:
         """Text that holds the tokens that the template writes has been through it already."""
@@ -122,6 +128,14 @@ class Template:
         bos = self.tokenizer.bos_token_id
         needs_bos = self._adds_bos and not is_chat and ids[:1] != [bos]  # a template writes its own
         return (bos, *ids) if needs_bos else tuple(ids)
+
+    def text(self, ids: Sequence[int], context: Sequence[int] = ()) -> str:
+        """Sampled ids as text. Some tokenizers drop an opening space, unless the `context` is given."""
+        before, whole = (
+            self.tokenizer.decode([token for token in part if token not in self._hidden])
+            for part in (context[-8:], (*context[-8:], *ids))
+        )
+        return str(whole.removeprefix(before))
 
     def _fit_tool_use(self, message: Message) -> Message:
         if self._arguments_as is dict:

@@ -27,6 +27,7 @@ _FIELDS = {
         ("length", "completions/mean_length", ".1f"),
         ("cut off", "completions/clipped_ratio", ".0%"),
         ("time left", "", ""),
+        ("turns", "episodes/mean_turns", ".1f"),
         ("tied", "frac_reward_zero_std", ".0%"),
         ("kl", "kl", ".2g"),
         ("held-out", "eval_reward", ".3f"),
@@ -85,6 +86,8 @@ class Display:
     def training(self, step: int, total: int, method: str) -> Iterator[None]:
         self._total, self._shown = total, _FIELDS[method]
         self._latest = {"step": step}
+        self._clock.clear()
+        self._leading.clear()
         self._clock.append((step, time.monotonic()))
         if not self._is_live:
             yield
@@ -113,10 +116,9 @@ class Display:
         if with_prompt:
             self.note(f"  prompt: {_one_line(prompt)}", "dim")
         ending = "" if sample["finished"] else ", cut off"
-        self.note(
-            f"  {label}: {_one_line(sample['completion'])}  (reward {number(sample['reward'])}{ending})",
-            "cyan",
-        )
+        turns = [turn["content"] + _calls(turn) for turn in sample.get("transcript", ())]
+        text = "  ->  ".join(filter(None, turns)) or sample["completion"]
+        self.note(f"  {label}: {_one_line(text)}  (reward {number(sample['reward'])}{ending})", "cyan")
 
     def _fields(self, record: Record) -> list[tuple[str, str]]:
         (first, began), (last, ended) = self._clock[0], self._clock[-1]
@@ -156,6 +158,10 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def _calls(turn: dict[str, Any]) -> str:
+    return "".join("{name}({arguments})".format(**call["function"]) for call in turn.get("tool_calls", ()))
 
 
 def _one_line(text: str, limit: int = 300) -> str:

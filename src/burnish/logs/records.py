@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from burnish.config.schema import Config
@@ -35,7 +35,11 @@ def merge(steps: Sequence[Record]) -> Record:
     return merged
 
 
-def csv_columns(config: Config, rewards: Sequence[str]) -> dict[str, str]:
+def reward_names(keys: Iterable[str]) -> list[str]:
+    return [key[8:-5] for key in keys if key.startswith("rewards/") and key.endswith("/mean")]
+
+
+def csv_columns(config: Config, rewards: Iterable[str]) -> dict[str, str]:
     """Each column of step_metrics.csv, and the metric in it."""
     metrics = [*_MAIN_METRICS[config.method]]
     if config.eval_every:

@@ -10,11 +10,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from burnish.config.fields import Section
 from burnish.config.load import RUN_KEY, read_yaml
-from burnish.config.schema import Config, Section, foreign_keys, is_adapter, is_dataset
+from burnish.config.schema import JUDGE_CACHE, Config, foreign_keys, is_adapter, is_dataset
 from burnish.errors import InputError, brief
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
+from burnish.plugins import split_reference
 from burnish.version import __version__
 
 FORMAT = 1
@@ -24,6 +26,8 @@ CONFIG, FINAL, _LOCK = "config.yaml", "final", ".lock"
 _MAY_CHANGE = re.compile(
     r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display|device|dtype"
     r"|engine\..*|data\.(train|eval|max_eval_rows)(\..*)?"
+    r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
+    r"|environment\.(url|concurrency|timeout)"
 )
 
 
@@ -72,7 +76,7 @@ class RunFolder:
     def _check(self) -> None:
         try:
             entries = [
-                p for p in self.path.iterdir() if p.name not in (_LOCK, ".DS_Store") and not is_partial(p)
+                p for p in self.path.iterdir() if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE) and not is_partial(p)
             ]
         except FileNotFoundError:
             return
@@ -143,12 +147,12 @@ def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) or key == "rewards":
+    if isinstance(value, Mapping) or key in ("rewards", "environment.functions"):
         if key == "lora":
             yield key, "on"  # or LoRA with every default would look like none
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flat(item, f"{key}.{name}".lstrip("."))
-    elif key.endswith(".use") and ".py:" in str(value):
+    elif isinstance(value, str) and ".py:" in value and split_reference(value):
         yield key, Path(value).name  # the project may have moved
     else:
         yield key, value

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.logs.files import sync, to_json, write_text
-from burnish.logs.records import Record, step_csv
+from burnish.logs.records import Record, csv_columns, reward_names, step_csv
 
 METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv"
 
 
 class LogWriter:
-    def __init__(self, folder: Path, columns: dict[str, str], step: int) -> None:
+    def __init__(self, folder: Path, config: Config, step: int) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
-        self._folder, self._columns = folder, columns
+        self._folder, self._config = folder, config
         lengths = {name: _length_until(folder / name, step) for name in (METRICS, SAMPLES)}
         for name, length in lengths.items():
             os.truncate(folder / name, length)
@@ -24,14 +25,17 @@ class LogWriter:
                 self._append(name, "\n")
         lines = (folder / METRICS).read_bytes().splitlines()
         self.history: list[Record] = [json.loads(line) for line in lines if line.strip()]
-        write_text(folder / STEP_CSV, step_csv(self.history, columns, header=True))
+        self._rewrite_csv()
 
     def write_record(self, record: Record) -> Record:
         """Returns the record as it was stored."""
         line = to_json(record)
         self.history.append(json.loads(line))
         self._append(METRICS, line + "\n")
-        self._append(STEP_CSV, step_csv(self.history[-1:], self._columns, header=False))
+        if set(reward_names(record)) <= self._rewards.keys():
+            self._append(STEP_CSV, step_csv(self.history[-1:], self._columns, header=False))
+        else:  # an environment names its rewards as it goes
+            self._rewrite_csv()
         return self.history[-1]
 
     def write_samples(self, step: int, samples: Sequence[dict[str, Any]]) -> None:
@@ -41,6 +45,11 @@ class LogWriter:
         """A checkpoint must never be ahead of the logs."""
         for name in (METRICS, SAMPLES):
             sync(self._folder / name)
+
+    def _rewrite_csv(self) -> None:
+        self._rewards = dict.fromkeys(name for record in self.history for name in reward_names(record))
+        self._columns = csv_columns(self._config, self._rewards)
+        write_text(self._folder / STEP_CSV, step_csv(self.history, self._columns, header=True))
 
     def _append(self, name: str, text: str) -> None:
         with (self._folder / name).open("a", encoding="utf-8", newline="") as file:

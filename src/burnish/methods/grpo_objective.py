@@ -103,5 +103,10 @@ class Objective:
 
 
 def _example(prompt: Ids, completion: Completion) -> Example:
-    ids = (*prompt, *completion.ids)
-    return Example(ids, range(len(prompt), len(ids)), completion.candidates or None)
+    """Observations are read, and never scored."""
+    ids, scored = list(prompt), []
+    for count, token in enumerate(completion.ids):
+        ids += completion.observations.get(count, ())
+        scored.append(len(ids))
+        ids.append(token)
+    return Example(tuple(ids), scored, completion.candidates or None)

@@ -6,40 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.data.prompts import Prompt
+from burnish.data.template import Template
 from burnish.methods.advantages import Advantages
+from burnish.methods.episodes import episode_metrics
 from burnish.rewards.base import Attempt, Batch
 from burnish.rewards.suite import Scores
 from burnish.sampling.sampler import Completion
 
 
-def as_attempts(
-    prompts: Sequence[Prompt], completions: Sequence[Completion], tokenizer: Any
-) -> list[Attempt]:
-    """Completions as rewards see them. The text is for rewards and people; training keeps the ids."""
-    return [
-        Attempt(
-            row=prompt.row,
-            generated=_text(prompt, c.ids[: len(c.ids) - c.finished], tokenizer),
-            ids=c.ids,
-            finished=c.finished,
-            prefill=prompt.prefill,
-        )
-        for prompt, c in zip(prompts, completions, strict=True)
-    ]
-
-
-def _text(prompt: Prompt, ids: list[int], tokenizer: Any) -> str:
-    """Decoded alone, some tokenizers drop an opening space. After a prefill, that space matters."""
-    context = list(prompt.ids[-8:]) if prompt.prefill else []
-    before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (context, context + ids))
-    return str(whole.removeprefix(before))
+def as_attempt(prompt: Prompt, completion: Completion, template: Template) -> Attempt:
+    """A completion as rewards see it. The text is for rewards and people; training keeps the ids."""
+    words = completion.ids[: len(completion.ids) - completion.finished]
+    text = template.text(words, prompt.ids if prompt.prefill else ())
+    return Attempt(prompt.row, text, completion.ids, completion.finished, prompt.prefill)
 
 
 def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:
-    lengths = [len(completion.ids) for completion in completions]
+    """An episode that could not start has no length."""
+    lengths = [len(completion.ids) for completion in completions if completion.ids]
     finished = [len(completion.ids) for completion in completions if completion.finished]
-    metrics = {"completions/clipped_ratio": 1 - len(finished) / len(lengths)}
-    for name, values in (("length", lengths), ("terminated_length", finished or [0])):
+    metrics = {"completions/clipped_ratio": 1 - len(finished) / len(lengths) if lengths else 0.0}
+    for name, values in (("length", lengths or [0]), ("terminated_length", finished or [0])):
         metrics[f"completions/mean_{name}"] = statistics.fmean(values)
         metrics[f"completions/min_{name}"] = min(values)
         metrics[f"completions/max_{name}"] = max(values)
@@ -60,6 +47,7 @@ def sample_records(batch: Batch, scores: Scores) -> list[dict[str, Any]]:
                 for name, values in scores.by_reward.items()
             },
         }
+        | ({"transcript": played.transcript, "failure": played.failure} if (played := attempt.episode) else {})
         | ({"extra": {name: values[index] for name, values in batch.extras.items()}} if batch.extras else {})
         for index, attempt in enumerate(batch.attempts)
     ]
@@ -90,8 +78,9 @@ class Rollout:
             "reward_std": self.advantages.reward_std,
             "frac_reward_zero_std": self.advantages.tied_share,
             **lengths,
+            **episode_metrics(self.batch.attempts, self.completions),
             "completion_length": lengths["completions/mean_length"],
-            "entropy": sum(completion.entropy for completion in self.completions) / tokens,
+            "entropy": sum(completion.entropy for completion in self.completions) / tokens if tokens else None,
         }
 
     def samples(self) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ _SPARE_SLOTS = 192  # room to grow between two repacks
 
 
 class LaneCache:
-    """A `Layout` for one new token on each live branch. Call `extend` before each forward pass."""
+    """A `Layout` for new tokens on the live branches. Call `extend` before each forward pass."""
 
     def __init__(self, tree: Tree, states: list[tuple[Tensor, Tensor]]) -> None:
         """One lane, with one branch, for each path of a tree. `states` are the tree's keys and values."""
@@ -27,41 +27,49 @@ class LaneCache:
         self._states = [(key[None], value[None]) for key, value in states]  # [lanes, kv heads, slots, dim]
         self._positions = tree.positions[None]  # [lanes, slots]
         self._lanes = list(range(len(tree.paths)))  # of each branch
-        self.depth = torch.tensor(
-            [len(path) - 1 for path in tree.paths]
-        )  # position of each branch's last token
-        self._gather([0] * len(tree.paths), tree.paths)
-        self._sees = torch.arange(self._positions.shape[1]) <= self.depth[:, None]  # [branches, slots]
+        self._depth = torch.tensor([len(path) - 1 for path in tree.paths])  # of each branch's last token
+        self._gather([0] * len(tree.paths), tree.paths, 0)
+        self._sees = torch.arange(self._positions.shape[1]) <= self._depth[:, None]  # [branches, slots]
 
-    def extend(self, parents: Sequence[int]) -> None:
-        """Replace the branches by one child of each of `parents`, which may repeat or leave some out."""
+    def extend(self, parents: Sequence[int], counts: Sequence[int]) -> Tensor:
+        """Replace the branches by a child of each of `parents`, which may repeat or leave some out.
+
+        Each child gains its count of tokens. Returns their positions, child after child.
+        """
         self._lanes = [self._lanes[parent] for parent in parents]
-        self._sees, self.depth = self._sees[list(parents)], self.depth[list(parents)] + 1
-        branches = Counter(self._lanes)
-        is_full = any(self._used[lane] + count > self._sees.shape[1] for lane, count in branches.items())
-        if is_full or len(branches) <= 0.75 * len(self._used):
-            self._repack()
+        self._sees, self._depth = self._sees[list(parents)], self._depth[list(parents)]
+        branches = [branch for branch, count in enumerate(counts) for _ in range(count)]  # of each new token
+        needed = Counter(self._lanes[branch] for branch in branches)
+        is_full = any(self._used[lane] + count > self._sees.shape[1] for lane, count in needed.items())
+        if is_full or len(set(self._lanes)) <= 0.75 * len(self._used):
+            self._repack(max(needed.values()))
 
         taken: Counter[int] = Counter()
-        ranks, slots = [], []  # each branch's number within its lane, and its new slot
-        for lane in self._lanes:
+        lanes = [self._lanes[branch] for branch in branches]
+        ranks, slots = [], []  # each token's number within its lane, and its slot
+        for lane in lanes:
             ranks.append(taken[lane])
             slots.append(self._used[lane])
             taken[lane] += 1
             self._used[lane] += 1
-        self._sees[range(len(slots)), slots] = True
-        self._positions[self._lanes, slots] = self.depth
-        self._lane, self._rank, self._slot = torch.tensor([self._lanes, ranks, slots], device=self._device)
+        positions = self._depth[branches] + torch.tensor([n + 1 for count in counts for n in range(count)])
+        self._depth += torch.tensor(counts)
+        self._sees[branches, slots] = True
+        self._positions[lanes, slots] = positions
+        # [new tokens, slots]: how far back each slot lies, or below 0 if the token does not see it.
+        self._distance = torch.where(self._sees[branches], positions[:, None] - self._positions[lanes], -1)
+        self._lane, self._rank, self._slot = torch.tensor([lanes, ranks, slots], device=self._device)
         self._width, self._length = max(ranks) + 1, max(self._used)
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._layer = 0
+        return positions
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         keys, values = self._states[self._layer]
         self._layer += 1
         keys[self._lane, :, self._slot] = key.transpose(0, 1)
         values[self._lane, :, self._slot] = value.transpose(0, 1)
-        # Heads that share keys become extra query rows: [lanes, kv heads, branches, sharers, dim].
+        # Heads that share keys become extra query rows: [lanes, kv heads, tokens, sharers, dim].
         sharers = len(query) // len(key)
         queries = query.new_zeros(len(keys), len(key), self._width, sharers, query.shape[-1])
         queries[self._lane, :, self._rank] = query.transpose(0, 1).unflatten(1, (-1, sharers))
@@ -72,9 +80,9 @@ class LaneCache:
 
     def _mask(self, window: int | None, sharers: int, dtype: torch.dtype) -> Tensor:
         if (window, sharers) not in self._masks:
-            sees = self._sees
+            sees = self._distance >= 0
             if window:
-                sees = sees & (self.depth[:, None] - self._positions[self._lanes] < window)
+                sees &= self._distance < window
             # Rows that no branch fills see everything, so that no softmax is over nothing.
             shape = (len(self._used), self._width, self._length)
             visible = torch.ones(shape, dtype=torch.bool, device=self._device)
@@ -82,20 +90,20 @@ class LaneCache:
             self._masks[window, sharers] = additive(visible, dtype).repeat_interleave(sharers, 1)[:, None]
         return self._masks[window, sharers]
 
-    def _repack(self) -> None:
+    def _repack(self, room: int) -> None:
         """Drop the lanes and slots that no live branch sees, and make room."""
         live = sorted(set(self._lanes))
         lanes = torch.tensor(self._lanes)
-        source = self._gather(live, [self._sees[lanes == lane].any(0).nonzero()[:, 0] for lane in live])
+        seen = [self._sees[lanes == lane].any(0).nonzero()[:, 0] for lane in live]
+        source = self._gather(live, seen, room)
         self._lanes = [live.index(lane) for lane in self._lanes]
         is_used = torch.arange(source.shape[1]) < torch.tensor(self._used)[:, None]
         self._sees = self._sees.gather(1, source[self._lanes]) & is_used[self._lanes]
 
-    def _gather(self, lanes: list[int], slots: list[Tensor]) -> Tensor:
+    def _gather(self, lanes: list[int], slots: list[Tensor], room: int) -> Tensor:
         """Build new lanes from the given slots of the old ones. Returns the old slot behind each new one."""
         self._used = [len(kept) for kept in slots]
-        spare = max(_SPARE_SLOTS, *Counter(self._lanes).values())
-        source = torch.nn.functional.pad(pad_sequence(slots, batch_first=True), (0, spare))
+        source = torch.nn.functional.pad(pad_sequence(slots, batch_first=True), (0, room + _SPARE_SLOTS))
         old = torch.tensor(lanes)[:, None]
         self._positions = self._positions[old, source]
         lane, slot = old[:, None].to(self._device), source[:, None].to(self._device)

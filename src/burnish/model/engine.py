@@ -11,13 +11,15 @@ from burnish.model.tree import Example, Ids
 
 
 class Decoder(Protocol):
-    """Sequences that grow a token at a time. Logits are [branches, vocabulary], in fp32."""
+    """Sequences that grow. Logits are [branches, vocabulary], in fp32."""
 
     def start(self, prompts: Sequence[Ids]) -> Tensor:
         """Begin one branch per prompt, and return its next-token logits."""
 
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        """Replace the branches by these children. A parent may fork, or end by being left out."""
+    def advance(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        """Replace the branches by these children: each a parent with a run of tokens added. A parent may
+        fork, or end by being left out. Children whose run is empty only wait. They come last, and get no logits.
+        """
 
 
 class Engine(Protocol):

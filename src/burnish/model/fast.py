@@ -1,6 +1,7 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from burnish.model.engine import autocast
 from burnish.model.head import Head
 from burnish.model.matmul import PRODUCTS, speed_up_linears
 from burnish.model.tree import Example, Ids, pack
+
+_RUN = 32  # tokens that a branch gains in one pass, which bounds the attention masks
 
 
 class FastEngine:
@@ -92,10 +95,15 @@ class FastDecoder:
         self._cache = LaneCache(tree, states)
         return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
 
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        self._cache.extend(parents)
-        hidden = self._engine.hidden(torch.tensor(tokens), self._cache.depth, self._cache)
-        return self._engine.head.logits(hidden)
+    def advance(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
+        for start in range(0, max(map(len, runs)), _RUN):
+            pieces = [run[start : start + _RUN] for run in runs]
+            counts = list(map(len, pieces))
+            positions = self._cache.extend(range(len(runs)) if start else parents, counts)
+            hidden = self._engine.hidden(torch.tensor(list(chain(*pieces))), positions, self._cache)
+            last |= {branch: hidden[end - 1] for branch, end in enumerate(accumulate(counts)) if counts[branch]}
+        return self._engine.head.logits(torch.stack(list(last.values())))
 
 
 def _check_layers(model: Any, config: Any) -> None:

@@ -46,13 +46,17 @@ class Source:
 
     @property
     def context_length(self) -> int | None:
-        config = self.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Beyond this, the rotation of every token changes with the longest sequence in the batch.
-            return int(rope["original_max_position_embeddings"])
-        length = getattr(config, "max_position_embeddings", None)
-        return length if length and length > 0 else None
+        return context_length(self.config)
+
+
+def context_length(config: Any) -> int | None:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this, the rotation of every token changes with the longest sequence in the batch.
+        return int(rope["original_max_position_embeddings"])
+    length = getattr(config, "max_position_embeddings", None)
+    return length if length and length > 0 else None
 
 
 def open_source(name: str) -> Source:

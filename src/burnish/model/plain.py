@@ -60,44 +60,45 @@ class _Batch:
     cache: dict[str, Any]  # the model's cache, under the name that the model gives it
 
 
+_Key = tuple[int, int]  # when a batch was read, and its length then
+
+
 class PlainDecoder:
-    """Prompts of one length share a batch, because not every model treats padding correctly."""
+    """Sequences of one length share a batch, because not every model treats padding correctly.
+
+    A branch that has waited, or that gains several tokens, is read again from its start.
+    """
 
     def __init__(self, engine: PlainEngine) -> None:
         self._engine = engine
-        self._batches: dict[int, _Batch] = {}  # by prompt length
-        self._branches: list[tuple[int, int]] = []  # each one's batch, and its row there
+        self._batches: dict[_Key, _Batch] = {}
+        self._texts: list[Ids] = [()]  # of each branch
+        self._places: dict[int, tuple[_Key, int]] = {}  # a branch's batch and its row there
+        self._calls = 0
 
     def start(self, prompts: Sequence[Ids]) -> Tensor:
-        logits = {}
-        for key, members in self._arrange([len(prompt) for prompt in prompts]).items():
-            ids = torch.tensor([prompts[member] for member in members], device=self._engine.device)
-            logits[key] = self._run(key, _Batch(ids, {}))
-        return torch.stack([logits[key][row] for key, row in self._branches])
+        return self.advance([0] * len(prompts), prompts)
 
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        origins = [self._branches[parent] for parent in parents]
-        old, self._batches, logits = self._batches, {}, {}
-        for key, members in self._arrange([key for key, _ in origins]).items():
-            pairs = [(origins[member][1], tokens[member]) for member in members]
-            rows, new = torch.tensor(pairs, device=self._engine.device).T
-            for cache in old[key].cache.values():
-                cache.reorder_cache(rows)
-            logits[key] = self._run(
-                key, _Batch(torch.cat([old[key].ids[rows], new[:, None]], 1), old[key].cache)
-            )
-        return torch.stack([logits[key][row] for key, row in self._branches])
+    def advance(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        self._calls += 1
+        self._texts = [self._texts[parent] + run for parent, run in zip(parents, runs, strict=True)]
+        members: dict[_Key, list[int]] = defaultdict(list)
+        for branch, (parent, run) in enumerate(zip(parents, runs, strict=True)):
+            if len(run) == 1 and parent in self._places:
+                members[self._places[parent][0]].append(branch)
+            elif run:
+                members[self._calls, len(self._texts[branch])].append(branch)
+        old, self._batches, logits, device = self._batches, {}, {}, self._engine.device
+        for key, branches in members.items():
+            caches = old[key].cache if key in old else {}
+            for cache in caches.values():
+                cache.reorder_cache(torch.tensor([self._places[parents[b]][1] for b in branches], device=device))
+            ids = torch.tensor([self._texts[branch] for branch in branches], device=device)
+            logits[key] = self._run(key, _Batch(ids, caches))
+        self._places = {b: (key, row) for key, branches in members.items() for row, b in enumerate(branches)}
+        return torch.stack([logits[key][row] for _, (key, row) in sorted(self._places.items())])
 
-    def _arrange(self, keys: list[int]) -> dict[int, list[int]]:
-        """Note each branch's batch and row. Returns the branches of each batch."""
-        members: dict[int, list[int]] = defaultdict(list)
-        self._branches = []
-        for branch, key in enumerate(keys):
-            self._branches.append((key, len(members[key])))
-            members[key].append(branch)
-        return members
-
-    def _run(self, key: int, batch: _Batch) -> Tensor:
+    def _run(self, key: _Key, batch: _Batch) -> Tensor:
         unread = batch.ids[:, -1:] if batch.cache else batch.ids
         output = self._engine.forward(unread, 1, use_cache=self._engine.use_cache, **batch.cache)
         caches = [(name, value) for name, value in output.items() if isinstance(value, Cache)]

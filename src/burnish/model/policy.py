@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
-from burnish.model.loading import load_weights
+from burnish.model.loading import context_length, load_weights
 from burnish.model.matmul import PRODUCTS, fastest_product, has_onednn
 from burnish.model.probe import choose_engine
 from burnish.model.tree import Example, split_groups, split_passes
@@ -38,6 +38,7 @@ class Policy:
         self.matmul = _choose_matmul(settings, on_cpu and dtype == torch.float32, last_matmul)
         causal_lm = model.get_base_model() if self.has_lora else model
         self.engine, self.fallback_reason = choose_engine(causal_lm, dtype, self.matmul, settings.fast)
+        self.context_length = context_length(causal_lm.config)
         self._reference: list[Tensor] | None = None
         # Kept aside and written by us: save_pretrained refuses many published ones, and peft writes none.
         self._generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()

@@ -70,7 +70,7 @@ def _disagreement(engine: Engine, examples: list[Example], expected: Tensor, tol
         decoder, parents = engine.decoder(), [0, 1, 0]
         logits = [decoder.start([example.ids[:_PROMPT] for example in examples[:2]])[parents]]
         for tokens in answers.T[:-1]:
-            logits.append(decoder.advance(parents, tokens.tolist()))
+            logits.append(decoder.advance(parents, [(token,) for token in tokens.tolist()]))
             parents = [0, 1, 2]
         decoded = (
             torch.stack(logits, 1).log_softmax(-1).gather(2, answers[..., None].to(scored.device))[..., 0]

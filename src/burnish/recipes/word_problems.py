@@ -6,6 +6,7 @@ The split is by the sum itself, so no held-out pair of numbers is trained on und
 import operator
 import random
 import re
+from dataclasses import dataclass
 
 _NAMES = ["Ana", "Ben", "Chloe", "Dev", "Elif", "Femi", "Grace", "Hugo", "Ines", "Jon", "Kira", "Leo"]
 _THINGS = [
@@ -20,7 +21,7 @@ _THINGS = [
     "cookies",
     "stamps",
 ]
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _STORIES = {
     "+": [
         "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
@@ -39,14 +40,26 @@ _INSTRUCTION = "End your reply with the answer as a number."
 _NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
+@dataclass(frozen=True)
+class Problem:
+    question: str
+    a: int
+    sign: str
+    b: int
+
+    @property
+    def answer(self) -> int:
+        return int(OPERATIONS[self.sign](self.a, self.b))
+
+
 def train() -> list[dict[str, str]]:
     """1,000 problems to train on."""
-    return _problems(1000, held_out=False)
+    return _rows(problems(1000, held_out=False))
 
 
 def held_out() -> list[dict[str, str]]:
     """100 problems whose numbers never meet in `train` under the same operation."""
-    return _problems(100, held_out=True)
+    return _rows(problems(100, held_out=True))
 
 
 def correct(completion: str, answer: str, finished: bool) -> bool:
@@ -60,18 +73,22 @@ def finishes(finished: bool) -> bool:
     return finished
 
 
-def _problems(count: int, held_out: bool) -> list[dict[str, str]]:
+def problems(count: int, held_out: bool) -> list[Problem]:
     rng = random.Random(int(held_out))
-    pairs = {sign: _pairs(sign, held_out) for sign in _OPERATIONS}
-    answers: dict[str, int] = {}
-    while len(answers) < count:
-        sign = rng.choice(list(_OPERATIONS))
+    pairs = {sign: _pairs(sign, held_out) for sign in OPERATIONS}
+    made: dict[str, Problem] = {}
+    while len(made) < count:
+        sign = rng.choice(list(OPERATIONS))
         larger, smaller = rng.choice(pairs[sign])
         a, b = (larger, smaller) if sign == "-" or rng.random() < 0.5 else (smaller, larger)
         story = rng.choice(_STORIES[sign])
         question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
-        answers[f"{question} {_INSTRUCTION}"] = _OPERATIONS[sign](a, b)
-    return [{"question": question, "answer": str(answer)} for question, answer in answers.items()]
+        made[question] = Problem(f"{question} {_INSTRUCTION}", a, sign, b)
+    return list(made.values())
+
+
+def _rows(chosen: list[Problem]) -> list[dict[str, str]]:
+    return [{"question": problem.question, "answer": str(problem.answer)} for problem in chosen]
 
 
 def _pairs(sign: str, held_out: bool) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from burnish.data.row import Row
 from burnish.data.tally import Dropped, Tally
 from burnish.errors import InputError
 from burnish.logs.display import Display
-from burnish.methods.rollout import as_attempts
+from burnish.methods.rollout import as_attempt
 from burnish.model.loading import choose_device, choose_dtype, load_trained, open_source
 from burnish.model.policy import Policy
 from burnish.results.saved_run import SavedRun
@@ -41,7 +41,7 @@ class Chat:
         prompt, shown = self._prompt(asked), ""
 
         def decode(completions: list[Completion]) -> str:
-            return as_attempts([prompt], completions, self._template.tokenizer)[0].text
+            return as_attempt(prompt, completions[0], self._template).text
 
         def show(reply: str) -> None:
             nonlocal shown

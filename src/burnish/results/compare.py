@@ -1,5 +1,6 @@
 """Runs the starting model and the trained one on the same held-out rows."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,8 @@ def compare(
         )  # it has the run's template
         template = setup.make_template(config, source)
         encoded = encode_held_out(rows, setup.make_encoder(config, source, template, display), display)
+        for warning in rewards.start(config, run.folder if os.access(run.folder, os.W_OK) else None):
+            display.warn(warning)
         policy = setup.load_policy(config, source, run.recorded, display)
         method = setup.make_method(config, policy, template, rewards)
 

@@ -16,7 +16,10 @@ def rows_to_compare(run: SavedRun, voice: Voice) -> tuple[list[Row], list[str]]:
     if data.eval is None and not data.eval_split:
         raise InputError(f"{run.folder} has no held-out rows. Name some, as in data.eval=test.jsonl.")
     needed = {"data.train": data.train} if data.eval_split else {"data.eval": data.eval}
-    for key, value in (*needed.items(), *(("rewards", reward.use) for reward in config.rewards)):
+    code = [("rewards", reward.use) for reward in config.rewards]
+    if environment := config.environment:
+        code += [("environment", use) for use in (environment.use, *environment.options.get("functions", ()))]
+    for key, value in (*needed.items(), *code):
         if _was_python_object(value):
             raise InputError(
                 f"The run's '{key}' came from Python, so it was not stored. Give it again, as an argument of "

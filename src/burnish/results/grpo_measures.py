@@ -92,7 +92,7 @@ def grpo_measures(
             if share := measures.get(name):
                 measures[name] = replace(share, before=0.0, after=share.change)
         notes.append(f"An answer is right when the reward '{task}' gives it 1.")
-        if rewards.answer_column not in after.attempts[0].row.columns:
+        if rewards.answer_column not in after.attempts[0].row.columns and not rewards.environment:
             notes.append("With no 'answer' column, a gain from format is counted under correctness.")
     add("greedy reward", before.greedy.totals, after.greedy.totals, False)
     if not measures:
@@ -106,7 +106,8 @@ def grpo_measures(
                 per_row(sampled[1].by_reward[task], combine),
             )
         add("sampled reward", per_row(sampled[0].totals, fmean), per_row(sampled[1].totals, fmean), False)
-    for name in rewards.names if len(rewards.names) > 1 else ():
+    names = [name for name in before.greedy.by_reward if name in after.greedy.by_reward]
+    for name in names if len(names) > 1 else ():
         is_share = all(side.greedy.is_binary(name) for side in sides)
         add(f"reward '{name}'", before.greedy.by_reward[name], after.greedy.by_reward[name], is_share)
     for name, value in (("finished", lambda a: float(a.finished)), ("length", lambda a: float(len(a.ids)))):

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from burnish.config.schema import Config
 from burnish.data.row import Row
-from burnish.errors import InputError, suggest
+from burnish.envs.episode import Episode
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Attempt:
     ids: Sequence[int] = ()
     finished: bool = True
     prefill: str = ""
+    episode: Episode | None = None  # if there is one, the text is its last turn and the ids are of all
 
     @property
     def text(self) -> str:
@@ -70,18 +73,15 @@ class Reward(ABC):
         """Raise InputError if these rows cannot be scored. Returns warnings."""
         return []
 
+    def start(self, config: Config, folder: Path | None) -> list[str]:
+        """Load or connect to what scoring needs. Files may be kept in `folder`. Returns warnings."""
+        return []
+
+    def begin(self, attempt: Attempt) -> None:  # noqa: B027
+        """A completion is ready while others are still being sampled. `score` will ask for it."""
+
     @abstractmethod
     def score(self, batch: Batch) -> list[Score]: ...
 
     def close(self) -> None:  # noqa: B027
         """Release any process."""
-
-
-def require_column(rows: Iterable[Row], column: str, reward: str) -> None:
-    for row in rows:
-        if column not in row.columns:
-            raise InputError(
-                f"{row.place} has no column '{column}', which the reward '{reward}' needs. "
-                f"{suggest(column, row.columns)} Add it (null where it does not apply), "
-                f"or name yours with data.columns.{column}=NAME."
-            )

@@ -3,16 +3,16 @@
 import asyncio
 import inspect
 import math
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
 from typing import Any
 
-from burnish.data.row import Row
+from burnish.background import event_loop
+from burnish.data.messages import Message
+from burnish.data.row import Row, require_column
 from burnish.errors import InputError, brief, suggest
-from burnish.plugins import locate
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score, require_column
+from burnish.plugins import function_name, locate
+from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
 
 _PER_COMPLETION: dict[str, Callable[[Attempt], Any]] = {
     "completion": lambda attempt: attempt.text,
@@ -20,11 +20,12 @@ _PER_COMPLETION: dict[str, Callable[[Attempt], Any]] = {
     "finished": lambda attempt: attempt.finished,
     "prompt": lambda attempt: attempt.row.text,
     "messages": lambda attempt: attempt.row.messages,
+    "transcript": lambda attempt: _turns(attempt, attempt.text),
 }
 _PER_BATCH: dict[str, Callable[[Batch], Any]] = {
     "prompts": lambda batch: [attempt.row.prompt for attempt in batch.attempts],
     "completions": lambda batch: [
-        a.generated if isinstance(a.row.prompt, str) else [{"role": "assistant", "content": a.generated}]
+        a.generated if isinstance(a.row.prompt, str) and not a.episode else _turns(a, a.generated)
         for a in batch.attempts
     ],
     "completion_ids": lambda batch: [list(attempt.ids) for attempt in batch.attempts],
@@ -32,6 +33,7 @@ _PER_BATCH: dict[str, Callable[[Batch], Any]] = {
     "log_metric": lambda batch: batch.log_metric,
     "log_extra": lambda batch: batch.log_extra,
 }
+_OUTPUT = {"completion", "completions", "completion_ids", "finished", "transcript", "environments"}
 
 
 class FunctionReward(Reward):
@@ -51,10 +53,10 @@ class FunctionReward(Reward):
         self._declared = {parameter.name for parameter in named}
         self._required = {parameter.name for parameter in named if parameter.default is parameter.empty}
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._is_batch = "completions" in self._declared or not self._declared & {"completion", "finished"}
+        self._is_batch = "completions" in self._declared or not self._declared & {"completion", "finished", "transcript"}
 
         if not self._takes_all:
-            if not self._declared & {"completion", "completions", "completion_ids", "finished"}:
+            if not self._declared & _OUTPUT:
                 raise InputError(
                     f"The reward '{self.name}' never sees the completion. Name an argument 'completion' to "
                     "score one at a time, or 'completions' to score a batch."
@@ -68,8 +70,8 @@ class FunctionReward(Reward):
         return _PER_BATCH if self._is_batch else _PER_COMPLETION
 
     def check(self, rows: Iterable[Row]) -> list[str]:
-        for column in sorted(self._required - self._offers.keys() - self._options.keys()):
-            require_column(rows, column, self.name)
+        for column in sorted(self._required - self._offers.keys() - self._options.keys() - {"environments"}):
+            require_column(rows, column, f"the reward '{self.name}'")
         self._columns.update(column for row in rows for column in row.columns if column != "prompt")
         return []
 
@@ -79,6 +81,8 @@ class FunctionReward(Reward):
             columns = {
                 name: [attempt.row.columns.get(name) for attempt in attempts] for name in self._columns
             }
+            if episodes := [attempt.episode for attempt in attempts if attempt.episode]:
+                columns["environments"] = [episode.instance for episode in episodes]
             (result,) = self._call([columns | {name: get(batch) for name, get in _PER_BATCH.items()}])
             results = (
                 [result] * len(attempts)
@@ -107,7 +111,7 @@ class FunctionReward(Reward):
                 results.append(Failure(locate(error)))
         if not any(map(inspect.isawaitable, results)):
             return results
-        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()) for result in results]
+        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), event_loop("rewards")) for result in results]
         return [wait.result() for wait in waits]
 
     def _listed(self, result: Any, count: int) -> list[Any]:
@@ -135,11 +139,8 @@ class FunctionReward(Reward):
         )
 
 
-def function_name(function: Callable[..., Any]) -> str:
-    """The name that TRL would log it under."""
-    while isinstance(function, partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
+def _turns(attempt: Attempt, text: str) -> list[Message]:
+    return attempt.episode.transcript if attempt.episode else [{"role": "assistant", "content": text}]
 
 
 async def _awaited(result: Any) -> Any:
@@ -147,14 +148,3 @@ async def _awaited(result: Any) -> Any:
         return await result if isinstance(result, Awaitable) else result
     except (Exception, SystemExit) as error:
         return Failure(locate(error))
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all rewards and runs, since clients and semaphores are bound to the first that uses them.
-
-    It has its own thread, because a notebook already runs a loop on this one.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 
 from burnish.data.cells import number_as_text
-from burnish.data.row import Row
+from burnish.data.row import Row, require_column
 from burnish.errors import InputError, brief
-from burnish.rewards.base import require_column
 
 
 def reference_answer(row: Row, column: str) -> str | None:
@@ -29,7 +28,7 @@ def check_references(
     """The warning about rows whose reference cannot be used. If that is all of them, an error."""
     first, unusable, total = None, 0, 0
     for row in rows:
-        require_column([row], column, reward)
+        require_column([row], column, f"the reward '{reward}'")
         total += 1
         answer = reference_answer(row, column)
         if answer is None or not is_usable(answer):

@@ -1,29 +1,52 @@
 """A run's rewards together: built from the config, checked against the data, and summed by weight."""
 
-import inspect
-import re
+import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
-
-from burnish.config.schema import RewardConfig
+from burnish.config.components import EnvironmentConfig, RewardConfig
+from burnish.config.schema import Config
 from burnish.data.row import Row
+from burnish.envs.environment import Environment
 from burnish.errors import InputError, suggest
-from burnish.plugins import load_function, split_reference
-from burnish.rewards.base import Batch, Failure, Reward, Score
+from burnish.plugins import build, load_function, split_reference
+from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.formats import JsonSchema, ThinkFormat
 from burnish.rewards.functions import FunctionReward
+from burnish.rewards.judge import Judge
 from burnish.rewards.math_reward import Math
+from burnish.rewards.shaping import Cosine, Overlong, Repetition
 from burnish.rewards.text import Exact, Regex
 
-BUILT_IN: dict[str, type[Reward]] = {"math": Math, "exact": Exact, "regex": Regex}
+T = TypeVar("T")
+
+BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
+    "math": Math,
+    "exact": Exact,
+    "regex": Regex,
+    "think_format": ThinkFormat,
+    "json_schema": JsonSchema,
+    "cosine": Cosine,
+    "repetition": Repetition,
+    "overlong": Overlong,
+    "judge": Judge,
+    "reward_model": ("burnish.methods.reward_model", "RewardModel"),  # it imports torch
+}
+# Which reward says best whether an answer is right. The user's own come at 2.
+_TASK_RANKS: dict[type, int] = {
+    Math: 0, Exact: 0, JsonSchema: 3, Regex: 4, ThinkFormat: 4, Repetition: 4, Overlong: 4,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Scores:
     by_reward: dict[str, list[Score]]
     totals: list[float | None]  # None: a reward failed, or none applied
+    lost: Sequence[Failure] = ()  # the episodes that failed
+    unused_weights: Sequence[str] = ()  # the names in environment.weights that no episode has returned
 
     def values(self, name: str) -> list[float]:
         """The numbers that one reward gave."""
@@ -33,15 +56,18 @@ class Scores:
         return [score for score in self.by_reward[name] if isinstance(score, Failure)]
 
     def is_binary(self, name: str | None) -> bool:
-        return name is not None and set() < set(self.values(name)) <= {0, 1}
+        return name is not None and name in self.by_reward and set() < set(self.values(name)) <= {0, 1}
 
     def failure_warnings(self) -> list[str]:
         return [
-            f"The reward '{name}' failed on {len(failures)} of {len(self.totals)} held-out completions: "
+            f"{source} failed on {len(failures)} of {len(self.totals)} held-out completions: "
             f"{failures[0].reason}. They are left out of its mean."
-            for name in self.by_reward
-            if (failures := self.failures(name))
+            for source, failures in self.failures_by_source().items()
+            if failures
         ]
+
+    def failures_by_source(self) -> dict[str, Sequence[Failure]]:
+        return {"The environment": self.lost} | {f"The reward '{n}'": self.failures(n) for n in self.by_reward}
 
     def metrics(self) -> dict[str, float | None]:
         totals = [total for total in self.totals if total is not None]
@@ -55,32 +81,32 @@ class Scores:
 
 
 class RewardSuite:
-    def __init__(self, configs: Sequence[RewardConfig]) -> None:
+    """An environment's rewards are known only once an episode has returned them."""
+
+    def __init__(self, configs: Sequence[RewardConfig], environment: EnvironmentConfig | None = None) -> None:
+        self.environment = Environment(environment) if environment else None
         self._rewards = [_build(config) for config in configs]
-        self._weights = [config.weight for config in configs]
-        self.names: list[str] = []
+        self._weights: dict[str, float] = {}
+        self._earned: dict[str, str] = {}  # the environment's names for its rewards, and those in the logs
         for reward, config in zip(self._rewards, configs, strict=True):
-            name = stem = config.name or reward.name
-            copies = 1
-            while name in self.names:  # or two rewards would be logged as one
-                copies += 1
-                name = f"{stem}_{copies}"
-            reward.name = name
-            self.names.append(name)
+            reward.name = self._add(config.name or reward.name, config.weight)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._weights)
 
     @property
     def task(self) -> str | None:
-        """The reward that says whether an answer is right: one that reads the reference, if there is one.
+        """The reward that says whether an answer is right: one that reads the reference if there is one,
+        and then the environment's `success` or else its first.
 
         A penalty never is, and nor is a function that is only watched.
         """
-        ranks: dict[type, int] = {Math: 0, Exact: 0, Regex: 2}
-        candidates = [
-            reward
-            for reward, weight in zip(self._rewards, self._weights, strict=True)
-            if weight > 0 or (weight == 0 and isinstance(reward, Math | Exact))
-        ]
-        return min(candidates, key=lambda reward: ranks.get(type(reward), 1)).name if candidates else None
+        ranks = {reward.name: _TASK_RANKS.get(type(reward), 2) for reward in self._rewards}
+        ranks |= {name: 0 if own == "success" else 1 for own, name in self._earned.items()}
+        weights = self._weights
+        candidates = [name for name, rank in ranks.items() if weights[name] > 0 or weights[name] == rank == 0]
+        return min(candidates, key=ranks.__getitem__, default=None)
 
     @property
     def answer_column(self) -> str:
@@ -88,23 +114,66 @@ class RewardSuite:
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         """Raise InputError if the rows cannot be scored. Returns warnings."""
+        if self.environment:
+            self.environment.check(rows)
         return [warning for reward in self._rewards for warning in reward.check(rows)]
 
+    def start(self, config: Config, folder: Path | None) -> list[str]:
+        return [warning for reward in self._rewards for warning in reward.start(config, folder)]
+
+    def begin(self, attempt: Attempt) -> None:
+        for reward in self._rewards:
+            reward.begin(attempt)
+
     def score(self, batch: Batch) -> Scores:
-        by_reward = {reward.name: reward.score(batch) for reward in self._rewards}
-        return Scores(by_reward, [self._total(scores) for scores in zip(*by_reward.values(), strict=True)])
+        """An episode that failed has no score of any kind."""
+        lost = {
+            index: Failure(attempt.episode.failure)
+            for index, attempt in enumerate(batch.attempts)
+            if attempt.episode and attempt.episode.failure
+        }
+        sound = [index for index in range(len(batch.attempts)) if index not in lost]
+        part = replace(batch, attempts=[batch.attempts[index] for index in sound], extras={})
+        given = {reward.name: reward.score(part) if sound else [] for reward in self._rewards}
+        given |= self._environment_scores(part.attempts)
+
+        def spread(values: Sequence[T]) -> list[T | None]:
+            return list(map(dict(zip(sound, values, strict=True)).get, range(len(batch.attempts))))
+
+        batch.extras.update({name: spread(values) for name, values in part.extras.items()})
+        by_reward: dict[str, list[Score]] = {name: spread(scores) for name, scores in given.items()}
+        totals = [self._total({name: given[name][index] for name in given}) for index in range(len(sound))]
+        weights = self.environment.config.weights if self.environment else {}
+        return Scores(by_reward, spread(totals), list(lost.values()), sorted(weights.keys() - self._earned))
 
     def close(self) -> None:
         for reward in self._rewards:
             reward.close()
 
-    def _total(self, scores: Sequence[Score]) -> float | None:
+    def _add(self, stem: str, weight: float) -> str:
+        name, copies = stem, 1
+        while name in self._weights:  # or two rewards would be logged as one
+            copies += 1
+            name = f"{stem}_{copies}"
+        self._weights[name] = weight
+        return name
+
+    def _environment_scores(self, attempts: Sequence[Attempt]) -> dict[str, list[Score]]:
+        """A reward that an episode never returned is 0 there: rewards are sums over its turns."""
+        if not self.environment:
+            return {}
+        earned = [attempt.episode.rewards for attempt in attempts if attempt.episode]
+        for own in (own for rewards in earned for own in rewards if own not in self._earned):
+            self._earned[own] = self._add(own, self.environment.config.weights.get(own, 1.0))
+        return {name: [rewards.get(own, 0.0) for rewards in earned] for own, name in self._earned.items()}
+
+    def _total(self, scores: Mapping[str, Score]) -> float | None:
         """A reward of weight 0 is only watched, so it has no say in whether a completion is scored."""
-        counted = [(weight, score) for weight, score in zip(self._weights, scores, strict=True) if weight]
+        counted = [(self._weights[name], score) for name, score in scores.items() if self._weights[name]]
         if any(isinstance(score, Failure) for _, score in counted):
             return None
         parts = [weight * score for weight, score in counted if isinstance(score, float)]
-        return sum(parts) if parts else None
+        return math.fsum(parts) if parts else 0.0 if self.environment and not counted else None
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -122,19 +191,7 @@ def _build(config: RewardConfig) -> Reward:
             "Name a function of your own as file.py:function."
         )
     kind = BUILT_IN[config.use]
-    known = inspect.signature(kind).parameters
-    for option in sorted(config.options.keys() - known):
-        raise InputError(f"The reward '{config.use}' has no option '{option}'. {suggest(option, known)}")
-    try:
-        reward = kind(**config.options)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"The reward '{config.use}', option '{problem['loc'][0]}': {problem['msg']}."
-        ) from None
-    except re.error as error:
-        raise InputError(
-            f"The reward '{config.use}' has a bad pattern: {error}. Fix {error.pattern!r}."
-        ) from None
+    factory = load_function(*kind) if isinstance(kind, tuple) else kind
+    reward: Reward = build(factory, config.options, f"The reward '{config.use}'")
     reward.name = config.use
     return reward

@@ -2,11 +2,12 @@
 
 Each prompt is read once. Completions that agree so far are one branch, computed once, and a
 completion that stops leaves the batch. Each has its own random stream, so it does not depend on what
-else is in the batch.
+else is in the batch. In an episode, a completion that stops waits in the cache for its observation.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -36,12 +37,6 @@ class Sampling:
         return self.top_k > 0 or self.top_p < 1
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: Ids
-    seed: tuple[int, ...] = (0,)
-
-
 @dataclass
 class Completion:
     ids: list[int] = field(default_factory=list)  # with the stop token, if it finished
@@ -49,6 +44,29 @@ class Completion:
     candidates: list[Tensor] = field(default_factory=list)  # per token; empty without top-k or top-p
     entropy: float = 0.0  # over the whole vocabulary, summed over the tokens
     finished: bool = False
+    observations: dict[int, Ids] = field(default_factory=dict)  # by how many sampled tokens came before
+
+    @property
+    def length(self) -> int:
+        """With the observations."""
+        return len(self.ids) + sum(map(len, self.observations.values()))
+
+
+class Dialogue(Protocol):
+    def answer(self, completion: Completion) -> None:
+        """A turn has ended. This must not wait."""
+
+    def observation(self) -> Ids | None:
+        """Wait for what follows that turn. None ends the episode."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seed: tuple[int, ...] = (0,)
+    dialogue: Dialogue | None = None
+    room: int | None = None  # for the sampled tokens and the observations together
+    on_end: Callable[[Completion], None] | None = None  # for a single turn, as soon as it has ended
 
 
 Watcher = Callable[[list[Completion]], None]  # sees the completions after each token
@@ -85,33 +103,55 @@ def _decode(
     completions = [Completion() for _ in requests]
     streams = [np.random.default_rng(request.seed) for request in requests]
     lanes: list[Ids] = []
-    live: dict[int, int] = {}  # the branch of each completion that has not stopped
+    branches: dict[int, int] = {}  # of each completion that has not ended
     for row, request in enumerate(requests):
-        if not lanes or lanes[-1] != request.prompt or live.get(row - _LANE_WIDTH) == len(lanes) - 1:
+        if not lanes or lanes[-1] != request.prompt or branches.get(row - _LANE_WIDTH) == len(lanes) - 1:
             lanes.append(request.prompt)
-        live[row] = len(lanes) - 1
+        branches[row] = len(lanes) - 1
 
-    logits = decoder.start(lanes)
-    for remaining in reversed(range(settings.max_new_tokens)):
+    def has_room(row: int, extra: int = 0) -> bool:
+        completion, room = completions[row], requests[row].room
+        return len(completion.ids) < settings.max_new_tokens and (not room or completion.length + extra < room)
+
+    logits, live = decoder.start(lanes), list(branches)
+    waiting: dict[int, Dialogue] = {}
+    while True:
         _append_tokens(
             logits,
-            list(live.values()),
+            [branches[row] for row in live],
             [completions[row] for row in live],
             [streams[row] for row in live],
             settings,
         )
         if watch:
             watch(completions)
-        children: dict[tuple[int, int], int] = {}
-        live = {
-            row: children.setdefault((branch, completions[row].ids[-1]), len(children))
-            for row, branch in live.items()
-            if not completions[row].finished
+        runs: dict[int, Ids] = {}  # what each completion that goes on must read next
+        for row in live:
+            completion, request = completions[row], requests[row]
+            if not completion.finished and has_room(row):
+                runs[row] = (completion.ids[-1],)
+            elif completion.finished and request.dialogue:
+                request.dialogue.answer(completion)
+                waiting[row] = request.dialogue
+            elif request.on_end:
+                request.on_end(completion)
+        if not runs:  # all start their next turn together, so that no timing decides who shares a batch
+            for row, dialogue in sorted(waiting.items()):
+                completion, ids = completions[row], dialogue.observation()
+                completion.finished = ids is None
+                if ids is not None and has_room(row, len(ids)):
+                    completion.observations[len(completion.ids)] = ids
+                    runs[row] = (completion.ids[-1], *ids)
+            waiting.clear()
+        if not runs:
+            return completions
+        children: dict[tuple[int, Ids], int] = {}
+        live = list(runs)
+        branches = {
+            row: children.setdefault((branches[row], runs.get(row, ())), len(children))
+            for row in (*live, *waiting)
         }
-        if not live or not remaining:
-            break
-        logits = decoder.advance([parent for parent, _ in children], [token for _, token in children])
-    return completions
+        logits = decoder.advance([parent for parent, _ in children], [run for _, run in children])
 
 
 def _append_tokens(

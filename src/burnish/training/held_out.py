@@ -7,6 +7,7 @@ from typing import Any
 from burnish.data.rows import fingerprint
 from burnish.logs.display import Display, number
 from burnish.logs.files import read_json, to_json, write_text
+from burnish.logs.records import reward_names
 from burnish.methods.base import Method, Metrics
 from burnish.rewards.base import TrainerState
 
@@ -16,6 +17,7 @@ _SHOWN = {
     "rewards/accuracies": ("pairs moved the right way", ".0%"),
     "rewards/margins": ("margin", ".3f"),
     "mean_token_accuracy": ("token accuracy", ".1%"),
+    "episodes/mean_turns": ("turns", ".1f"),
     "completions/mean_length": ("length", ".1f"),
     "completions/clipped_ratio": ("cut off", ".0%"),
 }
@@ -63,13 +65,14 @@ class HeldOut:
     def metrics(self, when: str) -> Metrics | None:
         return self._results[when]["metrics"] if self.rows else None
 
-    def show(self, rewards: Sequence[str]) -> None:
+    def show(self) -> None:
         if not self.rows:
             return
         before, after = self._results["before"], self._results["after"]
         lines = {
             key: line for key, line in _SHOWN.items() if key in before["metrics"] and key in after["metrics"]
         }
+        rewards = [name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]]
         lines |= {f"rewards/{name}/mean": (f"reward '{name}'", ".2f") for name in rewards}
         width = max(len(label) for label, _ in lines.values())
         how = "greedy, " if rewards else ""

@@ -13,7 +13,7 @@ from burnish.data.targets import Written
 from burnish.data.template import Template, add_plain_template
 from burnish.errors import InputError, counted
 from burnish.logs.display import Display
-from burnish.logs.records import best_metric, csv_columns
+from burnish.logs.records import best_metric
 from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.logs.writer import LogWriter
 from burnish.model.loading import open_source
@@ -62,6 +62,8 @@ def run(
             return final, held_out
         _check_resumable(folder, progress, final, total)
 
+        for warning in rewards.start(config, folder.path):
+            display.warn(warning)
         policy = setup.load_policy(config, source, folder.recorded, display)
         policy.add_stop_ids(template.stops)
         _introduce(config, policy, template, batches, display)
@@ -80,9 +82,10 @@ def run(
         if folder.recorded:
             _announce_resume(folder.recorded, progress, total, policy, display)
 
-        logs = LogWriter(folder.path, csv_columns(config, rewards.names), progress.step)
+        logs = LogWriter(folder.path, config, progress.step)
         facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
-        is_chat = template.is_chat(batches.first.row) or template.is_preformatted(batches.first.row)
+        first = batches.first.row
+        is_chat = bool(config.environment) or template.is_chat(first) or template.is_preformatted(first)
         folder.write_config(**facts, eval_split=config.data.eval_split, chat=is_chat, **policy.facts())
         held_out.forget("after")
         held_out.save()
@@ -100,7 +103,7 @@ def run(
 
 
 def _needs_template(config: Config, rows: Rows) -> bool:
-    if config.data.chat is False:
+    if config.data.chat is False and not config.environment:
         return any(isinstance(row.prompt, list) for row in rows)
     return rows.wants_chat or bool(config.data.chat)
 
@@ -114,10 +117,8 @@ def _introduce(
         f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}.",
         "bold",
     )
-    display.note(
-        f"{counted(batches.size, 'row')}. One, as the model sees it: {_excerpt(template, batches.first)}",
-        "dim",
-    )
+    example = "" if config.environment else f" One, as the model sees it: {_excerpt(template, batches.first)}"
+    display.note(f"{counted(batches.size, 'row')}.{example}", "dim")
     if not template.stops:
         display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
     if config.method == "grpo" or not config.lora or config.lora.tokens:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from burnish.config.schema import Config
 from burnish.data.order import Encoder
-from burnish.data.prompts import encode_prompt
+from burnish.data.prompts import Prompt, encode_prompt
 from burnish.data.targets import Written, encode_replies
 from burnish.data.template import Template
 from burnish.errors import InputError, RunFailed, describe
@@ -54,6 +54,8 @@ def make_template(config: Config, source: Source) -> Template:
 
 def make_encoder(config: Config, source: Source, template: Template, display: Display) -> Encoder[Any]:
     context = source.context_length
+    if config.environment:  # the prompt is whole only once an episode has begun
+        return lambda row, tally: Prompt(row, (), "")
     if config.method == "grpo":
         return partial(encode_prompt, template, context and context - config.max_new_tokens)
     if context and context < config.max_length:

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from burnish.config.schema import Config
 from burnish.errors import InputError, RunFailed
 from burnish.methods.base import Outcome
 from burnish.methods.rollout import Rollout
+from burnish.rewards.base import Failure
 
 _CUT_OFF_SHARE = 0.3
 _SAMPLER_GAP = 0.05
@@ -50,9 +51,12 @@ class Watch:
                 f"Step {step}: the sampler's and the trainer's log-probabilities differ by {gap:.2g} a "
                 "token. Try dtype=float32, or engine.fast=false.",
             )
+        for source, failures in outcome.rollout.scores.failures_by_source().items():
+            self._check_failures(step, source, failures, len(outcome.rollout.completions))
         for name in outcome.rollout.scores.by_reward:
-            self._check_failures(step, name, outcome.rollout)
             self._check_variation(name, outcome.rollout)
+        for name in outcome.rollout.scores.unused_weights:
+            self._once(f"weight/{name}", f"environment.weights has '{name}', which no episode has returned yet.")
 
     def after_update(self, step: int, outcome: Outcome, grad_norm: float) -> None:
         if not math.isfinite(grad_norm):
@@ -102,19 +106,16 @@ class Watch:
                 "optimizer.lr or raise beta.",
             )
 
-    def _check_failures(self, step: int, name: str, rollout: Rollout) -> None:
-        failures, count = rollout.scores.failures(name), len(rollout.completions)
-        streak = self._streak(f"failing/{name}", len(failures) > count / 2)
+    def _check_failures(self, step: int, source: str, failures: Sequence[Failure], count: int) -> None:
+        streak = self._streak(f"failing/{source}", len(failures) > count / 2)
         if not failures:
             return
-        message = (
-            f"The reward '{name}' failed on {len(failures)} of {count} completions: {failures[0].reason}."
-        )
+        message = f"{source} failed on {len(failures)} of {count} completions: {failures[0].reason}."
         if step == 1 and len(failures) == count:
-            raise InputError(f"{message} Fix it, or have it return None where it does not apply.")
+            raise InputError(f"{message} Fix it, and run again.")
         if streak >= _FAULTS_IN_A_ROW:
             raise RunFailed(f"{message} That is {streak} batches in a row. Fix it and run again to resume.")
-        self._once(f"failure/{name}", f"Step {step}: {message} Such completions are left unscored.")
+        self._once(f"failure/{source}", f"Step {step}: {message} Such completions are left unscored.")
 
     def _check_variation(self, name: str, rollout: Rollout) -> None:
         scores, size = rollout.scores.by_reward[name], rollout.group_size

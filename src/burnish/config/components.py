@@ -1,0 +1,70 @@
+"""Settings that name a piece of code, a reward or an environment, and give it options."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from burnish.config.fields import Count, Number, Positive, Section
+
+REWARD_NAME = r"^[\w.-]+$"
+
+_SECRET_NAME = re.compile(r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret|authorization", re.I)
+_SECRET_URL = re.compile(r"\w+://([^/\s]*@|\S*[?&]([\w-]*(key|token|secret|password)|sig|code)=)", re.I)
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
+
+
+def _holds_secret(key: Any, value: Any) -> bool:
+    if isinstance(value, Mapping) and any(_holds_secret(*item) for item in value.items()):
+        return True
+    return bool(_SECRET_NAME.fullmatch(str(key)) or (isinstance(value, str) and _SECRET_URL.match(value)))
+
+
+class Component(Section):
+    """Any further keys are the component's own options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    use: Any
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping) else {"use": value}
+
+    @field_validator("use")
+    @classmethod
+    def _name_or_function(cls, value: Any) -> Any:
+        if isinstance(value, str) or callable(value):
+            return value
+        raise ValueError("should be a built-in's name, 'file.py:function' or a function")
+
+    @model_validator(mode="after")
+    def _no_secrets(self) -> Self:
+        for key, value in self.options.items():
+            if key == "api_key_env" and not _VARIABLE.fullmatch(str(value)):
+                raise ValueError("needs a variable's name as its 'api_key_env', such as OPENAI_API_KEY")
+            if key not in ("schema", "examples") and _holds_secret(key, value):
+                raise ValueError(
+                    f"has a secret in the option '{key}', and options are saved with the run. "
+                    "Keep it in an environment variable, which a judge finds by its 'api_key_env'"
+                )
+        return self
+
+
+class RewardConfig(Component):
+    weight: Number = 1.0
+    name: Annotated[str, Field(pattern=REWARD_NAME)] | None = None
+
+
+class EnvironmentConfig(Component):
+    max_turns: Count = 8
+    max_tokens: Count | None = None
+    timeout: Positive = 60.0
+    concurrency: Count = 64
+    weights: dict[str, Number] = {}

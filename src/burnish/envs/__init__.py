@@ -1,0 +1,1 @@
+"""Environments: what answers the model between its turns. Nothing here imports torch."""

@@ -1,0 +1,118 @@
+"""The built-in `openenv`: an episode on an OpenEnv server, over its WebSocket protocol.
+
+The server's HTTP routes for reset and step each build a new environment, so they cannot carry an episode.
+"""
+
+import json
+import time
+import urllib.request
+from contextlib import suppress
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, validate_call
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from burnish.data.replies import json_in
+from burnish.errors import RunFailed, describe
+
+_PATIENCE = 3.0  # seconds for a full server to free the place of an episode that has just ended
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class OpenEnv:
+    @validate_call
+    def __init__(
+        self,
+        url: Annotated[str, Field(pattern=r"^(http|ws)s?://[^/\s]+")],
+        action_field: str | None = None,
+        observation_field: str | None = None,
+        reset_arguments: dict[str, Any] | None = None,
+        columns: list[str] | None = None,
+    ) -> None:
+        self._url = url.rstrip("/").removesuffix("/ws")
+        self._action_field, self._observation_field = action_field, observation_field
+        self._arguments, self._columns = reset_arguments or {}, columns or []
+        self._is_local = urlsplit(url).hostname in _LOOPBACK
+        self._socket: ClientConnection | None = None
+
+    def reset(self, seed: int, **row: Any) -> str:
+        data = {"seed": int(seed)} | self._arguments | {column: row[column] for column in self._columns}
+        deadline = time.monotonic() + _PATIENCE
+        while (reply := self._open(data)).get("code") == "CAPACITY_REACHED" and time.monotonic() < deadline:
+            time.sleep(0.1)
+        text = self._text(reply)
+        if self._action_field:
+            return text
+        return f"{text}\n\nReply with one JSON object that has these fields: {self._action_schema()}"
+
+    def step(self, action: str) -> tuple[str, float | None, bool]:
+        data = {self._action_field: action} if self._action_field else json_in(action)
+        if not isinstance(data, dict):
+            return "Error: the reply is not one JSON object.", 0.0, False
+        reply = self._ask("step", data)
+        if reply.get("code") == "VALIDATION_ERROR" and not self._action_field:  # the model's own fault
+            return f"Error: {_problems(reply)}", 0.0, False
+        return self._text(reply), reply.get("reward") or 0.0, bool(reply.get("done"))
+
+    def close(self) -> None:
+        socket, self._socket = self._socket, None
+        if socket:
+            with suppress(WebSocketException, OSError):
+                socket.send(json.dumps({"type": "close"}))
+            socket.close()
+
+    def _open(self, data: dict[str, Any]) -> dict[str, Any]:
+        self.close()
+        address = self._url.replace("http", "ws", 1) if self._url.startswith("http") else self._url
+        try:
+            self._socket = connect(
+                f"{address}/ws",
+                proxy=None if self._is_local else True,
+                ping_interval=None,  # a server that computes on its event loop answers none
+                close_timeout=2,
+                max_size=64 << 20,
+            )
+        except (WebSocketException, OSError) as error:
+            raise RunFailed(f"no OpenEnv server answers at {self._url} ({describe(error)})") from None
+        return self._ask("reset", data)
+
+    def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        socket = self._socket
+        assert socket is not None
+        try:
+            with suppress(ConnectionClosed):  # a server that is full says so first, and that is still there
+                socket.send(json.dumps({"type": kind, "data": data}))
+            return dict(json.loads(socket.recv())["data"])
+        except (WebSocketException, OSError, ValueError, KeyError, TypeError) as error:
+            raise RunFailed(f"the server at {self._url} broke off ({describe(error)})") from None
+
+    def _text(self, reply: dict[str, Any]) -> str:
+        if "observation" not in reply:
+            advice = {
+                "CAPACITY_REACHED": ". Lower environment.concurrency, or raise its max_concurrent_envs",
+                "VALIDATION_ERROR": ". Check environment.action_field",
+            }.get(reply.get("code", ""), "")
+            raise RunFailed(f"the server answered {reply.get('code')} ({_problems(reply)}){advice}")
+        observation, field = reply["observation"], self._observation_field
+        if field and field not in observation:
+            raise RunFailed(f"observations have {', '.join(observation)}, and no observation_field '{field}'")
+        shown = observation[field] if field else {k: v for k, v in observation.items() if k != "metadata"}
+        return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
+
+    def _action_schema(self) -> str:
+        address = self._url.replace("ws", "http", 1) if self._url.startswith("ws") else self._url
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._is_local else None))
+        try:
+            with opener.open(f"{address}/schema", timeout=30) as response:
+                schema = json.load(response)["action"]
+        except (OSError, ValueError, KeyError) as error:
+            raise RunFailed(f"{address}/schema gives no action schema ({describe(error)})") from None
+        fields = {name: entry for name, entry in schema["properties"].items() if name != "metadata"}
+        return json.dumps(fields | {key: schema[key] for key in ("$defs",) if key in schema})
+
+
+def _problems(reply: dict[str, Any]) -> str:
+    errors = [f"{'.'.join(map(str, e.get('loc', ())))}: {e.get('msg')}" for e in reply.get("errors") or ()]
+    return ("; ".join(errors) or str(reply.get("message")))[:400]

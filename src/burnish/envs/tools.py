@@ -1,0 +1,110 @@
+"""Plain functions as tools: described for the chat template, and called with checked arguments."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model, validate_call
+
+from burnish.data.messages import Message
+from burnish.errors import InputError, describe, suggest
+from burnish.plugins import function_name, load_function, split_reference
+
+_NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+class Tools:
+    """The built-in `tools`. An episode ends with the first turn that calls none."""
+
+    @validate_call
+    def __init__(self, functions: Annotated[list[str | Callable[..., Any]], Field(min_length=1)]) -> None:
+        self.tools = [Tool(_load(function)) for function in functions]
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise InputError("environment.functions has two functions of one name. Rename one.")
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any], is_unbound: bool = False) -> None:
+        self.name, self._function = function_name(function), function
+        summary, *rest = re.split(r"^(?=Args:|Returns:|Raises:)", inspect.getdoc(function) or "", flags=re.M)
+        notes = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: +(.*)", "".join(rest), re.M))
+        try:
+            parameters = list(inspect.signature(function, eval_str=True).parameters.values())[is_unbound:]
+            # Under aliases, since an argument may be called anything, `schema` and `json` included.
+            fields: dict[str, Any] = {
+                f"argument_{index}": (
+                    Any if p.annotation is p.empty else p.annotation,
+                    Field(... if p.default is p.empty else p.default, alias=p.name, description=notes.get(p.name)),
+                )
+                for index, p in enumerate(parameters)
+                if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            }
+            config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            self._arguments = create_model(self.name, __config__=config, **fields)
+            schema = self._arguments.model_json_schema()
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The tool '{self.name}' cannot be described in JSON ({describe(error)[:160]}). "
+                "Give its arguments plain types, such as str, int and list[float]."
+            ) from None
+        del schema["title"], schema["additionalProperties"]
+        for entry in schema["properties"].values():
+            entry.pop("title", None)
+            entry.setdefault("description", "")  # some templates fail without one
+        described = {"name": self.name, "description": summary.strip(), "parameters": schema}
+        self.schema = {"type": "function", "function": described}
+
+    def __call__(self, arguments: Any) -> Any:
+        checked = self._arguments.model_validate(arguments)
+        fields = self._arguments.model_fields
+        return self._function(**{str(fields[name].alias): value for name, value in checked})
+
+
+class Toolbox:
+    """The tools of one episode: those of `Tools`, or the public methods of any other object."""
+
+    def __init__(self, instance: Any, settle: Callable[[Any], Any]) -> None:
+        methods = (getattr(instance, method.__name__) for method in public_methods(type(instance)))
+        tools = instance.tools if isinstance(instance, Tools) else map(Tool, methods)
+        self._tools, self._settle = {tool.name: tool for tool in tools}, settle
+        self.schemas = [tool.schema for tool in self._tools.values()]
+        self.calls = self.errors = 0
+
+    def answer(self, message: Message) -> list[Message]:
+        return [
+            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+            | {"content": self._result(**call["function"]).encode(errors="replace").decode()}
+            for call in message.get("tool_calls", ())
+        ]
+
+    def _result(self, name: str, arguments: Any) -> str:
+        """A bad call is the model's to learn from, so it is told what went wrong."""
+        self.calls += 1
+        try:
+            if name in self._tools:
+                value = self._settle(self._tools[name](arguments))
+                return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            problem = "the call cannot be read."
+            if name:
+                problem = f"there is no tool '{name}'. {suggest(name, self._tools)}"
+        except ValidationError as error:
+            problem = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        except Exception as error:
+            problem = describe(error)
+        self.errors += 1
+        return f"Error: {problem}"
+
+
+def public_methods(kind: type) -> list[Callable[..., Any]]:
+    members = inspect.getmembers(kind, inspect.isfunction)
+    return [method for name, method in members if not name.startswith("_") and name not in _NOT_TOOLS]
+
+
+def _load(function: str | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(function):
+        return function
+    if reference := split_reference(function):
+        return load_function(*reference)
+    raise InputError(f"environment.functions has '{function}'. Name each as file.py:function.")

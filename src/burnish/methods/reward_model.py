@@ -1,0 +1,82 @@
+"""The built-in `reward_model`. It needs torch, so it lives here and is imported only when it is named."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import validate_call
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from burnish.config.fields import Count, Location
+from burnish.config.schema import Config
+from burnish.errors import InputError, describe, suggest
+from burnish.model.loading import choose_device, choose_dtype, quiet
+from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+
+
+class RewardModel(Reward):
+    """A sequence classifier's one logit or, where it has several, the probability of `label`."""
+
+    @validate_call
+    def __init__(self, model: Location, label: str | None = None, max_length: Count | None = None) -> None:
+        self._source, self._label, self._max_length = model, label, max_length
+
+    def start(self, config: Config, folder: Path | None) -> list[str]:
+        device = choose_device(config.device)
+        try:
+            with quiet():
+                self._tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
+                model, report = AutoModelForSequenceClassification.from_pretrained(
+                    self._source,
+                    dtype=choose_dtype(config.dtype, device),
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                )
+        except Exception as error:  # the hub and the file formats share no narrower base
+            raise InputError(
+                f"The reward model '{self._source}' cannot be loaded ({describe(error)}). Check its name."
+            ) from error
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"The reward model '{self._source}' lacks {missing[0]}, so its scores would be random. "
+                "Name a model that was trained for sequence classification."
+            )
+        self._model, labels = model.to(device).eval(), model.config.id2label
+        self._index = next((index for index, name in labels.items() if name == self._label), None)
+        if self._index is None and (len(labels) > 1 or self._label):
+            raise InputError(
+                f"The reward model '{self._source}' needs the 'label' to reward. "
+                f"{suggest(self._label or '', labels.values())}"
+            )
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._limit = min(filter(None, (self._max_length, positions, self._tokenizer.model_max_length)))
+        return []
+
+    def score(self, batch: Batch) -> list[Score]:
+        """One at a time: these models find their last token by the padding id, which is often the EOS too."""
+        scores: dict[str, Score] = {}
+        inputs = [self._encode(attempt) for attempt in batch.attempts]
+        for encoded in inputs:
+            if (key := str(encoded)) not in scores:
+                scores[key] = self._score(encoded)
+        return [scores[str(encoded)] for encoded in inputs]
+
+    def _encode(self, attempt: Attempt) -> dict[str, list[int]]:
+        tokenizer, row = self._tokenizer, attempt.row
+        reply = attempt.episode.transcript if attempt.episode else [{"role": "assistant", "content": attempt.text}]
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template([*row.messages, *reply], tokenize=False)
+            return dict(tokenizer(text, add_special_tokens=False, verbose=False))
+        if tokenizer.sep_token:  # an encoder, which takes the two as a pair
+            return dict(tokenizer(row.text, attempt.text, verbose=False))
+        return dict(tokenizer(row.text + attempt.text, verbose=False))
+
+    @torch.inference_mode()
+    def _score(self, encoded: dict[str, Any]) -> Score:
+        length = len(encoded["input_ids"])
+        if length > self._limit:  # cutting it would score text that the model did not write
+            return Failure(f"the prompt and completion are over the reward model's {self._limit:,} tokens")
+        inputs = {key: torch.tensor([ids], device=self._model.device) for key, ids in encoded.items()}
+        logits = self._model(**inputs).logits[0].float()
+        score = logits[0] if len(logits) == 1 else logits.softmax(0)[self._index]
+        return float(score) if score.isfinite() else Failure("the reward model's output is not finite")

@@ -1,0 +1,99 @@
+"""The built-in rewards for the form of an answer: `think_format` and `json_schema`."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, validate_call
+
+from burnish.data.replies import NOT_JSON, json_in
+from burnish.data.row import Row, require_column
+from burnish.errors import InputError, describe
+from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+
+Tag = Annotated[str, Field(pattern=r"^\w+$")]
+
+
+class ThinkFormat(Reward):
+    """1 for one block of reasoning and then an answer, neither of them empty."""
+
+    @validate_call
+    def __init__(self, tag: Tag = "think", answer_tag: Tag | None = None) -> None:
+        self._tag, self._answer_tag = tag, answer_tag
+
+    def score(self, batch: Batch) -> list[Score]:
+        return [float(self._holds(attempt.text)) for attempt in batch.attempts]
+
+    def _holds(self, text: str) -> bool:
+        rest = _after_block(text, self._tag)
+        if not rest or self._answer_tag is None:
+            return bool(rest)
+        return text.count(f"<{self._answer_tag}>") == 1 and _after_block(rest, self._answer_tag) == ""
+
+
+def _after_block(text: str, tag: str) -> str | None:
+    """What follows the block that the text opens with, if that is its only one and is not empty."""
+    opening, closing, text = f"<{tag}>", f"</{tag}>", text.strip()
+    if not text.startswith(opening) or text.count(opening) != 1 or text.count(closing) != 1:
+        return None
+    inside, _, rest = text.removeprefix(opening).partition(closing)
+    return rest.strip() if inside.strip() else None
+
+
+class JsonSchema(Reward):
+    """1 if the answer is JSON that a schema accepts: one for all rows, or each row's own from `column`."""
+
+    def __init__(self, schema: Any = None, column: str | None = None, fenced: bool = False) -> None:
+        if schema is not None and column is not None:
+            raise InputError("The reward 'json_schema' has both 'schema' and 'column'. Keep one.")
+        self._column, self._fenced = column, fenced is True
+        self._validators: dict[str, Any] = {}
+        if isinstance(schema, str | Path):
+            try:
+                schema = json.loads(Path(schema).read_bytes())
+            except (OSError, ValueError) as error:
+                raise InputError(f"The schema {schema} cannot be read ({describe(error)}). Name a JSON file.") from None
+        self._shared = self._validator({} if schema is None else schema, "The reward 'json_schema'")
+
+    def check(self, rows: Iterable[Row]) -> list[str]:
+        for row in rows if self._column else ():
+            require_column([row], str(self._column), f"the reward '{self.name}'")
+            self._of(row)
+        return []
+
+    def score(self, batch: Batch) -> list[Score]:
+        return [self._score(attempt) for attempt in batch.attempts]
+
+    def _score(self, attempt: Attempt) -> Score:
+        validator, value = self._of(attempt.row), json_in(attempt.text, self._fenced)
+        try:
+            return None if validator is None else float(value is not NOT_JSON and validator.is_valid(value))
+        except (RecursionError, OverflowError):  # the answer's doing
+            return 0.0
+        except Exception as error:  # such as a $ref that leads nowhere
+            return Failure(describe(error))
+
+    def _of(self, row: Row) -> Any:
+        if self._column is None:
+            return self._shared
+        schema = row.columns[self._column]
+        return None if schema in (None, "") else self._validator(schema, f"{row.place}: '{self._column}'")
+
+    def _validator(self, schema: Any, owner: str) -> Any:
+        import jsonschema  # slow to import
+        import referencing
+
+        text = schema if isinstance(schema, str) else json.dumps(schema, default=str)
+        if text not in self._validators:
+            try:
+                schema = json.loads(text)
+                kind = jsonschema.validators.validator_for(schema)
+                kind.check_schema(schema)
+            except (ValueError, TypeError, RecursionError, jsonschema.SchemaError) as error:
+                problem = getattr(error, "message", error)
+                raise InputError(f"{owner} has no valid JSON Schema: {problem}. Fix it.") from None
+            if len(self._validators) > 1000:
+                self._validators.clear()
+            self._validators[text] = kind(schema, registry=referencing.Registry())  # fetches no $ref
+        return self._validators[text]
