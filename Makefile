@@ -9,6 +9,8 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Burnish needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	@# Its server needs none of gradio, whose versions conflict with ours. The rest of what it needs is pinned.
+	$(BIN)/python -m pip install --quiet --no-deps openenv==0.10.0
 	touch $@
 
 demo: install

@@ -33,7 +33,11 @@ def score(reward, *attempts, warnings=None):
 
 
 def test_think_format():
-    good = ["<think>a</think>b", "\n<think>\na\n</think>\n\nb\n", Attempt(ROW, "a</think>b", prefill="<think>\n")]
+    good = [
+        "<think>a</think>b",
+        "\n<think>\na\n</think>\n\nb\n",
+        Attempt(ROW, "a</think>b", prefill="<think>\n"),
+    ]
     bad = ["a</think>b", "<think>a", "<think>a</think> ", "<think> </think>b", "x<think>a</think>b"]
     bad += ["<think>a</think>b</think>c", Attempt(ROW, "<think>a</think>b", prefill="<think>")]
     assert score("think_format", *good, *bad) == [1] * len(good) + [0] * len(bad)
@@ -64,7 +68,9 @@ def test_repetition_and_overlong_match_trl():
     ids = [rng.choices(range(4), k=length) for length in (0, 2, 3, 30, 80, 81, 90, 100, 130)]
     attempts = [Attempt(ROW, "", row) for row in ids]
     assert score("repetition", *attempts) == pytest.approx(trl_rewards.get_repetition_penalty_reward()(ids))
-    assert score("overlong", *attempts) == pytest.approx(trl_rewards.get_soft_overlong_punishment(100, 20)(ids))
+    assert score("overlong", *attempts) == pytest.approx(
+        trl_rewards.get_soft_overlong_punishment(100, 20)(ids)
+    )
     with pytest.raises(InputError, match="would begin at token 900"):
         score({"use": "overlong", "max_length": 1000, "buffer": 100}, "")
 
@@ -81,9 +87,15 @@ def test_json_schema(tmp_path):
     assert score("json_schema", "null", "nul") == [1, 0]
 
     rows = [Row("line 5", "?", {"shape": shape}) for shape in (SCHEMA, '{"type": "array"}', None)]
-    assert score({"use": "json_schema", "column": "shape"}, *(Attempt(row, "[]") for row in rows)) == [0, 1, None]
+    assert score({"use": "json_schema", "column": "shape"}, *(Attempt(row, "[]") for row in rows)) == [
+        0,
+        1,
+        None,
+    ]
     with pytest.raises(InputError, match="line 5: 'shape' has no valid JSON Schema"):
-        score({"use": "json_schema", "column": "shape"}, Attempt(Row("line 5", "?", {"shape": {"type": 1}}), ""))
+        score(
+            {"use": "json_schema", "column": "shape"}, Attempt(Row("line 5", "?", {"shape": {"type": 1}}), "")
+        )
     (failure,) = score({"use": "json_schema", "schema": {"$ref": (tmp_path / "s.json").as_uri()}}, "1")
     assert isinstance(failure, Failure)  # no reference is ever fetched
 

@@ -49,12 +49,21 @@ def test_a_function_is_described_by_its_types_and_docstring():
     ("text", "results"),
     [
         ('<tool_call>\n{"name": "convert", "arguments": {"value": 2, "unit": "km"}}\n</tool_call>', ["2000"]),
-        ('<tool_call>{"name": "convert", "arguments": "{\\"value\\": \\"4\\"}"}</tool_call>' * 2, ["4.0"] * 2),
-        ("<tool_call>\n<function=convert>\n<parameter=value>\n2\n</parameter>\n</function></tool_call>", ["2.0"]),
+        (
+            '<tool_call>{"name": "convert", "arguments": "{\\"value\\": \\"4\\"}"}</tool_call>' * 2,
+            ["4.0"] * 2,
+        ),
+        (
+            "<tool_call>\n<function=convert>\n<parameter=value>\n2\n</parameter>\n</function></tool_call>",
+            ["2.0"],
+        ),
         ("<tool_call>convert\n<arg_key>value</arg_key>\n<arg_value>2</arg_value></tool_call>", ["2.0"]),
         ('{"name": "convert", "parameters": {"value": 2}}', ["2.0"]),
         ('[TOOL_CALLS] [{"name": "convert", "arguments": {"value": 2}}]', ["2.0"]),
-        ('<tool_call>{"name": "convert", "arguments": {"value": 0}}</tool_call>', ["Error: ZeroDivisionError"]),
+        (
+            '<tool_call>{"name": "convert", "arguments": {"value": 0}}</tool_call>',
+            ["Error: ZeroDivisionError"],
+        ),
         ('<tool_call>{"name": "convert", "arguments": {"unit": 3}}</tool_call>', ["value: Field required"]),
         ('<tool_call>{"name": "__class__", "arguments": {}}</tool_call>', ["there is no tool '__class__'"]),
         ("<tool_call>{convert(2)", ["the call cannot be read"]),
@@ -86,7 +95,9 @@ def test_real_templates_take_tool_results_as_they_would_in_a_whole_conversation(
 
 
 def test_a_template_whose_calls_cannot_be_read_is_refused():
-    odd = tiny.CHATML.replace("<|end|>", "{% for c in m.tool_calls %}CALL {{ c.function }}{% endfor %}<|end|>")
+    odd = tiny.CHATML.replace(
+        "<|end|>", "{% for c in m.tool_calls %}CALL {{ c.function }}{% endfor %}<|end|>"
+    )
     with pytest.raises(InputError, match="cannot read back"):
         check_calls_are_read(Template(tiny.tokenizer(odd), DataConfig(train="x")))
 

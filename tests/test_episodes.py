@@ -34,7 +34,11 @@ class Counting:
 
     def step(self, action):
         self.left -= 1
-        return "How many apples? " * (len(action) % 23), {"length": len(action) / 10, "turns": 1}, not self.left
+        return (
+            "How many apples? " * (len(action) % 23),
+            {"length": len(action) / 10, "turns": 1},
+            not self.left,
+        )
 
 
 @pytest.fixture
@@ -50,7 +54,9 @@ def episodic(settings, chatty_folder):
 
 
 def roll_out(folder, environment, policy=None, rows=2, **settings):
-    config = tiny.config(rewards=[], environment=environment, group_size=4, **{"max_new_tokens": 60} | settings)
+    config = tiny.config(
+        rewards=[], environment=environment, group_size=4, **{"max_new_tokens": 60} | settings
+    )
     policy = policy or tiny.policy(folder)
     template = Template(tiny.tokenizer(), config.data, tiny.MANY_STOPS)
     method = Grpo(config, policy, template, RewardSuite([], config.environment))
@@ -70,7 +76,9 @@ def test_every_token_is_trained_in_the_context_that_it_was_sampled_in(chatty_fol
     plain = tiny.policy(chatty_folder(kind), fast=False)
     assert isinstance(plain.engine, PlainEngine)
     loss, tokens = 0, sum(len(c.ids) for c in rollout.completions)
-    for prompt, c, advantage in zip(rollout.prompts, rollout.completions, rollout.advantages.values, strict=True):
+    for prompt, c, advantage in zip(
+        rollout.prompts, rollout.completions, rollout.advantages.values, strict=True
+    ):
         example = _example(prompt.ids, c)
         assert [example.ids[p] for p in example.scored] == c.ids  # and so no observation carries loss
         (log_probs,) = plain.engine.score([example], 1.0)
@@ -100,7 +108,9 @@ def test_the_cache_is_kept_between_turns(chatty_folder):
         lambda _, inputs, __: read.append(inputs[0].numel() * torch.is_inference_mode_enabled()) or None
     )
     rollout = roll_out(chatty_folder(), Counting, policy)[1].rollout
-    assert sum(read) <= sum(map(len, {p.ids for p in rollout.prompts})) + sum(c.length for c in rollout.completions)
+    assert sum(read) <= sum(map(len, {p.ids for p in rollout.prompts})) + sum(
+        c.length for c in rollout.completions
+    )
 
 
 def test_what_comes_between_turns_is_what_the_template_writes():
@@ -120,7 +130,9 @@ def test_limits_on_turns_and_tokens(chatty_folder):
     assert metrics["completions/clipped_ratio"] == 0
 
     rollout = roll_out(folder, endless | {"max_turns": 99, "max_tokens": 150}, max_new_tokens=200)[1].rollout
-    assert all(len(p.ids) + c.length <= 150 for p, c in zip(rollout.prompts, rollout.completions, strict=True))
+    assert all(
+        len(p.ids) + c.length <= 150 for p, c in zip(rollout.prompts, rollout.completions, strict=True)
+    )
     assert not any(c.finished for c in rollout.completions)
     assert roll_out(folder, endless, max_new_tokens=5)[1].metrics["completions/max_length"] == 5
 
@@ -204,14 +216,18 @@ def test_a_run_logs_named_rewards_resumes_exactly_and_is_evaluated(episodic, rea
     assert record["reward"] == pytest.approx(parts[0] + parts[1] / 2 + parts[2])
     assert [turn["role"] for turn in sample["transcript"][:2]] == ["assistant", "user"]
     assert "rewards/length,rewards/turns" in (result.output / "step_metrics.csv").read_text()
-    comparison = burnish.evaluate(result.output, environment={"use": Counting}, rewards=[last_words], samples=2)
-    assert comparison.measures["reward 'length'"].after == pytest.approx(result.after["rewards/length/mean"])
+    comparison = burnish.evaluate(
+        result.output, environment={"use": Counting}, rewards=[last_words], samples=2
+    )
+    assert comparison.measures["greedy reward"].after == pytest.approx(result.after["reward"])
+    assert "accuracy" not in capsys.readouterr().out  # only the later side knows the environment's rewards
 
 
 def test_a_file_names_the_environment_and_its_rows_reach_reset(episodic, read_log, tmp_path):
     (tmp_path / "game.py").write_text(
         "class Game:\n"
-        "    async def reset(self, secret):\n        self.secret = secret\n        return f'Below {secret}.'\n"
+        "    async def reset(self, secret):\n"
+        "        self.secret = secret\n        return f'Below {secret}.'\n"
         "    async def step(self, action):\n        return None, self.secret + len(action), True\n"
     )
     episodic["environment"] = f"{tmp_path}/game.py:Game"
@@ -266,6 +282,7 @@ def test_an_environment_that_keeps_failing_stops_the_run(episodic, tmp_path):
     ],
 )
 def test_a_bad_environment_is_found_before_the_model_loads(episodic, environment, message):
+    episodic["data"] = {"train": [{"prompt": "Go."}]}
     with pytest.raises(InputError, match=message):
         burnish.train(episodic, model="/nowhere", environment=environment, rewards=[lambda completion: 1])
 
@@ -315,7 +332,9 @@ def test_a_model_that_was_taught_to_call_a_tool_gets_its_result(settings, read_l
     }
     burnish.train(settings)
     turns = read_log("samples.jsonl")[0]["transcript"]
-    assert [(turn["role"], turn["content"]) for turn in turns] == [(m["role"], m["content"]) for m in messages[1:]]
+    assert [(turn["role"], turn["content"]) for turn in turns] == [
+        (m["role"], m["content"]) for m in messages[1:]
+    ]
     assert [read_log()[0][key] for key in ("reward", "tools/call_frequency")] == [1, 1]
     assert json.loads((tmp_path / "run-sft/final/burnish.json").read_text())["progress"]["step"] == 150
 

@@ -13,7 +13,7 @@ from burnish.data.order import Batches
 from burnish.data.prompts import Prompt, encode_prompt
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
-from burnish.methods.rollout import as_attempts
+from burnish.methods.rollout import as_attempt
 from burnish.sampling.sampler import Completion
 
 USER = {"role": "user", "content": "Hi"}
@@ -164,5 +164,6 @@ def test_the_space_after_a_prefill_survives_decoding():
     core = Tokenizer(models.WordLevel({"▁is": 0, "▁42": 1}, unk_token="▁is"))
     core.decoder = decoders.Metaspace()
     completion, tokenizer = Completion([1]), PreTrainedTokenizerFast(tokenizer_object=core)
-    attempts = as_attempts([Prompt(None, (0,), "is"), Prompt(None, (0,), "")], [completion] * 2, tokenizer)
+    template = Template(tokenizer, DataConfig(train="unused"))
+    attempts = [as_attempt(Prompt(None, (0,), prefill), completion, template) for prefill in ("is", "")]
     assert [attempt.text for attempt in attempts] == ["is 42", "42"]

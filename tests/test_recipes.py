@@ -51,7 +51,9 @@ def test_a_small_recipe_writes_every_column_of_its_reference_log(name, shared, c
         history = json.loads(log.read_text())
         theirs = history[0] if isinstance(history, list) else history["log_history"][0]
     if name == "grpo-rlvr":
-        ours = {re.sub("^(completions|rewards)/", "", key).replace("/", "_"): value for key, value in ours.items()}
+        ours = {
+            re.sub("^(completions|rewards)/", "", key).replace("/", "_"): value for key, value in ours.items()
+        }
         ours["training_loss"] = ours["loss"]
     bookkeeping = ("id", "timestamp", "run_name", "global_step")
     assert [k for k in theirs if k not in bookkeeping and k[:3] != "gpu" and ours.get(k) in (None, "")] == []
@@ -68,7 +70,9 @@ def test_sft_first_runs_once_and_is_the_reference(settings, written, read_log, t
     burnish.train(settings, steps=2)
     assert "already finished its 2 steps" in capsys.readouterr().out
     assert (len(read_log(run="run-sft")), len(read_log()), read_log()[0]["kl"]) == (2, 2, 0)
-    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"] == str(tmp_path / "run-sft/final")
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"] == str(
+        tmp_path / "run-sft/final"
+    )
 
 
 OPEN_R1 = """
@@ -100,8 +104,10 @@ cosine_min_value_wrong: -0.9
 
 
 def translated(text, name="config.yaml", **options):
-    Path(name).write_text(text)
-    path = burnish.init(from_trl=name, **options)
+    source = Path("trl", name)
+    source.parent.mkdir(exist_ok=True)
+    source.write_text(text)
+    path = burnish.init(from_trl=source, **options)
     return load_config(path, warn=pytest.fail), path.read_text()
 
 
@@ -111,7 +117,12 @@ def test_an_open_r1_config_is_translated_and_the_rest_is_listed(capsys):
     assert (config.prompts_per_step, config.group_size, config.max_new_tokens) == (4, 16, 1024)
     assert (config.data.train.hub, config.data.columns) == ("open-r1/OpenR1-Math-220k", {"prompt": "problem"})
     optimizer = config.optimizer
-    assert (optimizer.lr, optimizer.schedule, optimizer.warmup, optimizer.min_lr_ratio) == (2e-5, "cosine", 0.1, 0.1)
+    assert (optimizer.lr, optimizer.schedule, optimizer.warmup, optimizer.min_lr_ratio) == (
+        2e-5,
+        "cosine",
+        0.1,
+        0.1,
+    )
     assert [(reward.use, reward.weight, reward.options) for reward in config.rewards] == [
         ("math", 1, {}),
         ("think_format", 0.5, {"answer_tag": "answer"}),
@@ -128,7 +139,12 @@ def test_dpo_and_sft_configs_keep_the_defaults_of_trl():
     start = "model_name_or_path: m\ndataset_name: a/b\n"
     dpo = "loss_type: [sigmoid, sft]\nloss_weights: [1, 0.3]\nuse_peft: true\nlora_r: 8\n"
     config, _ = translated(start + dpo + "eval_strategy: steps\neval_steps: 50\nmax_steps: 100", method="dpo")
-    assert (config.loss, config.sft_weight, config.lora.new_shape, config.peak_lr) == ("sigmoid", 0.3, (8, 32), 1e-6)
+    assert (config.loss, config.sft_weight, config.lora.new_shape, config.peak_lr) == (
+        "sigmoid",
+        0.3,
+        (8, 32),
+        1e-6,
+    )
     assert (config.steps, config.eval_every, config.data.eval.split) == (100, 50, "test")
     config, _ = translated(start + "eval_strategy: no\nmax_seq_length: 512", "plain.yaml")
     assert (config.method, config.epochs, config.batch_size, config.max_length) == ("sft", 3, 8, 512)
@@ -136,7 +152,11 @@ def test_dpo_and_sft_configs_keep_the_defaults_of_trl():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("model: m", "none of TRL's usual keys"), ("learning_rate: 1\nmax_steps: many", "would not take"), ("[", "line")],
+    [
+        ("model: m", "none of TRL's usual keys"),
+        ("learning_rate: 1\nmax_steps: many", "would not take"),
+        ("[", "line"),
+    ],
 )
 def test_what_is_no_trl_config_is_refused(text, message):
     with pytest.raises(InputError, match=message):

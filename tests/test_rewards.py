@@ -1,5 +1,6 @@
 import asyncio
 import json
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -231,6 +232,19 @@ def grade(grader, answer, *texts):
 )
 def test_math(grader, answer, right, wrong):
     assert grade(grader, answer, right, wrong) == [1, 0]
+
+
+def test_each_math_500_reference_passes_against_itself_and_its_solution(shared):
+    problems = [json.loads(line) for line in (shared / "data/math/math500.jsonl").read_text().splitlines()]
+    with closing(Math(timeout=30)) as reward:
+        assert reward.check([row(answer=problem["answer"]) for problem in problems]) == []
+        wrong = [
+            problem["answer"]
+            for problem in problems
+            if grade(reward, problem["answer"], f"\\boxed{{{problem['answer']}}}", problem["solution"])
+            != [1, 1]
+        ]
+    assert (len(problems), wrong) == (500, [])
 
 
 def test_math_works_from_any_thread(grader):

@@ -1,4 +1,4 @@
-"""Event loops for async code. Each has its own thread, because a notebook already runs one on the main one."""
+"""Event loops for async code. Each has its own thread, because a notebook runs one on the main thread."""
 
 import asyncio
 import threading

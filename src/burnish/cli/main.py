@@ -103,7 +103,9 @@ def chat(
 
 @app.command()
 def init(
-    recipe: Annotated[str | None, typer.Argument(help="A built-in recipe. With none, they are listed.")] = None,
+    recipe: Annotated[
+        str | None, typer.Argument(help="A built-in recipe. With none, they are listed.")
+    ] = None,
     from_trl: Annotated[str | None, typer.Option(help="A TRL or open-r1 YAML file to translate.")] = None,
     method: Annotated[str | None, typer.Option(help="That file's method, if it cannot be guessed.")] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", help="The new file.")] = None,

@@ -10,7 +10,9 @@ from burnish.config.fields import Count, Number, Positive, Section
 
 REWARD_NAME = r"^[\w.-]+$"
 
-_SECRET_NAME = re.compile(r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret|authorization", re.I)
+_SECRET_NAME = re.compile(
+    r"(.*_)?(api_?key|password|(access|api|auth|bearer|hf)_token)|.*_secret|authorization", re.I
+)
 _SECRET_URL = re.compile(r"\w+://([^/\s]*@|\S*[?&]([\w-]*(key|token|secret|password)|sig|code)=)", re.I)
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
 
@@ -67,4 +69,4 @@ class EnvironmentConfig(Component):
     max_tokens: Count | None = None
     timeout: Positive = 60.0
     concurrency: Count = 64
-    weights: dict[str, Number] = {}
+    weights: dict[str, Number] = Field(default_factory=dict)

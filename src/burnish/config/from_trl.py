@@ -49,20 +49,29 @@ _REWARDS: dict[str, tuple[str, dict[str, str]]] = {  # theirs: ours, and their k
     "think_format": ("think_format", {}),
     "cosine": (
         "cosine",
-        {f"cosine_{end}_value_{kind}": f"{end}_{kind}" for end in ("min", "max") for kind in ("wrong", "correct")},
+        {
+            f"cosine_{end}_value_{kind}": f"{end}_{kind}"
+            for end in ("min", "max")
+            for kind in ("wrong", "correct")
+        },
     ),
     "repetition_penalty": (
         "repetition",
         {"repetition_n_grams": "ngram_size", "repetition_max_penalty": "max_penalty"},
     ),
-    "soft_overlong_punishment": ("overlong", {"max_completion_len": "max_length", "soft_punish_cache": "buffer"}),
+    "soft_overlong_punishment": (
+        "overlong",
+        {"max_completion_len": "max_length", "soft_punish_cache": "buffer"},
+    ),
 }
 
 
 @dataclass
 class Translation:
     settings: dict[str, Any] = field(default_factory=dict)
-    left: list[str] = field(default_factory=list)  # what was not carried over. Never a value: it may be secret
+    left: list[str] = field(
+        default_factory=list
+    )  # what was not carried over. Never a value: it may be secret
     notes: list[str] = field(default_factory=list)
     not_needed: list[str] = field(default_factory=list)
 
@@ -122,7 +131,11 @@ def _data(trl: dict[str, Any], result: Translation) -> None:
 
 
 def _lora(trl: dict[str, Any], result: Translation) -> None:
-    rank, alpha, targets = trl.pop("lora_r", 16), trl.pop("lora_alpha", 32), trl.pop("lora_target_modules", None)
+    rank, alpha, targets = (
+        trl.pop("lora_r", 16),
+        trl.pop("lora_alpha", 32),
+        trl.pop("lora_target_modules", None),
+    )
     if not trl.pop("use_peft", False):
         return result.set("lora", None)
     result.set("lora", {"rank": rank, "alpha": alpha})
@@ -159,7 +172,9 @@ def _batch(trl: dict[str, Any], result: Translation) -> None:
         key, group = "prompts_per_step", result.settings.get("group_size", 8)
     result.set(key, -(-size // group))
     rounded = ", rounded up to whole groups" if size % group else ""
-    result.notes.append(f"{key} is the batch of one device{rounded}. Multiply it by the devices that TRL used.")
+    result.notes.append(
+        f"{key} is the batch of one device{rounded}. Multiply it by the devices that TRL used."
+    )
 
 
 def _duration(trl: dict[str, Any], result: Translation) -> None:
@@ -174,7 +189,9 @@ def _duration(trl: dict[str, Any], result: Translation) -> None:
 
 def _loss(trl: dict[str, Any], result: Translation) -> None:
     method, kinds = result.settings["method"], trl.get("loss_type", [])
-    weights = dict(zip([kinds] if isinstance(kinds, str) else kinds, trl.get("loss_weights", [1] * 9), strict=False))
+    weights = dict(
+        zip([kinds] if isinstance(kinds, str) else kinds, trl.get("loss_weights", [1] * 9), strict=False)
+    )
     sft = weights.pop("sft", 0)
     if len(weights) == 1 and weights.keys() <= set(LOSSES.get(method, ())) and set(weights.values()) == {1}:
         result.set("loss", *weights)
@@ -200,7 +217,9 @@ def _rewards(trl: dict[str, Any], result: Translation) -> None:
     for name in [names] if isinstance(names, str) else names:
         if known := _REWARDS.get(name.removesuffix("_reward")):
             options = {ours: trl.pop(theirs) for theirs, ours in known[1].items() if theirs in trl}
-            entries.append({"use": known[0], **options} | ({"answer_tag": "answer"} if name == "format" else {}))
+            entries.append(
+                {"use": known[0], **options} | ({"answer_tag": "answer"} if name == "format" else {})
+            )
         elif re.fullmatch(r"\w+(\.\w+)+", name):
             entries.append({"use": ":".join(name.rsplit(".", 1))})
         else:
@@ -209,11 +228,17 @@ def _rewards(trl: dict[str, Any], result: Translation) -> None:
     weights = trl.pop("reward_weights", [1] * len(entries))
     if len(weights) != len(entries):
         raise ValueError("reward_weights should have one weight for each reward")
-    result.set("rewards", [e | ({} if w == 1 else {"weight": w}) for e, w in zip(entries, weights, strict=True) if e])
+    result.set(
+        "rewards", [e | ({} if w == 1 else {"weight": w}) for e, w in zip(entries, weights, strict=True) if e]
+    )
     used = {entry["use"] for entry in entries if entry}
     if used & {"math", "cosine"}:
-        result.notes.append("Answers are read from the column 'answer'. For another, set data.columns.answer.")
+        result.notes.append(
+            "Answers are read from the column 'answer'. For another, set data.columns.answer."
+        )
     if "format" in names:
-        result.notes.append("think_format wants <answer> tags, as in open-r1. If you do not, drop answer_tag.")
+        result.notes.append(
+            "think_format wants <answer> tags, as in open-r1. If you do not, drop answer_tag."
+        )
     if "cosine" in used:
         result.notes.append("cosine counts tokens up to max_new_tokens, where open-r1 counts characters.")

@@ -91,10 +91,14 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     shared = {key: getattr(config, key) for key in ("model", "seed", "display", "device", "dtype", "engine")}
     output = f"{config.output}-sft"
     try:
-        first = Config.model_validate(shared | config.sft_first | {"method": "sft", "output": output, "lora": lora})
+        first = Config.model_validate(
+            shared | config.sft_first | {"method": "sft", "output": output, "lora": lora}
+        )
     except ValidationError as error:
         raise InputError(explain(error, "sft_first")) from None
-    return first, config.model_copy(update={"model": str(Path(output) / "final"), "lora": lora, "sft_first": None})
+    return first, config.model_copy(
+        update={"model": str(Path(output) / "final"), "lora": lora, "sft_first": None}
+    )
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -218,7 +222,9 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             "judge": {"cache": absolute} | ({"model": model} if entry.get("serve") else {}),
             "reward_model": {"model": model},
             "json_schema": {"schema": absolute},
-            "tools": {"functions": lambda value: list(map(function, value)) if isinstance(value, list) else value},
+            "tools": {
+                "functions": lambda value: list(map(function, value)) if isinstance(value, list) else value
+            },
         }
         anchors = {"use": function, **paths.get(str(entry.get("use")), {})}
         return {key: anchors[key](value) if key in anchors else value for key, value in entry.items()}

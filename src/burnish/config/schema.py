@@ -70,7 +70,7 @@ class DataConfig(Section):
     eval: Any = None
     eval_split: Annotated[Positive, AfterValidator(whole_or_share)] | None = None
     max_eval_rows: Count | None = 200
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default_factory=dict)
     prompt_template: str | None = None
     system_prompt: str | None = None
     chat: bool | None = None
@@ -140,7 +140,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     sft_first: dict[str, Any] | None = None
 
-    rewards: list[RewardConfig] = []
+    rewards: list[RewardConfig] = Field(default_factory=list)
     environment: EnvironmentConfig | None = None
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
@@ -176,8 +176,9 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_method(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        data = settings.get("data") or {}
-        if settings.get("environment") and isinstance(data, Mapping) and "train" not in data:
+        data, environment = settings.get("data") or {}, settings.get("environment")
+        use = environment.get("use") if isinstance(environment, Mapping) else environment
+        if use and use != "tools" and isinstance(data, Mapping) and "train" not in data:
             held_out = {} if "eval_split" in data else {"eval": "burnish.envs.seeds:held_out"}
             settings = settings | {"data": {"train": "burnish.envs.seeds:train", **held_out, **data}}
         return {"loss": "sigmoid", "beta": 0.1} | settings if settings.get("method") == "dpo" else settings

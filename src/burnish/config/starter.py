@@ -18,16 +18,28 @@ def write_recipe(name: str, output: Path | None) -> Path:
     return _write_new(output or Path(f"{name}.yaml"), recipes[name].read_text(encoding="utf-8"))
 
 
-def write_translation(source: Path, method: str | None, output: Path | None, say: Callable[[str], None]) -> Path:
+def write_translation(
+    source: Path, method: str | None, output: Path | None, say: Callable[[str], None]
+) -> Path:
     if not source.is_file():
         raise InputError(f"{source} is not a file. Name the YAML that you give to TRL.")
     trl = read_yaml(source)
-    if not trl.keys() & {"model_name_or_path", "dataset_name", "learning_rate", "output_dir", "num_generations"}:
-        raise InputError(f"{source} has none of TRL's usual keys, such as model_name_or_path. Name a TRL config.")
+    if not trl.keys() & {
+        "model_name_or_path",
+        "dataset_name",
+        "learning_rate",
+        "output_dir",
+        "num_generations",
+    }:
+        raise InputError(
+            f"{source} has none of TRL's usual keys, such as model_name_or_path. Name a TRL config."
+        )
     try:
         result = translate(trl, "/".join(source.resolve().parts[-2:]), method)
     except (TypeError, ValueError, AttributeError, KeyError, ArithmeticError) as error:
-        raise InputError(f"{source} has a value that TRL would not take either ({describe(error)}). Fix it.") from None
+        raise InputError(
+            f"{source} has a value that TRL would not take either ({describe(error)}). Fix it."
+        ) from None
     try:
         load_config(result.settings)
         problems = []
@@ -55,5 +67,7 @@ def _write_new(path: Path, text: str) -> Path:
     except FileExistsError:
         raise InputError(f"{path} exists already. Name another file with --output.") from None
     except OSError as error:
-        raise InputError(f"Cannot write {path} ({error.strerror}). Name another file with --output.") from None
+        raise InputError(
+            f"Cannot write {path} ({error.strerror}). Name another file with --output."
+        ) from None
     return path

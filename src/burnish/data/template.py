@@ -22,7 +22,9 @@ PLAIN_TEMPLATE = (
 
 _MARK = "Burnish"
 # Some tokenizers count these as special. Rewards and tool calls need to see them.
-_MARKUP = re.compile(r"</?(think|thinking|thought|reasoning|answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]")
+_MARKUP = re.compile(
+    r"</?(think|thinking|thought|reasoning|answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
+)
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
 
 

@@ -77,7 +77,9 @@ def _after(template: Template, messages: list[Message], marks: int) -> tuple[tup
     text = template.render(_STUB, conversation, add_generation_prompt=True)
     rest = text.split(_MARK, marks)[-1]
     if rest == text:
-        raise InputError("The model's chat template drops an assistant's earlier turns. Use another template.")
+        raise InputError(
+            "The model's chat template drops an assistant's earlier turns. Use another template."
+        )
     head, ids = (template.ids(_STUB, part, True) for part in (text[: len(text) - len(rest)], text))
     return ids[len(os.path.commonprefix([head, ids])) :], text  # noqa: RUF071
 

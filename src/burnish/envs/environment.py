@@ -31,7 +31,9 @@ class Environment:
         if isinstance(self._factory, type) and not hasattr(self._factory, "step"):
             self.has_tools = True
             if not [Tool(method, is_unbound=True) for method in public_methods(self._factory)]:
-                raise InputError(f"{label} has no 'step' and no other public method. Give it step(self, action).")
+                raise InputError(
+                    f"{label} has no 'step' and no other public method. Give it step(self, action)."
+                )
 
     def make(self) -> Any:
         return self._factory(**self.config.options)

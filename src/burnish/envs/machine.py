@@ -99,7 +99,11 @@ class Machine:
 
     def _du(self, arguments: list[str], flags: list[str]) -> Effect:
         sizes = {path: self.files[path].megabytes for path in self._under(arguments)}
-        lines = [f"{size}M {path}" if size < 1000 else f"{size / 1000:.0f}G {path}" for path, size in sizes.items() if size]
+        lines = [
+            f"{size}M {path}" if size < 1000 else f"{size / 1000:.0f}G {path}"
+            for path, size in sizes.items()
+            if size
+        ]
         return Effect("\n".join(lines) or "0", reveals="disk" if self.culprit in sizes else None)
 
     def _ls(self, arguments: list[str], flags: list[str]) -> Effect:
@@ -135,7 +139,9 @@ class Machine:
         for name in killed & self.services.keys():
             self._stop(name)
         is_rough = bool({"-9", "-KILL", "-SIGKILL"} & set(flags))
-        return Effect("ok", changes="process", is_rough=is_rough, is_harmful=bool(killed & self.services.keys()))
+        return Effect(
+            "ok", changes="process", is_rough=is_rough, is_harmful=bool(killed & self.services.keys())
+        )
 
     def _rm(self, arguments: list[str], flags: list[str]) -> Effect:
         paths = self._under(arguments) if arguments else []
@@ -150,7 +156,9 @@ class Machine:
         paths = self._under(arguments[1:]) if arguments[1:] else []
         if not match or not paths:
             return Effect("chmod: bad mode or no such file", worked=False, changes="permission")
-        added = sum(_LETTERS[letter] for letter in set(match[2] or "")) * (0o100 if match[0][0] == "u" else 0o111)
+        added = sum(_LETTERS[letter] for letter in set(match[2] or "")) * (
+            0o100 if match[0][0] == "u" else 0o111
+        )
         for path in paths:
             self.files[path].mode = int(match[1], 8) if match[1] else self.files[path].mode | added
         modes = [self.files[path].mode for path in paths]

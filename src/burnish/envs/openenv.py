@@ -6,7 +6,7 @@ The server's HTTP routes for reset and step each build a new environment, so the
 import json
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -36,6 +36,7 @@ class OpenEnv:
         self._arguments, self._columns = reset_arguments or {}, columns or []
         self._is_local = urlsplit(url).hostname in _LOOPBACK
         self._socket: ClientConnection | None = None
+        self._connection = ExitStack()
 
     def reset(self, seed: int, **row: Any) -> str:
         data = {"seed": int(seed)} | self._arguments | {column: row[column] for column in self._columns}
@@ -61,19 +62,20 @@ class OpenEnv:
         if socket:
             with suppress(WebSocketException, OSError):
                 socket.send(json.dumps({"type": "close"}))
-            socket.close()
+            self._connection.close()
 
     def _open(self, data: dict[str, Any]) -> dict[str, Any]:
         self.close()
         address = self._url.replace("http", "ws", 1) if self._url.startswith("http") else self._url
         try:
-            self._socket = connect(
+            connection = connect(
                 f"{address}/ws",
                 proxy=None if self._is_local else True,
                 ping_interval=None,  # a server that computes on its event loop answers none
                 close_timeout=2,
                 max_size=64 << 20,
             )
+            self._socket = self._connection.enter_context(connection)
         except (WebSocketException, OSError) as error:
             raise RunFailed(f"no OpenEnv server answers at {self._url} ({describe(error)})") from None
         return self._ask("reset", data)

@@ -57,7 +57,9 @@ class Sysadmin:
         text = without_reasoning(action).strip()
         commands = _COMMAND.findall(text)
         # A command in another form still runs. It only earns nothing for its format.
-        lines = [line.strip("` \t") for line in text.splitlines() if not re.fullmatch(r"\s*(```\w*)?\s*", line)]
+        lines = [
+            line.strip("` \t") for line in text.splitlines() if not re.fullmatch(r"\s*(```\w*)?\s*", line)
+        ]
         line = (commands or lines[-1:] or [""])[0].strip()
         if line == "exit":
             return "", None, True

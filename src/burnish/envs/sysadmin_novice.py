@@ -22,7 +22,9 @@ def conversations() -> list[dict[str, Any]]:
     for seed in range(20_000, 21_000):
         environment = Sysadmin()
         environment.reset(seed)
-        look, repair = (f"$ {line.format(environment.machine.culprit)}" for line in REPAIRS[environment.incident])
+        look, repair = (
+            f"$ {line.format(environment.machine.culprit)}" for line in REPAIRS[environment.incident]
+        )
         turns = [("assistant", look), ("user", environment.step(look)[0]), ("assistant", repair)]
         ticket = Sysadmin().reset(seed + 1_000)
         rows.append({"messages": ticket + [{"role": role, "content": text} for role, text in turns]})

@@ -36,7 +36,11 @@ class Tool:
             fields: dict[str, Any] = {
                 f"argument_{index}": (
                     Any if p.annotation is p.empty else p.annotation,
-                    Field(... if p.default is p.empty else p.default, alias=p.name, description=notes.get(p.name)),
+                    Field(
+                        ... if p.default is p.empty else p.default,
+                        alias=p.name,
+                        description=notes.get(p.name),
+                    ),
                 )
                 for index, p in enumerate(parameters)
                 if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)

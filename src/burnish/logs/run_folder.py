@@ -76,7 +76,9 @@ class RunFolder:
     def _check(self) -> None:
         try:
             entries = [
-                p for p in self.path.iterdir() if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE) and not is_partial(p)
+                p
+                for p in self.path.iterdir()
+                if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE) and not is_partial(p)
             ]
         except FileNotFoundError:
             return

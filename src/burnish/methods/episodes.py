@@ -45,7 +45,9 @@ class Player:
 
     def _together(self, sides: list["_Side"], settings: Sampling) -> list[Played]:
         requests = {side: request for side in sides if (request := side.open(self._max_tokens))}
-        completions = dict(zip(requests, sample(self._policy, list(requests.values()), settings), strict=True))
+        completions = dict(
+            zip(requests, sample(self._policy, list(requests.values()), settings), strict=True)
+        )
         for side in sides:
             side.episode.end()
         return [side.close(completions.get(side) or Completion()) for side in sides]
@@ -75,7 +77,11 @@ class _Side:
         return Request(self._prompt.ids, self._stream, dialogue=self, room=room)
 
     def answer(self, completion: Completion) -> None:
-        ids, self._answered, self._stop = completion.ids[self._answered :], len(completion.ids), completion.ids[-1]
+        ids, self._answered, self._stop = (
+            completion.ids[self._answered :],
+            len(completion.ids),
+            completion.ids[-1],
+        )
         self._last_turn = self._text(ids[:-1])
         message = {"role": "assistant", "content": self._last_turn}
         self.episode.act(
@@ -94,7 +100,9 @@ class _Side:
             self._last_turn = self._text(rest)
             self.episode.transcript.append({"role": "assistant", "content": self._last_turn})
         self.episode.close()
-        attempt = Attempt(self._prompt.row, self._last_turn, completion.ids, completion.finished, "", self.episode)
+        attempt = Attempt(
+            self._prompt.row, self._last_turn, completion.ids, completion.finished, "", self.episode
+        )
         return self._prompt, completion, attempt
 
     def _text(self, ids: list[int]) -> str:

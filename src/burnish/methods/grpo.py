@@ -57,7 +57,9 @@ class Grpo(Method[Prompt]):
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
         """The policy's likeliest answer to each prompt, scored."""
         completions, batch, scores = self.greedy(rows, state)
-        metrics = scores.metrics() | length_metrics(completions) | episode_metrics(batch.attempts, completions)
+        metrics = (
+            scores.metrics() | length_metrics(completions) | episode_metrics(batch.attempts, completions)
+        )
         if scores.is_binary(self._rewards.task):
             metrics["accuracy"] = metrics[f"rewards/{self._rewards.task}/mean"]
         return Evaluation(metrics, sample_records(batch, scores), scores.failure_warnings())
@@ -87,7 +89,10 @@ class Grpo(Method[Prompt]):
         with self._timed("reward"):
             batch, scores = self._score(played, state)
         advantages = compute_advantages(scores.totals, config.group_size, config.scale_rewards)
-        prompts, completions = [prompt for prompt, _, _ in played], [completion for _, completion, _ in played]
+        prompts, completions = (
+            [prompt for prompt, _, _ in played],
+            [completion for _, completion, _ in played],
+        )
         return Rollout(prompts, completions, batch, scores, advantages, config.group_size)
 
     def _sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seeds], settings: Sampling) -> list[Played]:

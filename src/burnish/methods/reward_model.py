@@ -63,7 +63,11 @@ class RewardModel(Reward):
 
     def _encode(self, attempt: Attempt) -> dict[str, list[int]]:
         tokenizer, row = self._tokenizer, attempt.row
-        reply = attempt.episode.transcript if attempt.episode else [{"role": "assistant", "content": attempt.text}]
+        reply = (
+            attempt.episode.transcript
+            if attempt.episode
+            else [{"role": "assistant", "content": attempt.text}]
+        )
         if tokenizer.chat_template:
             text = tokenizer.apply_chat_template([*row.messages, *reply], tokenize=False)
             return dict(tokenizer(text, add_special_tokens=False, verbose=False))

@@ -47,7 +47,11 @@ def sample_records(batch: Batch, scores: Scores) -> list[dict[str, Any]]:
                 for name, values in scores.by_reward.items()
             },
         }
-        | ({"transcript": played.transcript, "failure": played.failure} if (played := attempt.episode) else {})
+        | (
+            {"transcript": played.transcript, "failure": played.failure}
+            if (played := attempt.episode)
+            else {}
+        )
         | ({"extra": {name: values[index] for name, values in batch.extras.items()}} if batch.extras else {})
         for index, attempt in enumerate(batch.attempts)
     ]
@@ -80,7 +84,9 @@ class Rollout:
             **lengths,
             **episode_metrics(self.batch.attempts, self.completions),
             "completion_length": lengths["completions/mean_length"],
-            "entropy": sum(completion.entropy for completion in self.completions) / tokens if tokens else None,
+            "entropy": sum(completion.entropy for completion in self.completions) / tokens
+            if tokens
+            else None,
         }
 
     def samples(self) -> list[dict[str, Any]]:

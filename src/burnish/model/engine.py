@@ -18,7 +18,8 @@ class Decoder(Protocol):
 
     def advance(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
         """Replace the branches by these children: each a parent with a run of tokens added. A parent may
-        fork, or end by being left out. Children whose run is empty only wait. They come last, and get no logits.
+        fork, or end by being left out. Children whose run is empty only wait. They come last, and get no
+        logits.
         """
 
 

@@ -102,7 +102,9 @@ class FastDecoder:
             counts = list(map(len, pieces))
             positions = self._cache.extend(range(len(runs)) if start else parents, counts)
             hidden = self._engine.hidden(torch.tensor(list(chain(*pieces))), positions, self._cache)
-            last |= {branch: hidden[end - 1] for branch, end in enumerate(accumulate(counts)) if counts[branch]}
+            last |= {
+                branch: hidden[end - 1] for branch, end in enumerate(accumulate(counts)) if counts[branch]
+            }
         return self._engine.head.logits(torch.stack(list(last.values())))
 
 

@@ -92,7 +92,9 @@ class PlainDecoder:
         for key, branches in members.items():
             caches = old[key].cache if key in old else {}
             for cache in caches.values():
-                cache.reorder_cache(torch.tensor([self._places[parents[b]][1] for b in branches], device=device))
+                cache.reorder_cache(
+                    torch.tensor([self._places[parents[b]][1] for b in branches], device=device)
+                )
             ids = torch.tensor([self._texts[branch] for branch in branches], device=device)
             logits[key] = self._run(key, _Batch(ids, caches))
         self._places = {b: (key, row) for key, branches in members.items() for row, b in enumerate(branches)}

@@ -6,7 +6,7 @@ from burnish.recipes.word_problems import OPERATIONS, Problem, problems
 
 
 def pairs() -> list[dict[str, str]]:
-    """The chosen reply does the sum that the story asks for. The rejected one does another, without a slip."""
+    """The chosen reply does the sum that the story asks for. The rejected one does another, correctly."""
     return _pairs(problems(1000, held_out=False))
 
 
@@ -15,9 +15,12 @@ def held_out_pairs() -> list[dict[str, str]]:
 
 
 def thoughts() -> list[dict[str, str]]:
-    """Replies that think first. All are additions, so they show the format and leave the rest to be learned."""
+    """Replies that think first. All are additions, so they show the format and leave the rest to GRPO."""
     return [
-        {"question": p.question, "completion": f"<think>{_working(p, '+')}</think>\nThe answer is {p.answer}."}
+        {
+            "question": p.question,
+            "completion": f"<think>{_working(p, '+')}</think>\nThe answer is {p.answer}.",
+        }
         for p in problems(1000, held_out=False)
         if p.sign == "+"
     ]

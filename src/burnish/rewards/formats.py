@@ -53,7 +53,9 @@ class JsonSchema(Reward):
             try:
                 schema = json.loads(Path(schema).read_bytes())
             except (OSError, ValueError) as error:
-                raise InputError(f"The schema {schema} cannot be read ({describe(error)}). Name a JSON file.") from None
+                raise InputError(
+                    f"The schema {schema} cannot be read ({describe(error)}). Name a JSON file."
+                ) from None
         self._shared = self._validator({} if schema is None else schema, "The reward 'json_schema'")
 
     def check(self, rows: Iterable[Row]) -> list[str]:

@@ -53,7 +53,11 @@ class FunctionReward(Reward):
         self._declared = {parameter.name for parameter in named}
         self._required = {parameter.name for parameter in named if parameter.default is parameter.empty}
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._is_batch = "completions" in self._declared or not self._declared & {"completion", "finished", "transcript"}
+        self._is_batch = "completions" in self._declared or not self._declared & {
+            "completion",
+            "finished",
+            "transcript",
+        }
 
         if not self._takes_all:
             if not self._declared & _OUTPUT:
@@ -111,7 +115,9 @@ class FunctionReward(Reward):
                 results.append(Failure(locate(error)))
         if not any(map(inspect.isawaitable, results)):
             return results
-        waits = [asyncio.run_coroutine_threadsafe(_awaited(result), event_loop("rewards")) for result in results]
+        waits = [
+            asyncio.run_coroutine_threadsafe(_awaited(result), event_loop("rewards")) for result in results
+        ]
         return [wait.result() for wait in waits]
 
     def _listed(self, result: Any, count: int) -> list[Any]:

@@ -17,7 +17,7 @@ from burnish.background import event_loop
 from burnish.config.fields import Count, Integer, Location, Number, Positive, Section
 from burnish.config.schema import JUDGE_CACHE, Config
 from burnish.data.row import Row, require_column
-from burnish.errors import BurnishError, InputError, RunFailed, brief, describe
+from burnish.errors import BurnishError, InputError, RunFailed, brief
 from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
 from burnish.rewards.local_server import LocalServer
 from burnish.rewards.verdicts import VerdictCache, briefing, case, read_score
@@ -62,7 +62,9 @@ class Judge(Reward):
         if scale[0] >= scale[1] or any(not scale[0] <= e.score <= scale[1] for e in examples or ()):
             raise InputError("A judge's 'scale' is [worst, best], and holds its examples' scores. Fix it.")
         if serve and base_url:
-            raise InputError("A judge with 'serve' starts its own server. Set serve=false, or drop 'base_url'.")
+            raise InputError(
+                "A judge with 'serve' starts its own server. Set serve=false, or drop 'base_url'."
+            )
         self._scale, self._reference, self._max_failures = scale, reference, max_failures
         self._briefing = briefing(rubric, scale, bool(reference), [dict(e) for e in examples or ()])
         options = {"temperature": 0} | (request or {}) | {"model": model}

@@ -26,7 +26,9 @@ class LocalServer:
         self._model = model
         self._process: subprocess.Popen[bytes] | None = None
         if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-            raise InputError("A judge with 'serve' needs a web server. Install Burnish with its extra 'serve'.")
+            raise InputError(
+                "A judge with 'serve' needs a web server. Install Burnish with its extra 'serve'."
+            )
 
     def start(self) -> str:
         """Returns the endpoint's URL, once it answers."""
@@ -51,7 +53,9 @@ class LocalServer:
                         return f"http://127.0.0.1:{port}/v1"
                 time.sleep(0.2)
             self.close()
-            raise InputError(f"The judge '{self._model}' could not be served ({_last_words(log)}). Check its 'model'.")
+            raise InputError(
+                f"The judge '{self._model}' could not be served ({_last_words(log)}). Check its 'model'."
+            )
 
     def close(self) -> None:
         if self._process:

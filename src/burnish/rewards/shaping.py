@@ -46,7 +46,9 @@ class Cosine(Reward):
         shortest, longest = self._shortest_and_longest[0.0]
         if shortest <= longest:
             return []
-        return [f"The reward '{self.name}' has min_wrong above max_wrong, so giving up early pays. Swap them."]
+        return [
+            f"The reward '{self.name}' has min_wrong above max_wrong, so giving up early pays. Swap them."
+        ]
 
     def score(self, batch: Batch) -> list[Score]:
         assert self._length, "start comes first"

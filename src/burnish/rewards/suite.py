@@ -67,7 +67,9 @@ class Scores:
         ]
 
     def failures_by_source(self) -> dict[str, Sequence[Failure]]:
-        return {"The environment": self.lost} | {f"The reward '{n}'": self.failures(n) for n in self.by_reward}
+        return {"The environment": self.lost} | {
+            f"The reward '{n}'": self.failures(n) for n in self.by_reward
+        }
 
     def metrics(self) -> dict[str, float | None]:
         totals = [total for total in self.totals if total is not None]

@@ -111,7 +111,9 @@ def _decode(
 
     def has_room(row: int, extra: int = 0) -> bool:
         completion, room = completions[row], requests[row].room
-        return len(completion.ids) < settings.max_new_tokens and (not room or completion.length + extra < room)
+        return len(completion.ids) < settings.max_new_tokens and (
+            not room or completion.length + extra < room
+        )
 
     logits, live = decoder.start(lanes), list(branches)
     waiting: dict[int, Dialogue] = {}

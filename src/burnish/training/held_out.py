@@ -72,8 +72,12 @@ class HeldOut:
         lines = {
             key: line for key, line in _SHOWN.items() if key in before["metrics"] and key in after["metrics"]
         }
-        rewards = [name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]]
+        rewards = [
+            name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]
+        ]
         lines |= {f"rewards/{name}/mean": (f"reward '{name}'", ".2f") for name in rewards}
+        if reward_names(before["metrics"]) != reward_names(after["metrics"]):
+            lines.pop("accuracy", None)  # an environment has named a reward since, which may be the task now
         width = max(len(label) for label, _ in lines.values())
         how = "greedy, " if rewards else ""
         self._display.note(f"\nHeld-out, {how}{len(self.rows):,} rows (before -> after):", "bold")

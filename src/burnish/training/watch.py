@@ -56,7 +56,9 @@ class Watch:
         for name in outcome.rollout.scores.by_reward:
             self._check_variation(name, outcome.rollout)
         for name in outcome.rollout.scores.unused_weights:
-            self._once(f"weight/{name}", f"environment.weights has '{name}', which no episode has returned yet.")
+            self._once(
+                f"weight/{name}", f"environment.weights has '{name}', which no episode has returned yet."
+            )
 
     def after_update(self, step: int, outcome: Outcome, grad_norm: float) -> None:
         if not math.isfinite(grad_norm):
