@@ -1,6 +1,5 @@
 import asyncio
 import json
-import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing

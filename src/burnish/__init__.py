@@ -1,20 +1,48 @@
 """Post-train language models with GRPO, DPO and SFT, fast, and find out whether it worked."""
 
-from burnish.api import Result, chat, evaluate, export, init, train
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from burnish.errors import BurnishError, InputError, RunFailed
-from burnish.results.comparison import Comparison
 from burnish.version import __version__
+
+if TYPE_CHECKING:
+    from burnish.api import Result, chat, check, evaluate, export, init, train
+    from burnish.doctor.api import convert, diagnose, report
+    from burnish.doctor.findings import Diagnosis, Finding
+    from burnish.doctor.preflight import Preflight
+    from burnish.results.comparison import Comparison
+else:
+
+    def __getattr__(name: str) -> object:
+        """Each name is imported on first use, so that `burnish doctor` loads nothing that trains."""
+        homes = ("doctor.findings", "doctor.api", "api") if name in __all__ else ()
+        for home in homes:
+            if hasattr(module := import_module(f"burnish.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "BurnishError",
     "Comparison",
+    "Diagnosis",
+    "Finding",
     "InputError",
+    "Preflight",
     "Result",
     "RunFailed",
     "__version__",
     "chat",
+    "check",
+    "convert",
+    "diagnose",
     "evaluate",
     "export",
     "init",
+    "report",
     "train",
 ]

@@ -11,6 +11,8 @@ from burnish.config.load import ConfigSource, load_config, split_stages
 from burnish.config.schema import Config
 from burnish.config.starter import write_recipe, write_translation
 from burnish.data.held_out import load_data
+from burnish.doctor.preflight import Preflight
+from burnish.doctor.report import REPORT, refresh_report
 from burnish.errors import InputError, brief
 from burnish.logs.display import Display
 from burnish.logs.files import to_json, write_text
@@ -72,12 +74,45 @@ def _train(settings: Config, first: Config | None, display: Display) -> Result:
 
         progress, held_out = run(settings, rows, eval_rows, rewards, folder, display)
     held_out.show()
+    if (folder.path / REPORT).is_file():
+        display.note(f"Charts and findings are in {folder.path / REPORT}", "dim")
     display.note(f"The trained {'adapter' if settings.lora else 'model'} is in {folder.path / FINAL}")
     if eval_rows:
         display.note(f"For an interval and a verdict: burnish eval {folder.path}", "dim")
     best = checkpoint_path(folder.path, progress.best["step"]) if progress.best else None
     before, after = held_out.metrics("before"), held_out.metrics("after")
     return Result(folder.path, folder.path / FINAL, progress.step, before, after, best)
+
+
+def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
+    """Try a run's first batches, and say what would waste it and how long it will take.
+
+    It takes what `train` takes. Nothing is trained or written, but rewards and judges are really called.
+    """
+    warnings: list[str] = []
+    first, settings = split_stages(load_config(config, overrides, warnings.append))
+    display = _display(settings.display, warnings)
+    if first and not Path(settings.model).is_dir():
+        _check(first, display)
+        display.note("\nsft_first has not run, so what follows is for the model before it.", "bold")
+        settings = settings.model_copy(update={"model": first.model})
+    return _check(settings, display)
+
+
+def _check(settings: Config, display: Display) -> Preflight:
+    rows, eval_rows = load_data(settings, display)
+    folder = RunFolder(settings, rows.fingerprint)
+    folder.check()
+    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards:
+        for warning in rewards.check(rows) + rewards.check(eval_rows):
+            display.warn(warning)
+
+        from burnish.training.rehearsal import rehearse
+
+        result = rehearse(settings, rows, eval_rows, rewards, folder, display)
+    for line in result.lines():
+        display.paragraph(*line)
+    return result
 
 
 def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **overrides: Any) -> Comparison:
@@ -109,6 +144,8 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
         write_text(saved.folder / COMPARISON, to_json(result.as_dict(), indent=1) + "\n")
     except OSError as error:
         display.warn(f"{saved.folder / COMPARISON} could not be written ({error.strerror}).")
+    else:
+        refresh_report(saved.folder, display.warn)
     return result
 
 

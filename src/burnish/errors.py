@@ -35,6 +35,10 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
 def brief(value: object) -> str:
     """A user's value, short enough for a message."""
     text = repr(value)

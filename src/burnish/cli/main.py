@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from burnish import api
+import burnish
 from burnish.cli.talk import talk
-from burnish.config.load import parse_overrides
+from burnish.doctor.findings import SEVERITIES, Finding, reaches
+from burnish.doctor.words import lines
 from burnish.errors import BurnishError, InputError
-from burnish.logs.display import printable
+from burnish.logs.display import Display, printable
 from burnish.logs.files import to_json
 from burnish.recipes import summaries
 from burnish.version import __version__
@@ -21,6 +22,43 @@ Run = Annotated[str, typer.Argument(help="A run's folder, or a checkpoint in it.
 Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint that did best under eval_every.")]
 
 
+Logs = Annotated[
+    list[str], typer.Argument(help="Runs' folders, or logs of any trainer. - is standard input.")
+]
+Config = Annotated[str, typer.Argument(help="A YAML file, or a recipe that `burnish init` lists.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Settings as key=value, such as steps=100 optimizer.lr=1e-4.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def _severity(value: str | None) -> str | None:
+    if value not in (None, *SEVERITIES):
+        raise typer.BadParameter(f"give one of {', '.join(SEVERITIES)}")
+    return value
+
+
+FailOn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SEVERITY",
+        callback=_severity,
+        help="Exit with 1 on a finding that is at least info, warning or critical.",
+    ),
+]
+
+
+def _settings(overrides: list[str] | None) -> dict[str, Any]:
+    from burnish.config.load import parse_overrides  # slow to import, and `doctor` has no use for it
+
+    return parse_overrides(overrides or [])
+
+
+def _exit_on(findings: list[Finding], severity: str | None) -> None:
+    if severity and reaches(findings, severity):
+        raise typer.Exit(1)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"burnish {__version__}")
@@ -28,7 +66,7 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def burnish(
+def root(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
@@ -38,14 +76,52 @@ def burnish(
 
 
 @app.command()
-def train(
-    config: Annotated[str, typer.Argument(help="A YAML file, or a recipe that `burnish init` lists.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Settings as key=value, such as steps=100 optimizer.lr=1e-4.")
-    ] = None,
-) -> None:
+def train(config: Config, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes the run."""
-    api.train(config, **parse_overrides(overrides or []))
+    burnish.train(config, **_settings(overrides))
+
+
+@app.command()
+def check(config: Config, overrides: Overrides = None, as_json: Json = False, fail_on: FailOn = None) -> None:
+    """Try a run's data, rewards, memory and time, and train nothing."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        result = burnish.check(config, **_settings(overrides))
+    if as_json:
+        print(to_json(result.as_dict(), indent=2))
+    _exit_on(result.findings, fail_on)
+
+
+@app.command()
+def doctor(logs: Logs, as_json: Json = False, fail_on: FailOn = None) -> None:
+    """Say whether a run learned, and what is wrong with it."""
+    diagnoses = burnish.diagnose(*logs)
+    if as_json:
+        print(to_json({"runs": [diagnosis.as_dict() for diagnosis in diagnoses]}, indent=2))
+    else:
+        display = Display("auto")
+        for number, diagnosis in enumerate(diagnoses):
+            for line in [("\n", "")] * bool(number) + list(lines(diagnosis)):
+                display.paragraph(*line)
+    _exit_on([finding for diagnosis in diagnoses for finding in diagnosis.findings], fail_on)
+
+
+@app.command()
+def report(
+    logs: Logs, output: Annotated[str, typer.Option("--output", "-o", help="The page.")] = "report.html"
+) -> None:
+    """Write findings and charts as one page that works offline. Several runs are compared."""
+    Display("auto").note(f"Wrote {burnish.report(*logs, output=output)}")
+
+
+@app.command()
+def convert(
+    log: Annotated[str, typer.Argument(help="A run's folder, or a log of any trainer.")],
+    to: Annotated[str, typer.Option(help="trainer-state, step-csv, json or trackio.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A new file. For trackio, .csv or .parquet.")],
+    run: Annotated[str | None, typer.Option(help="Which run, if the log holds several.")] = None,
+) -> None:
+    """Write a log's metrics in another layout."""
+    Display("auto").note(f"Wrote {burnish.convert(log, to=to, output=output, run=run)}")
 
 
 @app.command("eval")
@@ -56,14 +132,12 @@ def evaluate(
     ] = None,
     best: Best = False,
     samples: Annotated[int, typer.Option(help="For GRPO, samples per prompt: the k of pass@k.")] = 4,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")
-    ] = False,
+    as_json: Json = False,
 ) -> None:
     """Compare the trained model with the starting one on held-out rows."""
-    settings: dict[str, Any] = {"best": best, "samples": samples} | parse_overrides(overrides or [])
+    settings: dict[str, Any] = {"best": best, "samples": samples} | _settings(overrides)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        result = api.evaluate(run, **settings)
+        result = burnish.evaluate(run, **settings)
     if as_json:
         print(to_json(result.as_dict(), indent=2))
 
@@ -76,7 +150,7 @@ def export(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
 ) -> None:
     """Write the trained model as merged weights, and check them."""
-    api.export(run, output, best=best, dtype=dtype)
+    burnish.export(run, output, best=best, dtype=dtype)
 
 
 @app.command()
@@ -90,7 +164,7 @@ def chat(
 ) -> None:
     """Talk to the trained model, one message per line."""
     talk(
-        api.chat(
+        burnish.chat(
             run,
             best=best,
             system_prompt=system_prompt,
@@ -112,7 +186,7 @@ def init(
 ) -> None:
     """List the recipes, or write a commented config to edit."""
     if recipe or from_trl or method or output:
-        api.init(recipe, from_trl=from_trl, method=method, output=output)
+        burnish.init(recipe, from_trl=from_trl, method=method, output=output)
         return
     for name, summary in summaries().items():
         print(f"{name:<19}{summary}")

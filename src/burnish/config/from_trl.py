@@ -182,6 +182,10 @@ def _duration(trl: dict[str, Any], result: Translation) -> None:
     result.set(*(("steps", steps) if steps > 0 else ("epochs", epochs)))
     if trl.get("save_strategy") == "steps":
         del trl["save_strategy"]
+    trackers = [trl["report_to"]] if isinstance(trl.get("report_to"), str) else trl.get("report_to", [])
+    if trackers and set(trackers) <= {"trackio", "tensorboard", "wandb", "none"}:
+        del trl["report_to"]
+        result.set("trackers", [name for name in trackers if name != "none"])
     for theirs, ours in (("logging_steps", "log_every"), ("save_steps", "save_every")):
         if trl.get(theirs, 0) >= 1:  # a share of the run has no equal
             result.set(ours, trl.pop(theirs))

@@ -88,7 +88,10 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     lora = config.lora
     if lora and not is_adapter(config.model):
         lora = lora.model_copy(update=dict(zip(("rank", "alpha"), lora.new_shape, strict=True)))
-    shared = {key: getattr(config, key) for key in ("model", "seed", "display", "device", "dtype", "engine")}
+    shared = {
+        key: getattr(config, key)
+        for key in ("model", "seed", "trackers", "display", "device", "dtype", "engine")
+    }
     output = f"{config.output}-sft"
     try:
         first = Config.model_validate(

@@ -14,6 +14,7 @@ _EXAMPLES = {
     "data": "data: {train: train.jsonl}",
     "data.train": "data: {train: train.jsonl}",
     "rewards": "rewards: [math]",
+    "trackers": "trackers: [tensorboard]",
     "lora": "lora: {rank: 16}, or lora: null to train all weights",
     "device": "device: cpu, mps, cuda or cuda:1",
 }
@@ -40,6 +41,7 @@ _ELSEWHERE = {
     "reward_funcs": "rewards",
     "environment_factory": "environment",
     "tools": "environment",
+    "report_to": "trackers",
 }
 
 

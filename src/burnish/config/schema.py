@@ -28,8 +28,7 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # The settings that only some methods have.
 _GRPO_KEYS = {
     "rewards", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "ratio",
-    "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "max_wasted_steps",
-    "environment",
+    "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "environment",
 }  # fmt: skip
 _OWN_KEYS = {
     "grpo": {"loss", "beta", "sft_first", *_GRPO_KEYS},
@@ -168,6 +167,7 @@ class Config(Section):
     save_every: Count = 50
     keep_checkpoints: Count | None = 2
     max_wasted_steps: Count | None = 20
+    trackers: list[Literal["trackio", "tensorboard", "wandb"]] = Field(default_factory=list)
     display: Literal["auto", "plain", "none"] = "auto"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -78,7 +78,7 @@ class Machine:
         words = [word.strip("'\"") for word in line.split()]
         name, *words = words[words[:1] == ["sudo"] :] or [""]
         commands: dict[str, Callable[[list[str], list[str]], Effect]] = {
-            "ps": self._ps, "top": self._ps, "df": self._df, "du": self._du, "ls": self._ls,
+            "ps": self._ps, "top": self._top, "df": self._df, "du": self._du, "ls": self._ls,
             "systemctl": self._systemctl, "kill": self._kill, "rm": self._rm, "chmod": self._chmod,
         }  # fmt: skip
         if name not in commands:
@@ -91,7 +91,13 @@ class Machine:
         return sum(file.megabytes for file in self.files.values())
 
     def _ps(self, arguments: list[str], flags: list[str]) -> Effect:
-        lines = (f"{pid} {name} {cpu}%" for pid, (name, cpu) in sorted(self.processes.items()))
+        return self._list(sorted(self.processes.items()))
+
+    def _top(self, arguments: list[str], flags: list[str]) -> Effect:
+        return self._list(sorted(self.processes.items(), key=lambda item: -item[1][1]))
+
+    def _list(self, processes: list[tuple[int, tuple[str, int]]]) -> Effect:
+        lines = (f"{pid} {name} {cpu}%" for pid, (name, cpu) in processes)
         return Effect("\n".join(["PID NAME CPU", *lines]), reveals="process")
 
     def _df(self, arguments: list[str], flags: list[str]) -> Effect:

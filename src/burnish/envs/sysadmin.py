@@ -13,7 +13,7 @@ from burnish.envs.machine import INCIDENTS, Effect, Machine
 
 SYSTEM = (
     "You repair a Linux server. Find the cause, then fix it. End each reply with one command, on a line "
-    "that starts with $.\nLook: ps, du, ls, systemctl\n"
+    "that starts with $.\nLook: top, du, ls, systemctl\n"
     "Fix: kill PID, rm FILE, chmod MODE FILE, systemctl restart NAME\nGive up: exit"
 )
 _TICKETS = {

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from burnish.errors import shortened
 from burnish.logs.records import Record
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -71,6 +73,18 @@ class Display:
         encoding = self._console.encoding
         text = printable(message).encode(encoding, "backslashreplace").decode(encoding)
         self._console.print(Text(text, style), soft_wrap=True)
+
+    def paragraph(self, text: str, style: str = "") -> None:
+        """On a terminal, long lines are folded at spaces, and keep their indent."""
+        for line in printable(text).split("\n"):
+            indent = " " * (len(line) - len(line.lstrip()))
+            width = min(self._console.width, 110) if self._console.is_terminal else math.inf
+            self.note(
+                textwrap.fill(line, int(width), subsequent_indent=indent, break_on_hyphens=False)
+                if len(line) > width
+                else line,
+                style,
+            )
 
     def warn(self, message: str) -> None:
         self.note(f"warning: {message}", "yellow")
@@ -165,5 +179,4 @@ def _calls(turn: dict[str, Any]) -> str:
 
 
 def _one_line(text: str, limit: int = 300) -> str:
-    text = text.strip().replace("\n", "\\n")
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    return shortened(text.strip().replace("\n", "\\n"), limit)

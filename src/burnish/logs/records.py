@@ -5,15 +5,16 @@ import io
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from burnish.config.schema import Config
+if TYPE_CHECKING:
+    from burnish.config.schema import Config
 
 Record = dict[str, Any]  # flat: each value is a number, or None where there is nothing to report
 
 _LAST_VALUE = {
-    "step", "epoch", "num_tokens", "grad_norm", "learning_rate",
-    "memory_mb", "memory_peak_mb", "gpu_mem_alloc_mb", "gpu_mem_peak_mb",
+    "step", "epoch", "num_tokens", "grad_norm", "learning_rate", "timestamp",
+    "memory_mb", "memory_peak_mb", "gpu_mem_alloc_mb", "gpu_mem_peak_mb", "gpu_mem_share",
 }  # fmt: skip
 _MAIN_METRICS = {
     "grpo": ("reward", "reward_std"),
@@ -39,11 +40,9 @@ def reward_names(keys: Iterable[str]) -> list[str]:
     return [key[8:-5] for key in keys if key.startswith("rewards/") and key.endswith("/mean")]
 
 
-def csv_columns(config: Config, rewards: Iterable[str]) -> dict[str, str]:
+def csv_columns(method: str, rewards: Iterable[str], is_evaluated: bool) -> dict[str, str]:
     """Each column of step_metrics.csv, and the metric in it."""
-    metrics = [*_MAIN_METRICS[config.method]]
-    if config.eval_every:
-        metrics.append(best_metric(config)[0])
+    metrics = [*_MAIN_METRICS.get(method, ()), *[best_metric(method)[0]] * is_evaluated]
     return {
         **{key: key for key in ("step", "epoch", "loss", "learning_rate", "grad_norm")},
         **{f"rewards/{name}": f"rewards/{name}/mean" for name in rewards},
@@ -52,9 +51,9 @@ def csv_columns(config: Config, rewards: Iterable[str]) -> dict[str, str]:
     }
 
 
-def best_metric(config: Config) -> tuple[str, int]:
+def best_metric(method: str) -> tuple[str, int]:
     """The held-out metric that chooses the best checkpoint, and 1 if more of it is better or else -1."""
-    return ("eval_reward", 1) if config.method == "grpo" else ("eval_loss", -1)
+    return ("eval_reward", 1) if method == "grpo" else ("eval_loss", -1)
 
 
 def step_csv(records: Sequence[Record], columns: dict[str, str], header: bool) -> str:
@@ -66,37 +65,46 @@ def step_csv(records: Sequence[Record], columns: dict[str, str], header: bool) -
     return text.getvalue()
 
 
-def trainer_state(
-    history: Sequence[Record],
-    last: Record,
-    total_steps: int,
-    epochs: float,
-    best: Record | None,
-    config: Config,
-) -> dict[str, Any]:
+def trainer_state(history: Sequence[Record], last: Record, known: dict[str, Any]) -> dict[str, Any]:
     """trainer_state.json after the step `last`. `transformers` refuses any key beyond these."""
     flags = ("epoch_stop", "evaluate", "log", "save", "training_stop")
-    return {
-        "best_global_step": best and best["step"],
-        "best_metric": best and best["value"],
-        "best_model_checkpoint": best and f"checkpoint-{best['step']}",
-        "epoch": last["epoch"],
-        "eval_steps": config.eval_every or total_steps,
+    state = {
+        "best_global_step": None,
+        "best_metric": None,
+        "best_model_checkpoint": None,
+        "epoch": last.get("epoch"),
+        "eval_steps": 500,
         "global_step": last["step"],
         "is_hyper_param_search": False,
         "is_local_process_zero": True,
         "is_world_process_zero": True,
         "log_history": [{key: value for key, value in row.items() if value is not None} for row in history],
-        "logging_steps": config.log_every,
-        "max_steps": total_steps,
-        "num_input_tokens_seen": last["num_tokens"],
-        "num_train_epochs": math.ceil(epochs),
-        "save_steps": config.save_every,
+        "logging_steps": 1,
+        "max_steps": last["step"],
+        "num_input_tokens_seen": last.get("num_tokens", 0),
+        "num_train_epochs": math.ceil(last.get("epoch", 0)),
+        "save_steps": 500,
         "stateful_callbacks": {
             "TrainerControl": {"args": {f"should_{flag}": False for flag in flags}, "attributes": {}}
         },
         "total_flos": 0.0,
-        "train_batch_size": config.rows_per_batch * (config.group_size if config.method == "grpo" else 1),
+        "train_batch_size": None,
         "trial_name": None,
         "trial_params": None,
+    }
+    return state | {key: value for key, value in known.items() if key in state and value is not None}
+
+
+def state_of_run(config: "Config", total_steps: int, epochs: float, best: Record | None) -> dict[str, Any]:
+    """What is `known` of a run of ours."""
+    return {
+        "best_global_step": best and best["step"],
+        "best_metric": best and best["value"],
+        "best_model_checkpoint": best and f"checkpoint-{best['step']}",
+        "eval_steps": config.eval_every or total_steps,
+        "logging_steps": config.log_every,
+        "max_steps": total_steps,
+        "num_train_epochs": math.ceil(epochs),
+        "save_steps": config.save_every,
+        "train_batch_size": config.rows_per_batch * (config.group_size if config.method == "grpo" else 1),
     }

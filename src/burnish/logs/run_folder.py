@@ -24,8 +24,8 @@ CONFIG, FINAL, _LOCK = "config.yaml", "final", ".lock"
 
 # Settings that leave the steps already taken as they are. The data is compared by content.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display|device|dtype"
-    r"|engine\..*|data\.(train|eval|max_eval_rows)(\..*)?"
+    r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display"
+    r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows)(\..*)?"
     r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
     r"|environment\.(url|concurrency|timeout)"
 )
@@ -41,7 +41,7 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Hold the folder against other processes. If nothing gets written, nothing is left behind."""
-        self._check()
+        self.check()
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = FileLock(self.path / _LOCK)
         try:
@@ -54,7 +54,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path} ({error.strerror}). Set another output.") from None
         try:
-            self._check()  # another process may have had it in between
+            self.check()  # another process may have had it in between
             remove_partials(self.path)
             yield
         finally:
@@ -73,7 +73,8 @@ class RunFolder:
         text = yaml.safe_dump(self._settings | {RUN_KEY: run}, sort_keys=False, allow_unicode=True)
         write_text(self.path / CONFIG, text)
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raise InputError unless the folder is free, or holds this run."""
         try:
             entries = [
                 p
@@ -97,7 +98,11 @@ class RunFolder:
             )
         if run["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer Burnish (format {run['format']}). Upgrade.")
-        has_steps = any(p.is_dir() or (p.name == METRICS and p.stat().st_size) for p in entries)
+        has_steps = any(
+            (p.is_dir() and p.name not in ("tensorboard", "wandb"))
+            or (p.name == METRICS and p.stat().st_size)
+            for p in entries
+        )
         if not has_steps:
             return  # a start that failed. There is nothing to lose
         changes = _changes(saved, self._settings)

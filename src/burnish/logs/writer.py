@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv
 
 
 class LogWriter:
-    def __init__(self, folder: Path, config: Config, step: int) -> None:
+    def __init__(
+        self, folder: Path, config: Config, step: int, send: Callable[[Record], None] = lambda _: None
+    ) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
-        self._folder, self._config = folder, config
+        self._folder, self._config, self._send = folder, config, send
         lengths = {name: _length_until(folder / name, step) for name in (METRICS, SAMPLES)}
         for name, length in lengths.items():
             os.truncate(folder / name, length)
@@ -36,6 +38,7 @@ class LogWriter:
             self._append(STEP_CSV, step_csv(self.history[-1:], self._columns, header=False))
         else:  # an environment names its rewards as it goes
             self._rewrite_csv()
+        self._send(self.history[-1])
         return self.history[-1]
 
     def write_samples(self, step: int, samples: Sequence[dict[str, Any]]) -> None:
@@ -48,7 +51,7 @@ class LogWriter:
 
     def _rewrite_csv(self) -> None:
         self._rewards = dict.fromkeys(name for record in self.history for name in reward_names(record))
-        self._columns = csv_columns(self._config, self._rewards)
+        self._columns = csv_columns(self._config.method, self._rewards, bool(self._config.eval_every))
         write_text(self._folder / STEP_CSV, step_csv(self.history, self._columns, header=True))
 
     def _append(self, name: str, text: str) -> None:

@@ -31,7 +31,7 @@ class Objective:
         self._rows = [
             row for row, length in enumerate(self._lengths) if length and (advantages[row] or config.beta)
         ]
-        self._examples = [_example(prompts[row], completions[row]) for row in self._rows]
+        self._examples = [as_example(prompts[row], completions[row]) for row in self._rows]
         self._passes = policy.passes(self._examples)
         weights = completion_weights(self._lengths, config)
         self._weights = torch.tensor([weights[row] for row in self._rows], device=policy.device)
@@ -102,7 +102,7 @@ class Objective:
         }
 
 
-def _example(prompt: Ids, completion: Completion) -> Example:
+def as_example(prompt: Ids, completion: Completion) -> Example:
     """Observations are read, and never scored."""
     ids, scored = list(prompt), []
     for count, token in enumerate(completion.ids):

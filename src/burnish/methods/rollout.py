@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.data.prompts import Prompt
 from burnish.data.template import Template
-from burnish.methods.advantages import Advantages
+from burnish.methods.advantages import Advantages, compute_advantages
 from burnish.methods.episodes import episode_metrics
 from burnish.rewards.base import Attempt, Batch
 from burnish.rewards.suite import Scores
@@ -79,6 +79,12 @@ class Rollout:
         return {
             **{name: statistics.fmean(values) for name, values in self.batch.metrics.items()},
             **self.scores.metrics(),
+            **{
+                f"rewards/{name}/frac_zero_std": compute_advantages(
+                    [score if isinstance(score, float) else None for score in scores], self.group_size, "none"
+                ).tied_share
+                for name, scores in self.scores.by_reward.items()
+            },
             "reward_std": self.advantages.reward_std,
             "frac_reward_zero_std": self.advantages.tied_share,
             **lengths,

@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.data.order import Batches
+from burnish.doctor.report import refresh_report
 from burnish.logs import records
 from burnish.logs.display import Display
 from burnish.logs.files import to_json, write_text
@@ -78,7 +79,7 @@ class Trainer:
         return step * self._config.rows_per_batch / (self._config.updates_per_rollout * self._batches.size)
 
     def _take_steps(self, logs: LogWriter, interrupts: Interrupts) -> None:
-        config, watch = self._config, Watch(self._config, self._display.warn)
+        config, watch = self._config, Watch(self._config, self._total, logs.history, self._display.warn)
         for step in range(self._progress.step + 1, self._total + 1):
             started = time.perf_counter()
             batch = self._batches.take((step - 1) // config.updates_per_rollout, config.rows_per_batch)
@@ -89,8 +90,7 @@ class Trainer:
             interrupts.hold()
             rate = config.peak_lr * rate_factor(config.optimizer, step, self._total)
             grad_norm = self._optimizer.step(rate)
-            self._log(logs, outcome, rate, grad_norm, started)
-            watch.after_update(step, outcome, grad_norm)
+            watch.after_update(outcome, self._log(logs, outcome, rate, grad_norm, started))
 
             if step % config.updates_per_rollout == 0:
                 is_due = step // config.save_every > self._saved_step // config.save_every
@@ -100,7 +100,9 @@ class Trainer:
                 if step < self._total:
                     watch.stop_if_wasted()
 
-    def _log(self, logs: LogWriter, outcome: Outcome, rate: float, grad_norm: float, started: float) -> None:
+    def _log(
+        self, logs: LogWriter, outcome: Outcome, rate: float, grad_norm: float, started: float
+    ) -> records.Record:
         step = self._progress.step + 1
         tokens = self._progress.num_tokens + outcome.tokens
         own = {
@@ -111,6 +113,7 @@ class Trainer:
             "skipped_update": int(not math.isfinite(grad_norm)),
             "num_tokens": tokens,
             "step_time": time.perf_counter() - started,
+            "timestamp": time.time(),
             **memory_metrics(self._policy.device),
         }
         record = own | outcome.metrics | own  # first in the line, and not to be replaced by a reward's metric
@@ -123,17 +126,19 @@ class Trainer:
             record |= self._evaluate()
         self._progress = replace(self._progress, unlogged=[*self._progress.unlogged, record])
         is_logged = step % self._config.log_every == 0 or is_last or is_evaluated
+        shown = record
         if is_logged:
-            record = logs.write_record(records.merge(self._progress.unlogged))
+            shown = logs.write_record(records.merge(self._progress.unlogged))
             self._progress = replace(self._progress, unlogged=[])
-        self._display.step(record, samples, is_logged)
+        self._display.step(shown, samples, is_logged)
+        return record
 
     def _evaluate(self) -> records.Record:
         """Held-out metrics for this step's record. It also notes whether they are the best yet."""
         started = time.perf_counter()
         metrics = self._held_out.measure("after", self._method, self.state)
         record = {f"eval_{key}": value for key, value in metrics.items()}
-        key, sign = records.best_metric(self._config)
+        key, sign = records.best_metric(self._config.method)
         value = record[key]
         if self._best and self._best["data"] != self._held_out.data:  # other rows cannot be compared with it
             self._progress = replace(self._progress, best=None)
@@ -153,9 +158,8 @@ class Trainer:
             return
         logs.sync()
         position = {"step": step, "epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
-        layout = records.trainer_state(
-            logs.history, position, self._total, self._epoch(self._total), self._best, config
-        )
+        known = records.state_of_run(config, self._total, self._epoch(self._total), self._best)
+        layout = records.trainer_state(logs.history, position, known)
         text = to_json(layout, indent=2, sort_keys=True) + "\n"
         write_text(self._folder / "trainer_state.json", text)
         with snapshot(checkpoint_path(self._folder, step), self._progress) as folder:
@@ -165,6 +169,7 @@ class Trainer:
             (folder / "trainer_state.json").write_text(text)
         self._saved_step = step
         prune(self._folder, step, config.keep_checkpoints, self._best["step"] if self._best else None)
+        refresh_report(self._folder, self._display.warn)
 
     def _save_model(self, folder: Path) -> None:
         self._policy.save(folder)

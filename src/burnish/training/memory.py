@@ -10,12 +10,13 @@ _MIB = 2**20
 
 def memory_metrics(device: torch.device) -> dict[str, float | None]:
     now = psutil.Process().memory_info().rss
-    allocated = peak = None
+    allocated = peak = share = None
     if device.type == "cuda":
         allocated, peak = (
             torch.cuda.memory_allocated(device) / _MIB,
             torch.cuda.max_memory_allocated(device) / _MIB,
         )
+        share = allocated * _MIB / torch.cuda.get_device_properties(device).total_memory
     elif device.type == "mps":  # it keeps no peak
         allocated = torch.mps.current_allocated_memory() / _MIB
     return {
@@ -23,6 +24,7 @@ def memory_metrics(device: torch.device) -> dict[str, float | None]:
         "memory_peak_mb": max(now, peak_process_bytes()) / _MIB,
         "gpu_mem_alloc_mb": allocated,
         "gpu_mem_peak_mb": peak,
+        "gpu_mem_share": share,
     }
 
 

@@ -1,22 +1,23 @@
 """One run from start to end: load, resume if there is a checkpoint, train, and compare."""
 
 import math
+from collections.abc import Sequence
 from itertools import chain, groupby
 from typing import Any
 
 from burnish.config.schema import Config
 from burnish.data.order import Batches, encode_held_out
-from burnish.data.prompts import Prompt
 from burnish.data.row import Row
 from burnish.data.rows import Rows
-from burnish.data.targets import Written
+from burnish.data.targets import Target, Written
 from burnish.data.template import Template, add_plain_template
-from burnish.errors import InputError, counted
+from burnish.errors import InputError, counted, shortened
 from burnish.logs.display import Display
 from burnish.logs.records import best_metric
 from burnish.logs.run_folder import FINAL, RunFolder
+from burnish.logs.trackers import Trackers
 from burnish.logs.writer import LogWriter
-from burnish.model.loading import open_source
+from burnish.model.loading import Source, open_source
 from burnish.model.policy import Policy
 from burnish.rewards.suite import RewardSuite
 from burnish.training import setup
@@ -41,12 +42,7 @@ def run(
 ) -> tuple[Progress, HeldOut]:
     """Returns where the run ended, and the held-out results."""
     with setup.computing(folder.path):
-        source = open_source(config.model)
-        setup.check_start(source, folder.recorded)
-        if not source.tokenizer.chat_template and _needs_template(config, rows):
-            add_plain_template(source.tokenizer)
-            display.note("The model has no chat template, so it gets a plain one, which is saved with it.")
-        template = setup.make_template(config, source)
+        source, template = open_model(config, rows, folder.recorded, display)
         encode = setup.make_encoder(config, source, template, display)
         draws = config.steps and config.steps * config.rows_per_batch
         batches = Batches(rows, encode, config.seed, draws, display)
@@ -66,7 +62,7 @@ def run(
             display.warn(warning)
         policy = setup.load_policy(config, source, folder.recorded, display)
         policy.add_stop_ids(template.stops)
-        _introduce(config, policy, template, batches, display)
+        introduce(config, policy, template, batches, display)
         method = setup.make_method(config, policy, template, rewards)
         trainer = Trainer(config, policy, source.tokenizer, method, batches, held_out, display)
         if held_out.needs("before", 0):
@@ -82,24 +78,36 @@ def run(
         if folder.recorded:
             _announce_resume(folder.recorded, progress, total, policy, display)
 
-        logs = LogWriter(folder.path, config, progress.step)
+        trackers = Trackers(config, progress.step, display.warn)
+        logs = LogWriter(folder.path, config, progress.step, trackers.send)
         facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
         first = batches.first.row
         is_chat = bool(config.environment) or template.is_chat(first) or template.is_preformatted(first)
         folder.write_config(**facts, eval_split=config.data.eval_split, chat=is_chat, **policy.facts())
         held_out.forget("after")
         held_out.save()
-        with display.training(progress.step, total, config.method):
+        with trackers, display.training(progress.step, total, config.method):
             progress = trainer.train(logs)
         if held_out.needs("after", total):
             held_out.measure("after", method, trainer.state)
         held_out.save()
         if progress.best:
             display.note(
-                f"The best {best_metric(config)[0]}, {progress.best['value']:.4g}, was at step "
+                f"The best {best_metric(config.method)[0]}, {progress.best['value']:.4g}, was at step "
                 f"{progress.best['step']}. Its checkpoint is kept; --best chooses it."
             )
         return progress, held_out
+
+
+def open_model(
+    config: Config, rows: Rows, recorded: dict[str, Any], display: Display
+) -> tuple[Source, Template]:
+    source = open_source(config.model)
+    setup.check_start(source, recorded)
+    if not source.tokenizer.chat_template and _needs_template(config, rows):
+        add_plain_template(source.tokenizer)
+        display.note("The model has no chat template, so it gets a plain one, which is saved with it.")
+    return source, setup.make_template(config, source)
 
 
 def _needs_template(config: Config, rows: Rows) -> bool:
@@ -108,8 +116,13 @@ def _needs_template(config: Config, rows: Rows) -> bool:
     return rows.wants_chat or bool(config.data.chat)
 
 
-def _introduce(
-    config: Config, policy: Policy, template: Template, batches: Batches[Any], display: Display
+def introduce(
+    config: Config,
+    policy: Policy,
+    template: Template,
+    batches: Batches[Any],
+    display: Display,
+    example: bool = True,
 ) -> None:
     trained = sum(parameter.numel() for parameter in policy.parameters.values())
     display.note(
@@ -117,8 +130,12 @@ def _introduce(
         f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}.",
         "bold",
     )
-    example = "" if config.environment else f" One, as the model sees it: {_excerpt(template, batches.first)}"
-    display.note(f"{counted(batches.size, 'row')}.{example}", "dim")
+    one = ""
+    if example and not config.environment:
+        row = batches.first
+        shown = row.replies[0][-1] if isinstance(row, Written) else Target(row.ids, ())
+        one = f" One, as the model sees it: {shortened(marked(template, shown.ids, shown.scored), 320)!r}"
+    display.note(f"{counted(batches.size, 'row')}.{one}", "dim")
     if not template.stops:
         display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
     if config.method == "grpo" or not config.lora or config.lora.tokens:
@@ -159,13 +176,7 @@ def _announce_resume(
         display.warn(f"The run was in {recorded.get('dtype')}. Another precision shifts the policy a little.")
 
 
-def _excerpt(template: Template, row: Prompt | Written, limit: int = 320) -> str:
+def marked(template: Template, ids: Sequence[int], scored: Sequence[int]) -> str:
     """With the tokens that carry loss in double brackets."""
-    decode = template.tokenizer.decode
-    if isinstance(row, Prompt):
-        text = decode(row.ids)
-    else:
-        ids, scored = row.replies[0][-1].ids, set(row.replies[0][-1].scored)
-        runs = groupby(range(len(ids)), scored.__contains__)
-        text = "".join(("[[{}]]" if on else "{}").format(decode([ids[p] for p in run])) for on, run in runs)
-    return repr(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
+    runs, decode = groupby(range(len(ids)), set(scored).__contains__), template.tokenizer.decode
+    return "".join(("[[{}]]" if on else "{}").format(decode([ids[p] for p in run])) for on, run in runs)

@@ -1,0 +1,103 @@
+"""A log as the rules see it: metrics that are there or else not checked, and what several rules derive."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.doctor.findings import Finding
+from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.logs.log import Log, Series
+
+Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
+SUSTAINED = 5  # records in a row
+HELD_OUT = {"grpo": ("eval_accuracy", "eval_reward"), "dpo": ("eval_loss",), "sft": ("eval_loss",)}
+
+
+class NotChecked(Exception):
+    """The log lacks what a rule needs. The message says what."""
+
+
+class Case:
+    def __init__(self, log: Log, stage: Stage = "after") -> None:
+        self.log, self.stage = log, stage
+        self._trends: dict[str, Trend] = {}
+
+    def need(self, name: str, records: int = 1) -> Series:
+        series = self.log[name]
+        if not series:
+            raise NotChecked(f"the log has no {name}")
+        if len(series) < records:
+            raise NotChecked(f"{name} has {len(series)} of the {records} records that this needs")
+        return series
+
+    def trend(self, name: str) -> Trend:
+        if name not in self._trends:
+            self._trends[name] = Trend(self.need(name, MIN_RECORDS), name.startswith("eval_"))
+        return self._trends[name]
+
+    def direction(self, name: str) -> int | None:
+        """None if that cannot be told."""
+        return self.trend(name).overall.direction if len(self.log[name]) >= MIN_RECORDS else None
+
+    @cached_property
+    def sign(self) -> int:
+        """1 if more of the lead metric is better."""
+        return 1 if self.log.method == "grpo" else -1
+
+    @cached_property
+    def trained(self) -> str:
+        """The metric that training drives."""
+        return "reward" if self.log.method == "grpo" else "loss"
+
+    @cached_property
+    def held_out(self) -> str | None:
+        return next((name for name in HELD_OUT.get(self.log.method, ()) if self.log[name]), None)
+
+    @cached_property
+    def lead(self) -> str:
+        """The metric that says best whether the run learned: a held-out one, if it has enough records."""
+        held_out = self.held_out
+        has_enough = held_out and (len(self.log[held_out]) >= 2 * MIN_RECORDS or not self.log[self.trained])
+        return held_out if held_out and has_enough else self.trained
+
+    @cached_property
+    def ties(self) -> tuple[str, Series] | None:
+        """The share of groups with no signal. Most logs only show the steps on which it was all of them."""
+        if series := self.log["frac_reward_zero_std"]:
+            return "frac_reward_zero_std", series
+        for name in ("reward_std", "advantage_max"):
+            if series := self.log[name]:
+                return name, Series(series.steps, (series.values <= 1e-8).astype(float))
+        return None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """It raises NotChecked, or yields what it finds."""
+
+    code: str
+    methods: tuple[str, ...]  # with none, it is for all
+    check: Callable[[Case], Iterator[Finding]]
+
+
+def longest_run(series: Series, holds: NDArray[np.bool_]) -> Series:
+    """The longest stretch of records for which something holds."""
+    edges = np.flatnonzero(np.diff(np.concatenate([[0], holds, [0]])))
+    starts, ends = edges[::2], edges[1::2]
+    best = int((ends - starts).argmax()) if len(starts) else None
+    return series[:0] if best is None else series[starts[best] : ends[best]]
+
+
+def final_run(series: Series, holds: NDArray[np.bool_]) -> Series:
+    """The records at the end for which something holds."""
+    return series if holds.all() else series[len(series) - int(holds[::-1].argmin()) :]
+
+
+def local_median(series: Series, width: int = 20) -> NDArray[np.float64]:
+    """For each record, the median of its block of about `width`."""
+    blocks = np.array_split(series.values, max(1, min(len(series) // width, 500)))
+    return np.concatenate([np.full(len(block), np.median(block)) for block in blocks])

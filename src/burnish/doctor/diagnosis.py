@@ -1,0 +1,121 @@
+"""A log's verdict, with its findings and what else a reader should know."""
+
+from typing import Any
+
+import numpy as np
+
+from burnish.doctor.case import Case, NotChecked
+from burnish.doctor.findings import Diagnosis, Finding
+from burnish.doctor.inference import infer
+from burnish.doctor.rules import apply_rules
+from burnish.doctor.trend import Change
+from burnish.logs.log import Log
+
+_UNDONE = ("reward-collapse", "loss-blowup", "overfitting")
+
+
+def diagnose_log(log: Log) -> Diagnosis:
+    case = Case(log)
+    findings, skipped = apply_rules(case)
+    with np.errstate(all="ignore"):
+        verdict, summary = _verdict(case, findings)
+    reasons: dict[str, list[str]] = {}
+    for code, reason in skipped.items():
+        reasons.setdefault(reason, []).append(code)
+    if log.method == "unknown":
+        reasons["the log has no loss or reward that is known"] = ["the rules of each method"]
+    not_checked = [f"{', '.join(codes)}: {reason}" for reason, codes in reasons.items()]
+    notes = [*_looks_wrong(log), *_ending(log), *log.notes]
+    return Diagnosis(
+        log.name,
+        log.method,
+        len(log.steps),
+        verdict,
+        summary,
+        findings,
+        not_checked,
+        _no_signal_share(case),
+        infer(log),
+        notes,
+    )
+
+
+def _verdict(case: Case, findings: list[Finding]) -> tuple[Any, str]:
+    log, compared = case.log, case.log.facts.get("comparison")
+    if compared and compared["step"] == log.steps[-1] and compared["verdict"] in ("better", "worse"):
+        return "learned" if compared["verdict"] == "better" else "worse", str(compared["summary"])
+    try:
+        change = case.trend(case.lead).overall
+    except NotChecked as reason:
+        return "unknown", f"Whether it learned cannot be told: {reason}."
+    grave = {finding.code: finding for finding in reversed(findings) if finding.severity != "info"}
+    undone = next((grave[code] for code in _UNDONE if code in grave), None)
+    facts = f"{_label(case.lead)} went {change}"
+    caveat = _held_out(case, change) + " Some of that is memory of rows that it saw twice." * (
+        "epoch-memorisation" in grave
+    )
+    if change.direction == -case.sign:
+        return "worse", f"It got worse: {facts}."
+    if undone and undone.severity == "critical":
+        return "worse", f"It broke down. {undone.evidence[0].upper()}{undone.evidence[1:]}"
+    if change.direction == 0:
+        return "unclear", f"No learning can be told from noise: {facts}.{caveat}"
+    then = ", and then lost some of it" if undone else ""
+    if "no-signal" in grave and grave["no-signal"].severity == "critical":
+        then = ", and then stalled"
+    return "learned", f"It learned{then}: {facts}.{caveat}"
+
+
+def _label(metric: str) -> str:
+    return f"the held-out {metric[5:]}" if metric.startswith("eval_") else f"the training {metric}"
+
+
+def _held_out(case: Case, change: Change) -> str:
+    if case.held_out == case.lead:
+        is_apart = not change.direction and case.direction(case.trained) == case.sign
+        return f" Only the training {case.trained} improved." * is_apart
+    series = case.log[case.held_out or ""]
+    if len(series) > 1:
+        return f" {_label(str(case.held_out)).capitalize()} went from {series.values[0]:.3g} to {series.values[-1]:.3g}."
+    return "" if series or not change.direction else " The log has no held-out figure to confirm it."
+
+
+def _no_signal_share(case: Case) -> float | None:
+    """Tied groups, and steps with no gradient, each weighed by its time where that is known."""
+    log, norm = case.log, case.log["grad_norm"]
+    if not case.ties and (not norm or log.method == "grpo") and not (norm.values == 0).any():
+        return None
+    steps = case.ties[1].steps if case.ties else norm.steps
+    idle = np.maximum(case.ties[1].values.clip(0, 1) if case.ties else 0, norm.at(steps) == 0)
+    seconds = log["step_time"].at(steps)
+    return float(np.average(idle, weights=seconds if (seconds > 0).all() else None))
+
+
+def _looks_wrong(log: Log) -> list[str]:
+    notes = []
+    loss, rate, clipped = log["loss"], log["learning_rate"], log["clip_ratio/region_mean"]
+    if log.method == "grpo" and loss and (abs(loss.values[0]) < 1e-3 or loss.values.min() < 0):
+        notes.append(
+            "A GRPO loss near 0, below 0 or rising with KL is normal. A group's advantages cancel in the "
+            "loss, and not in its gradient. Watch the reward."
+        )
+    if clipped and not clipped.values.any():
+        notes.append(
+            "A clip_ratio of 0 is normal with one update per rollout. It is not about cut-off completions."
+        )
+    if len(rate) > 1 and not rate.values.any():
+        notes.append(
+            "The learning rate shows as 0 throughout, probably because it was stored with too few digits."
+        )
+    return notes
+
+
+def _ending(log: Log) -> list[str]:
+    total, last = log.facts.get("max_steps"), int(log.steps[-1])
+    if not total or not log.has_steps or total - last < max(1, np.diff(log.steps, prepend=0).max()):
+        return []
+    if log.facts.get("ended"):
+        return [
+            f"The run ended at step {last:,} of {total:,.0f}. Unless it was meant to stop early, check its resume."
+        ]
+    return [f"The log reaches step {last:,} of {total:,.0f}."]

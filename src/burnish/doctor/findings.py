@@ -1,0 +1,53 @@
+"""What the doctor says about a run."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    steps: tuple[int, int]
+    """The first and the last step that it is about."""
+    metric: str
+    """The one that shows it."""
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """One run, as the doctor sees it."""
+
+    name: str
+    method: str
+    rows: int
+    verdict: Literal["learned", "worse", "unclear", "unknown"]
+    summary: str
+    """The verdict in words, with its size and its interval."""
+    findings: list[Finding]
+    """The gravest first."""
+    not_checked: list[str]
+    """The codes that the log cannot speak to, each with the reason."""
+    no_signal_share: float | None
+    """Of the compute, where the log shows it."""
+    inferred: dict[str, Any]
+    """The settings that the numbers give away."""
+    notes: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def reaches(findings: list[Finding], severity: str) -> bool:
+    """Whether any finding is at least that grave."""
+    return any(finding.severity in SEVERITIES[SEVERITIES.index(severity) :] for finding in findings)
+
+
+def at(steps: tuple[int, int]) -> str:
+    first, last = steps
+    return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"

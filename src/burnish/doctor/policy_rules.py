@@ -1,0 +1,191 @@
+"""Rules for how the policy moves: its distance from the reference and the sampler, and its entropy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from burnish.doctor.case import SUSTAINED, Case, NotChecked, longest_run
+from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.trend import MIN_RECORDS, Trend
+
+_LN_2 = 0.6931
+_FREEZE = (
+    "The reference is probably not the starting policy, as when an SFT adapter is switched off to get it. "
+    "Freeze a copy of the starting policy, and turn dropout off."
+)
+
+
+def reference_mismatch(case: Case) -> Iterator[Finding]:
+    yield from _dpo_start(case) if case.log.method == "dpo" else _kl_start(case)
+
+
+def _kl_start(case: Case) -> Iterator[Finding]:
+    kl = case.need("kl")
+    step, first = int(kl.steps[0]), float(kl.values[0])
+    if step <= 1 and case.log.has_steps and first > 0.01:
+        evidence = f"KL is {first:.2g} before any update, where it should be 0."
+        yield Finding(
+            "reference-mismatch",
+            "critical" if first > 0.1 else "warning",
+            (step, step),
+            "kl",
+            evidence,
+            _FREEZE,
+        )
+    # A policy that had moved so far in a few steps would go on moving.
+    elif _is_first_record(kl.steps) and len(kl) >= 3 and first > 0.1 and first > kl[1:SUSTAINED].median / 1.5:
+        evidence = f"KL is already {first:.2g} at the first record, and does not grow from there. It should start at 0."
+        yield Finding("reference-mismatch", "warning", (step, step), "kl", evidence, _FREEZE)
+    for index in np.flatnonzero((kl.values[1:] < kl.values[:-1] / 10) & (kl.values[:-1] > 0.01))[:200] + 1:
+        before, after = kl[max(0, index - SUSTAINED) : index], kl[index : index + 3]
+        if len(before) == SUSTAINED and len(after) == 3 and after.values.max() < before.values.min() / 10:
+            evidence = f"KL falls from {before.median:.2g} to {after.values[0]:.2g} within one record."
+            advice = (
+                "Unless a reset was meant, a resume replaced the reference or lost the weights. Restore both."
+            )
+            yield Finding("reference-mismatch", "warning", after[:1].span, "kl", evidence, advice)
+            return
+
+
+def _dpo_start(case: Case) -> Iterator[Finding]:
+    metric = next((name for name in ("rewards/chosen", "rewards/margins") if case.log[name]), "loss")
+    series = case.need(metric)
+    if series.steps[0] > 1 or not case.log.has_steps:
+        raise NotChecked("the log does not hold step 1")
+    first, expected = series.values[0], _LN_2 * (metric == "loss")
+    if abs(first - expected) > (0.02 if metric == "loss" else 0.05):
+        evidence = f"{metric} is {first:.3g} before any update, where plain DPO gives {expected:g}."
+        advice = f"Ignore this for a loss with no reference or with an SFT term. Otherwise: {_FREEZE}"
+        yield Finding("reference-mismatch", "warning", series[:1].span, metric, evidence, advice)
+
+
+def _is_first_record(steps: np.ndarray) -> bool:
+    """Of the run, and soon after its start. A log may begin at a resume."""
+    return len(steps) > 1 and bool(1 <= steps[0] <= min(20, steps[1] - steps[0]))
+
+
+def kl_blowup(case: Case) -> Iterator[Finding]:
+    kl = case.need("kl", 2)
+    usual = kl.head(0.25).median if kl.values[0] > 0.1 else min(kl.head(0.25).median, 0.1)
+    high = kl.values > max(1, 10 * usual)
+    if not high.any():
+        return
+    recent, peak = kl.tail(0.05, 3).median, kl[kl.values == kl.values.max()]
+    advice = "Lower optimizer.lr or raise beta, and go back to a checkpoint from before."
+    if recent > max(1, 10 * usual):
+        is_learning = case.direction("reward") == 1 and recent < 10
+        evidence = f"KL grows from {kl.values[0]:.2g} to {recent:.3g} a token: the policy is far from where it began."
+        span = int(kl[high].steps[0]), kl.span[1]
+        yield Finding("kl-blowup", "warning" if is_learning else "critical", span, "kl", evidence, advice)
+        return
+    evidence = f"KL spikes in {high.sum()} of {len(kl):,} records, to {peak.values[0]:.3g} at step {peak.steps[0]:,}, and comes back."
+    severity: Severity = "warning" if high.sum() > 2 or peak.values[0] > 100 else "info"
+    yield Finding(
+        "kl-blowup",
+        severity,
+        kl[high].span,
+        "kl",
+        evidence,
+        "Rare tokens do that. If it recurs, lower optimizer.lr.",
+    )
+
+
+def entropy_collapse(case: Case) -> Iterator[Finding]:
+    entropy, reward = case.need("entropy", MIN_RECORDS), case.log["reward"]
+    early, late = entropy.head(0.1, 2).median, entropy.tail(0.1, 3).median
+    if not 0 <= late < 0.2 * early or case.direction("entropy") == 1:
+        return
+    later = reward.tail(0.6)
+    is_rising = len(later) >= MIN_RECORDS and Trend(later).overall.direction > 0
+    state = " The reward is still rising." if is_rising else " The reward no longer rises." * bool(reward)
+    evidence = (
+        f"Entropy falls from {early:.2g} to {late:.2g} nats a token, so the model hardly explores.{state}"
+    )
+    advice = "If the task is not yet solved, lower optimizer.lr, raise beta or the temperature, or use harder data."
+    span = int(entropy[entropy.values < 0.2 * early].steps[0]), entropy.span[1]
+    yield Finding("entropy-collapse", "info" if is_rising else "warning", span, "entropy", evidence, advice)
+
+
+def entropy_blowup(case: Case) -> Iterator[Finding]:
+    entropy = case.need("entropy", MIN_RECORDS)
+    start, late = entropy.head(0.05, 2).median, entropy.tail(0.1, 3).median
+    usual = min(start, entropy.head(0.5).median)
+    if late > max(3 * usual, 1.5 * start, 0.3):
+        calm = entropy[entropy.values < 2 * usual]
+        span = calm.span[1] if calm else entropy.span[0], entropy.span[1]
+        direction = case.direction("reward")
+        has_fallen = direction is not None and case.trend("reward").rise_and_fall()[1].direction < 0
+        severity: Severity = "critical" if has_fallen else "info" if direction == 1 else "warning"
+        evidence = f"Entropy climbs from {usual:.2g} to {late:.2g} nats a token{', and the reward falls' * has_fallen}."
+        advice = "Read some late samples. If they turn to noise, go back to an earlier checkpoint with a lower optimizer.lr."
+        yield Finding("entropy-blowup", severity, span, "entropy", evidence, advice)
+
+
+def sampler_mismatch(case: Case) -> Iterator[Finding]:
+    gap = case.need(metric := "sampling/sampling_logp_difference/mean")
+    if (recent := gap.tail(0.25, SUSTAINED)).median > 0.05:
+        evidence = f"The sampler's and the trainer's log-probabilities differ by {recent.median:.2g} a token."
+        advice = "Give both one temperature, top-p and precision. In Burnish, try dtype=float32 or engine.fast=false."
+        if gap.head(0.1).median < 0.025:
+            advice = "The gap grew, so the sampler's weights may be stale. Check that they are synchronised."
+        yield Finding("sampler-mismatch", "warning", gap[gap.values > 0.05].span, metric, evidence, advice)
+    weights = case.log[metric := "sampling/importance_sampling_ratio/mean"]
+    if weights and weights.median < 0.8:
+        evidence = f"Importance weights average {weights.median:.2g}, and remove that much of the gradient."
+        yield Finding(
+            "sampler-mismatch",
+            "warning",
+            weights.span,
+            metric,
+            evidence,
+            "Weigh per token, not per sequence.",
+        )
+
+
+def off_policy(case: Case) -> Iterator[Finding]:
+    clipped = case.need(metric := "clip_ratio/region_mean")
+    if len(stretch := longest_run(clipped, clipped.values > 0.2)) >= SUSTAINED:
+        evidence = f"{stretch.mean:.0%} of tokens are clipped, and give no gradient."
+        yield Finding(
+            "off-policy",
+            "warning",
+            stretch.span,
+            metric,
+            evidence,
+            "Lower updates_per_rollout or optimizer.lr.",
+        )
+
+
+def chosen_falling(case: Case) -> Iterator[Finding]:
+    per_token = case.log["logratio_per_token/chosen"]
+    chosen = per_token if per_token and not case.log["rewards/chosen"] else case.need("rewards/chosen")
+    if len(chosen) < 3:
+        raise NotChecked("rewards/chosen has fewer than 3 records")
+    late = chosen.tail(0.25, 3)
+    # A loss with no reference starts far below 0, and then only a fall from there counts.
+    start = min(0.0, float(chosen.values[0])) if chosen.steps[0] <= 1 or chosen.values[0] < -1 else 0.0
+    if late.median - start < -0.25 or (per_token and per_token.tail(0.25, 3).median < -0.25):
+        rejected = case.log["rewards/rejected"]
+        other = f", as the rejected ones' falls to {rejected.tail(0.25, 3).median:.2f}" if rejected else ""
+        evidence = (
+            f"The chosen replies become less likely too: their reward falls to {late.median:.2f}{other}."
+        )
+        advice = "Read some replies. If they are worse, set sft_weight=1 (TRL's rpo_alpha), lower optimizer.lr or raise beta."
+        below = chosen[chosen.values - start < -0.25] or late
+        yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
+
+
+def dpo_saturated(case: Case) -> Iterator[Finding]:
+    loss = case.need("loss", SUSTAINED)
+    if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= SUSTAINED:
+        is_repeat = case.log["epoch"].at(stretch.steps[:1])[0] > 1
+        evidence = f"The loss is under 0.01 for {len(stretch):,} records: every pair is told apart, and teaches no more."
+        advice = "Look for a shortcut, such as length or style. Use harder pairs, or lower optimizer.lr."
+        yield Finding(
+            "dpo-saturated",
+            "warning",
+            stretch.span,
+            "loss",
+            evidence,
+            "They are known by heart. Train for fewer epochs." if is_repeat else advice,
+        )

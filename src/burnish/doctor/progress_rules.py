@@ -1,0 +1,168 @@
+"""Rules for whether the run learned, and whether what it learned holds."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from burnish.doctor.case import SUSTAINED, Case, NotChecked
+from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.logs.log import Series
+
+_GO_BACK = "Go back to a checkpoint from before the fall, and lower optimizer.lr."
+
+
+def no_progress(case: Case) -> Iterator[Finding]:
+    log, metric = case.log, case.lead
+    change, total = case.trend(metric).overall, log.facts.get("max_steps", 0)
+    is_early = case.stage == "during" and log.steps[-1] < max(50, total / 2)
+    if (
+        is_early
+        or change.direction
+        or case.trend(metric).rise_and_fall()[case.sign < 0].direction == case.sign
+    ):
+        return
+    if log.facts.get("comparison", {}).get("verdict") == "better":
+        return
+    rate, kl = log["learning_rate"], log["kl"]
+    severity: Severity = "warning"
+    advice = "Mend the other findings first. Then raise optimizer.lr or the batch, or train for longer."
+    if len(rate) > 2 and (np.diff(rate.values) > 0).all():
+        severity, advice = "info", "The rate is still warming up, so it is too early to tell."
+    elif log.method == "dpo" and log["loss"] and np.abs(log["loss"].values - math.log(2)).max() < 0.002:
+        advice = "The loss never leaves 0.6931: nothing trains, the reference follows the policy, or each pair's sides are equal."
+    elif len(kl) >= MIN_RECORDS and kl.tail(0.25).mean < 1e-3:
+        advice = f"KL stays at {kl.tail(0.25).mean:.1g}, so the policy has hardly moved. Raise optimizer.lr, and keep trainable weights in fp32."
+    yield Finding(
+        "no-progress",
+        severity,
+        log[metric].span,
+        metric,
+        f"{metric} goes {change}, which noise could explain.",
+        advice,
+    )
+
+
+def reward_collapse(case: Case) -> Iterator[Finding]:
+    names = [name for name in ("reward", case.held_out) if name and len(case.log[name]) >= MIN_RECORDS]
+    for metric in names or ["reward"]:
+        rise, fall = case.trend(metric).rise_and_fall()
+        if fall.direction < 0 and -fall.size > rise.size / 4:
+            if metric != "reward" and case.direction("reward") == 1:
+                return  # `overfitting` speaks of that
+            gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
+            severity: Severity = "critical" if -fall.size > rise.size / 2 else "warning"
+            yield Finding(
+                "reward-collapse", severity, fall.steps, metric, f"{metric} {gain}falls {fall}.", _GO_BACK
+            )
+            return
+        if (change := case.trend(metric).overall).direction < 0:
+            yield Finding(
+                "reward-collapse", "critical", change.steps, metric, f"{metric} falls {change}.", _GO_BACK
+            )
+            return
+
+
+def loss_blowup(case: Case) -> Iterator[Finding]:
+    loss = case.need("loss", 3)
+    start, late = float(loss.values[0]), loss.tail(0.1, 2).median
+    if late > 2 * start > 0 and late > 2 * loss.head(0.25).values.min() + 0.5 and (start > 1 or late > 2):
+        evidence = f"The loss climbs from {start:.3g} to {late:.3g}."
+        yield Finding(
+            "loss-blowup",
+            "critical",
+            loss.span,
+            "loss",
+            evidence,
+            "The rate is too high. Lower optimizer.lr.",
+        )
+    elif len(loss) >= MIN_RECORDS:
+        gain, loss_of_it = Trend(Series(loss.steps, -loss.values)).rise_and_fall()
+        if loss_of_it.direction < 0 and -loss_of_it.size > gain.size / 2:
+            evidence = (
+                f"The loss had come to {-loss_of_it.before:.3g}, and climbs to {-loss_of_it.after:.3g}."
+            )
+            advice = (
+                "Go back to an earlier checkpoint, and lower optimizer.lr. Check that the data is shuffled."
+            )
+            yield Finding("loss-blowup", "critical", loss_of_it.steps, "loss", evidence, advice)
+
+
+def overfitting(case: Case) -> Iterator[Finding]:
+    if case.held_out is None:
+        raise NotChecked("the log has no held-out metric")
+    metric, trained = case.held_out, case.need(case.trained, 2)
+    series = case.need(metric, 3 if case.sign < 0 else MIN_RECORDS)
+    best = series[series.values * case.sign == (series.values * case.sign).max()][:1]
+    if case.sign < 0:
+        has_turned = series.values[-2:].min() > 1.05 * best.values[0] > 0
+        since = trained.steps > best.steps[0]
+        still_gains = (
+            since.any() and not since.all() and trained[since].tail(0.5).mean < trained[~since].tail(0.5).mean
+        )
+    else:
+        rise, fall = case.trend(metric).rise_and_fall()
+        has_turned, still_gains = (
+            fall.direction < 0 and -fall.size > rise.size / 4,
+            case.direction("reward") == 1,
+        )
+    if has_turned and still_gains:
+        evidence = (
+            f"{metric} was best at step {best.steps[0]:,}, at {best.values[0]:.3g}, and ends at "
+            f"{series.values[-1]:.3g}, while the training {case.trained} goes on improving."
+        )
+        advice = "Take the best checkpoint. Train for fewer epochs, or on more data."
+        yield Finding("overfitting", "warning", (best.span[0], series.span[1]), metric, evidence, advice)
+
+
+def epoch_memorisation(case: Case) -> Iterator[Finding]:
+    loss = case.need("loss", MIN_RECORDS)
+    epochs = case.need("epoch").at(loss.steps)
+    loss, epochs = loss[np.isfinite(epochs)], epochs[np.isfinite(epochs)]
+    for border in range(1, min(math.ceil(epochs.max(initial=0)), 4)):
+        near = np.abs(epochs - border) <= 0.5
+        if min((near & (epochs <= border)).sum(), (near & (epochs > border)).sum() + 1) < 3:
+            continue
+        # A record is a mean since the one before, so it may lie only partly in the new epoch.
+        width = np.median(np.diff(epochs))
+        fresh = ((epochs[near] - border) / max(width, 1e-9)).clip(0, 1)
+        design = np.stack([np.ones(near.sum()), epochs[near] - border, fresh], 1)
+        fit, *_ = np.linalg.lstsq(design, loss.values[near], rcond=None)
+        residuals = loss.values[near] - design @ fit
+        error = math.sqrt(
+            residuals @ residuals / max(near.sum() - 3, 1) * np.linalg.pinv(design.T @ design)[2, 2]
+        )
+        if -fit[2] > max(4 * error, 0.05 * abs(fit[0])):
+            span, held_out = loss[near][fresh > 0][:1].span, case.log["eval_loss"]
+            evidence = f"The loss steps down from {fit[0]:.2f} to {fit[0] + fit[2]:.2f} just as epoch {border + 1} begins"
+            is_checked = held_out and held_out.span[0] <= span[0] <= held_out.span[1]
+            evidence += ", because its rows come again." if is_checked else ", and nothing is held out."
+            advice = "That fall is memory, not learning. Judge by held-out rows (data.eval_split), or stop at one epoch."
+            yield Finding(
+                "epoch-memorisation", "info" if is_checked else "warning", span, "loss", evidence, advice
+            )
+            return
+
+
+def no_targets(case: Case) -> Iterator[Finding]:
+    loss = case.need("loss")
+    zero = loss[loss.values == 0]
+    if zero and (
+        len(zero) == len(loss) or (len(zero) >= SUSTAINED and loss.tail(0.1).mean == 0 and loss.median == 0)
+    ):
+        evidence = f"The loss is exactly 0 in {len(zero):,} of {len(loss):,} records, so no token is being trained on."
+        advice = "Raise max_length, or mend the mask of the assistant's turns. Trainer also logs a loss that is NaN as 0."
+        yield Finding("no-targets", "critical", zero.span, "loss", evidence, advice)
+
+
+def loss_scale(case: Case) -> Iterator[Finding]:
+    held_out, loss = case.need("eval_loss", 2), case.need("loss", 2)
+    ratios = (
+        np.interp(held_out.steps, loss.steps, loss.values)[held_out.values > 0]
+        / held_out.values[held_out.values > 0]
+    )
+    if len(ratios) > 1 and ratios.min() > 1.9 and ratios.max() < 1.5 * ratios.min():
+        evidence = f"The training loss is a steady {np.median(ratios):.1f} times the held-out loss."
+        advice = "It is summed over accumulated batches. Divide it by the tokens of the whole update."
+        yield Finding("loss-scale", "warning", held_out.span, "loss", evidence, advice)

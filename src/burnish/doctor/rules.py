@@ -1,0 +1,57 @@
+"""Every rule, and running them on a log. docs/doctor.md gives each one's thresholds."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from burnish.doctor import optimizer_rules, policy_rules, progress_rules, signal_rules
+from burnish.doctor.case import Case, NotChecked, Rule
+from burnish.doctor.findings import SEVERITIES, Finding
+
+_GRPO, _DPO, _SFT = ("grpo",), ("dpo",), ("sft",)
+
+RULES = [
+    Rule("non-finite", (), optimizer_rules.non_finite),
+    Rule("truncation", _GRPO, signal_rules.truncation),
+    Rule("dead-reward", _GRPO, signal_rules.dead_reward),
+    Rule("no-signal", _GRPO, signal_rules.no_signal),
+    Rule("no-targets", _SFT, progress_rules.no_targets),
+    Rule("zero-gradient", (), optimizer_rules.zero_gradient),
+    Rule("reference-mismatch", _GRPO + _DPO, policy_rules.reference_mismatch),
+    Rule("reward-outage", _GRPO, signal_rules.reward_outage),
+    Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
+    Rule("loss-blowup", _DPO + _SFT, progress_rules.loss_blowup),
+    Rule("kl-blowup", _GRPO, policy_rules.kl_blowup),
+    Rule("entropy-collapse", _GRPO, policy_rules.entropy_collapse),
+    Rule("entropy-blowup", _GRPO, policy_rules.entropy_blowup),
+    Rule("reward-hacking", _GRPO, signal_rules.reward_hacking),
+    Rule("length-blowup", _GRPO, signal_rules.length_blowup),
+    Rule("sampler-mismatch", _GRPO, policy_rules.sampler_mismatch),
+    Rule("off-policy", _GRPO, policy_rules.off_policy),
+    Rule("overfitting", (), progress_rules.overfitting),
+    Rule("epoch-memorisation", _DPO + _SFT, progress_rules.epoch_memorisation),
+    Rule("chosen-falling", _DPO, policy_rules.chosen_falling),
+    Rule("dpo-saturated", _DPO, policy_rules.dpo_saturated),
+    Rule("loss-scale", _SFT, progress_rules.loss_scale),
+    Rule("lr-restart", (), optimizer_rules.lr_restart),
+    Rule("gradient-spikes", (), optimizer_rules.gradient_spikes),
+    Rule("no-progress", (), progress_rules.no_progress),
+]
+
+
+def apply_rules(case: Case) -> tuple[list[Finding], dict[str, str]]:
+    """The findings, gravest first, and the reason for each code that could not be checked."""
+    findings: list[Finding] = []
+    skipped = {}
+    for rule in RULES:
+        if not rule.methods or case.log.method in rule.methods:
+            try:
+                with np.errstate(all="ignore"):
+                    findings += [_with_plain_steps(finding) for finding in rule.check(case)]
+            except NotChecked as reason:
+                skipped[rule.code] = str(reason)
+    return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)), skipped
+
+
+def _with_plain_steps(finding: Finding) -> Finding:
+    return replace(finding, steps=(int(finding.steps[0]), int(finding.steps[1])))

@@ -1,0 +1,1 @@
+"""Reads the logs of any trainer, by their content. Nothing in a log is ever evaluated."""

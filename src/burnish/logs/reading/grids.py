@@ -1,0 +1,107 @@
+"""Reads tables in text: CSV and TSV, Markdown, and what a web page's table viewer gives when it is copied."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from itertools import chain, islice
+
+from burnish.errors import counted
+from burnish.logs.reading.cells import has_decimal_commas, is_empty, number
+from burnish.logs.reading.names import STEP_NAMES, is_metric, plain
+from burnish.logs.reading.table import Table
+
+_HEADER_WITHIN = 200  # lines
+_RULE = re.compile(r"^[ \t]*+\|?(?: *+:?-{3,}+:? *+\|)++(?: *+:?-{3,}+:?)?[ \t]*+$", re.MULTILINE)
+_TYPE = re.compile(r"(u?int|float|string|large_string|bool|null|timestamp|list|dict)")
+
+
+def read_grid(text: str) -> Table | None:
+    return _ruled(text) or _separated(text)
+
+
+def _is_header(names: list[str]) -> bool:
+    """W&B puts a run's name before each metric's."""
+    known = [plain(name) in (*STEP_NAMES, "epoch") or is_metric(name.rpartition(" - ")[2]) for name in names]
+    is_fragment = any(re.match(r"""\s*[{\[]|.*['"]\s*:""", name) for name in names)
+    return any(known) and not is_fragment and all(number(name) is None for name in names)
+
+
+def _separated(text: str) -> Table | None:
+    lines = io.StringIO(text)
+    for line in islice(lines, _HEADER_WITHIN):
+        splits = {mark: _split(line, mark) for mark in (",", "\t", ";", "|", " ") if len(line) < 130_000}
+        headers = {mark: names for mark, names in splits.items() if len(names) > 1 and _is_header(names)}
+        if " " in headers and (len(headers) > 1 or sum(map(is_metric, headers[" "])) * 4 < len(headers[" "])):
+            del headers[" "]  # only columns that are aligned, and never a sentence
+        if not headers:
+            continue
+        mark, rest = max(headers, key=lambda mark: len(headers[mark])), lines.tell()
+        rows = (
+            map(str.split, lines) if mark == " " else csv.reader(lines, delimiter=mark, skipinitialspace=True)
+        )
+        if table := _table(headers[mark], rows, text.endswith("\n"), mark):
+            return table
+        lines.seek(rest)
+        if mark != " ":
+            return None
+    return None
+
+
+def _split(line: str, mark: str) -> list[str]:
+    return (
+        line.split() if mark == " " else next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+    )
+
+
+def _ruled(text: str) -> Table | None:
+    rule = _RULE.search(text)
+    if rule is None:
+        return None
+    width = len(re.findall("-+", rule[0]))
+    head, body = text[: rule.start()].rstrip(), text[rule.end() :].strip()
+    if len(names := _cells(head.rpartition("\n")[2])) == width and _is_header(names):
+        return _table(names, map(_cells, body.split("\n")), True, "|")
+    # In a viewer, cells run over several lines, and each name has its type and range below it.
+    names = [_viewer_name(cell) for cell in head.removesuffix("|").split("|")[-width:]]
+    cells = [cell.strip() for cell in body.removeprefix("|").split("|")]
+    rows = (cells[start : start + width] for start in range(0, len(cells) - width + 1, width))
+    return _table(names, rows, True, "|") if _is_header(names) else None
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip(" *`") for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
+
+
+def _viewer_name(cell: str) -> str:
+    lines = [line.strip() for line in cell.strip().split("\n") if line.strip()] or [""]
+    typed = [index for index, line in enumerate(lines) if index and _TYPE.match(line)]
+    return lines[typed[-1] - 1] if typed else lines[0]
+
+
+def _table(names: list[str], lines: Iterable[list[str]], is_whole: bool, mark: str) -> Table | None:
+    names = [name.strip().removeprefix("'") for name in names]
+    width = max(index for index, name in enumerate(names, 1) if name)
+    rows = [row for row in lines if any(row) and row[:width] != names[:width]]
+    notes = []
+    if rows and not is_whole and 1 < len(rows[-1]) < width:
+        rows.pop()
+        notes.append("The log breaks off, as one does while it is written. Its whole records are read.")
+    step = next((index for index, name in enumerate(names) if plain(name) in STEP_NAMES), None)
+
+    def fits(row: list[str]) -> bool:
+        """Not a page's footer, a line of totals, or a row that a stray separator has shifted."""
+        at = row[step] if step is not None and step < len(row) else None
+        has_step = is_empty(at) or number(str(at).partition("/")[0], True) is not None
+        return len(row) > 1 and not any(row[len(names) :]) and has_step
+
+    kept = [row + [""] * (width - len(row)) if len(row) < width else row for row in rows if fits(row)]
+    if not kept or all(number(cell, True) is None for row in kept[:20] for cell in row):
+        return None
+    if skipped := sum(len(row) > 1 for row in rows) - len(kept):
+        notes.append(f"{counted(skipped, 'line')} did not fit the header, and could not be read.")
+    columns: dict[str, list[str | None]] = {}
+    for name, cells in zip(names, zip(*kept, strict=False), strict=False):
+        columns[f"{name} (2)" if name in columns else name] = [cell or None for cell in cells]
+    sample = [cell.strip() for cell in chain.from_iterable(kept[:500])]
+    return Table(columns, facts={"decimal_comma": has_decimal_commas(sample)}, notes=notes)

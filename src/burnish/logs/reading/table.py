@@ -1,0 +1,41 @@
+"""What each reader gives: columns as they were written, before names and steps are sorted out."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+
+@dataclass
+class Table:
+    columns: dict[str, list[Any]]  # all of one length, with None where a record has no value
+    name: str = ""  # of the run, if the file gives one
+    facts: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+
+class TooWide(Exception):
+    """Records that share no keys would make a table of mostly nothing."""
+
+
+def columns_of(records: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Nested objects become names with slashes."""
+    rows = [_flat(record) if dict in map(type, record.values()) else record for record in records]
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(keys) * len(rows) > max(10_000_000, 20 * sum(map(len, rows))):
+        raise TooWide
+    return {key: [row.get(key) for row in rows] for key in keys}
+
+
+def _flat(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if not isinstance(value, dict):
+            flat[prefix + key] = value
+        elif prefix.count("/") < 4:
+            is_wrapper = not prefix and key in ("data", "metrics", "logs", "log")
+            flat |= _flat(value, "" if is_wrapper and key not in value else f"{prefix}{key}/")
+    return flat
