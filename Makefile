@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test bench
+.PHONY: install demo browser test bench
 
 install: .venv/.installed
 
@@ -16,7 +16,12 @@ install: .venv/.installed
 demo: install
 	$(BIN)/burnish train quickstart
 
-test: install
+# The report's tests want a browser, and skip without one. Only root can install it.
+browser:
+	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null || true
+
+test: install browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

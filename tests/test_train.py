@@ -46,7 +46,7 @@ def test_the_run_folder(settings, read_log):
     result = burnish.train(settings, beta=0.04, save_every=1, data={"eval": word_problems.held_out()[:3]})
     assert {path.name for path in result.output.iterdir()} == {
         "config.yaml", "metrics.jsonl", "samples.jsonl", "trainer_state.json", "step_metrics.csv",
-        "eval.json", "checkpoint-3", "checkpoint-4", "final",
+        "eval.json", "report.html", "checkpoint-3", "checkpoint-4", "final",
     }  # fmt: skip
     records, samples = read_log(), read_log("samples.jsonl")
     assert [(record["step"], record["epoch"]) for record in records] == [
@@ -180,9 +180,8 @@ def test_a_cap_that_is_too_low_is_named_at_once_and_ends_the_run(settings, read_
     with pytest.raises(burnish.RunFailed, match=r"12 steps in a row.*cut off at max_new_tokens=4"):
         burnish.train(settings, rewards=[needs_forty], max_new_tokens=4, steps=50, max_wasted_steps=12)
     shown = capsys.readouterr().out
-    assert shown.count("of completions were cut off at max_new_tokens=4") == 1
-    assert shown.index("were cut off") < shown.index("step 1/50")
-    assert "The reward 'needs_forty' has not varied" in shown
+    assert shown.index("cut off at 4 tokens") < shown.index("step 2/50")
+    assert shown.count("The reward 'needs_forty' is 0 for every completion") == 1
     assert [record["grad_norm"] for record in read_log()] == [0] * 12
     assert (settings["output"] / "checkpoint-12").is_dir()
 

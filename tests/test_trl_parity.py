@@ -89,7 +89,8 @@ def run_burnish(model, output, settings, **engine):
 
     def sample(policy, requests, _):
         ids = [fixed_group(request.prompt)[index % GROUP] for index, request in enumerate(requests)]
-        return [Completion(row, [0.0] * len(row), finished=row[-1] == tiny.EOS) for row in ids]
+        for request, row in zip(requests, ids, strict=True):
+            request.on_end(Completion(row, [0.0] * len(row), finished=row[-1] == tiny.EOS))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Optimizer, "step", spy)

@@ -123,7 +123,7 @@ def test_a_fall_of_the_chosen_replies_is_reported_and_an_sft_term_stops_it(
     rows = [{"prompt": "How many?", "chosen": "There are 7", "rejected": "There are 7 7"}]
     written |= {"method": "dpo", "data": {"train": rows}, "batch_size": 1, "steps": 30, "lora": None}
     burnish.train(written)
-    assert capsys.readouterr().out.count("the chosen replies have become less likely") == 1
+    assert capsys.readouterr().out.count("chosen-falling") == 1
     burnish.train(written, sft_weight=1, output=tmp_path / "anchored")
     assert "less likely" not in capsys.readouterr().out
     falls = [read_log(run=run)[-1]["logratio_per_token/chosen"] for run in ("run", "anchored")]

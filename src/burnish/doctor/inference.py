@@ -50,7 +50,13 @@ def _schedule(rate: Series, max_steps: float | None) -> dict[str, Any] | None:
     if rate.values.min() == rate.values.max():
         return {"schedule": "constant", "lr": _tidy(rate.values[0]), "warmup": 0}
     low, high = (int(rate.steps[index]) for index in (max(0, top - 1), min(top + 1, len(rate) - 1)))
-    warmups = {0, *np.linspace(max(low - 1, 0) if top else 0, high, min(high - low + 2, 120)).round().astype(int).tolist()}
+    warmups = {
+        0,
+        *np.linspace(max(low - 1, 0) if top else 0, high, min(high - low + 2, 120))
+        .round()
+        .astype(int)
+        .tolist(),
+    }
     fall = (
         (rate.values[top + 1] - rate.values[-1]) / (last - rate.steps[top + 1]) if top + 2 < len(rate) else 0
     )

@@ -157,7 +157,9 @@ def _table(path: Path) -> Table | None:
     if re.match(r"\s*<(!doctype html|html)", text, re.I):
         raise InputError(f"{path} is a web page. Save the raw file, or copy the page's text into a file.")
     text = _cleaned(text)
-    return (None if re.match(r"\s*[\[{]", text) else read_grid(text)) or read_records(text)
+    # A console may print a small table, and a table's cell may hold JSON.
+    grid = None if re.match(r"\s*(\[\s*)?\{", text) else read_grid(text)
+    return max(filter(None, (grid, read_records(text))), key=len, default=None)
 
 
 def _chunks(file: Any, path: Path) -> Iterator[bytes]:

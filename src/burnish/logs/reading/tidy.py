@@ -88,6 +88,9 @@ def _steps(table: Table) -> NDArray[np.int64] | None:
     if any(isinstance(cell, str) and "/" in cell for cell in cells[:50]):  # ms-swift's "5/100"
         cells = [cell and str(cell).partition("/")[0] for cell in cells]
     values = numbers(cells, table.facts.get("decimal_comma", False))[0]
+    if (other := _find(table, ("step", "_step"))) not in (None, key):
+        calls, is_given = _numbers(table, str(other))[0], np.isfinite(values)
+        values = calls if (calls == values)[is_given].all() else values  # they agree, and it has no gaps
     is_step = (values >= 0) & (values < 2**53) & (values == values.round())
     if is_step.sum() <= np.isfinite(values).sum() / 2:
         return None
@@ -137,6 +140,11 @@ def _log(table: Table, name: str) -> Log:
     repeated = 0
     for key, ours in _names(table, keys).items():
         values, given = parsed[key]
+        twins = (
+            parsed[other][0] for other in keys if other != key and our_name(other) == our_name(key) != ours
+        )
+        if any(np.array_equal(values, twin, equal_nan=True) for twin in twins):
+            continue
         if not given.any() and not all(map(is_empty, cells := table.columns[key])):
             texts = zip(steps.tolist(), cells, is_summary.tolist(), strict=True)
             labels[key] = {step: str(cell) for step, cell, skip in texts if not skip and not is_empty(cell)}

@@ -1,0 +1,262 @@
+"""Reading the logs of any trainer, and writing them in other layouts."""
+
+import csv
+import gzip
+import json
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary import Writer
+from torch.utils.tensorboard import SummaryWriter
+
+import burnish
+from burnish import InputError
+from burnish.logs.reading.files import read_logs
+
+STEPS, LOSS, NORM = [10, 20, 1000], [2.5, 1.25, 0.5], [1500.5, 0.75, 0.125]
+ROWS = list(zip(STEPS, LOSS, NORM, strict=True))
+RECORDS = [{"step": step, "loss": loss, "grad_norm": norm} for step, loss, norm in ROWS]
+SUMMARY = {"step": 1000, "train_loss": 9.0, "train_runtime": 60.0}
+STATE = json.dumps({"log_history": [*RECORDS, SUMMARY], "max_steps": 1000}, indent=2)
+
+
+def lines(form, rows=ROWS):
+    return "".join(form.format(*row) + "\n" for row in rows)
+
+
+def bars(record):
+    """As Trainer prints it: no step, and the bar drawn before and after."""
+    bar = " 1%|#   | {0}/1000 [00:01<00:09, 1it/s]"
+    return lines(f"\r{bar}\r   \r\x1b[A{record}\n\r{bar}\r 50%|## | 4/8 [00:00<00:00]")
+
+
+CSV = "step,loss,grad_norm\n" + lines("{},{},{}")
+FORMS = {
+    "state": STATE,
+    "state cut short": STATE[: STATE.index("train_loss")],
+    "state in a viewer": "".join(f"| {line.strip()} |\n" for line in STATE.split("\n")) + "|\n|\n",
+    "state with line numbers": "".join(f"{n}\t{line}\n" for n, line in enumerate(STATE.split("\n"), 1)),
+    "list in a page": f"Spaces:\nFile size: 3,946 Bytes\n20a47b1 | 1 2 3 | {json.dumps(RECORDS, indent=0)} |",
+    "columns": json.dumps({"step": STEPS, "loss": LOSS, "grad_norm": NORM}),
+    "jsonl being written": "".join(json.dumps(r) + "\n" for r in RECORDS) + '{"step": 1010, "loss": 0.',
+    "llama-factory": lines('{{"current_steps": {}, "total_steps": 1000, "loss": {}, "grad_norm": {}}}'),
+    "ms-swift": lines(
+        '{{"loss": {1}, "grad_norm": {2}, "global_step/max_steps": "{0}/1000", "eta": "1m 2s"}}'
+    ),
+    "verl jsonl": lines('{{"step": {}, "data": {{"actor/pg_loss": {}, "actor/grad_norm": {}}}}}'),
+    "verl console": "{'actor': {'lr': 1e-06}, 'total_steps': 5}\n"
+    + lines("\x1b[36m(Task pid=7)\x1b[0m step:{} - actor/pg_loss:{} - actor/grad_norm:np.float64({})"),
+    "console": "Loading, {not a record}\n" + bars("{{'loss': {1}, 'grad_norm': {2}, 'epoch': 0.1}}"),
+    "console, quoted": bars("{{'loss': '{1}', 'grad_norm': '{2}', 'epoch': '0.1'}}"),
+    "csv": CSV,
+    "csv with a title": f"My run\nstep_metrics.csv,,\n\n{CSV}\n\nDownloads last month\n",
+    "csv being written": CSV + "1010,0.",
+    "csv with a summary": "step,loss,grad_norm,epoch\n" + lines("{},{},{},1") + "1000,,,1",
+    "csv, newest first": "step,loss,grad_norm\n" + lines("{},{},{}", ROWS[::-1]),
+    "csv, resumed": "step,loss,grad_norm\n10,2.5,1500.5\n20,7,7\n30,7,7\n" + lines("{},{},{}", ROWS[1:]),
+    "semicolons": "sep=;\nStep;Loss;Grad Norm\n10;2,5;1.500,5\n20;1,25;0,75\n1.000;0,5;1,25E-01\n",
+    "notebook": "[1000/1000 01:02, Epoch 1/1]\nStep\tTraining Loss\tgrad_norm\n" + lines("{:,}\t{}\t{:,}"),
+    "markdown": "Here:\n| step | loss | grad_norm |\n|---|---:|---|\n" + lines("| {} | {} | {} |"),
+    "wandb": '"Step","a - train/loss","a - train/loss__MIN","a - train/grad_norm"\n'
+    + lines('"{}","{}","0","{}"'),
+    "trackio": "id,run_name,step,train/loss,train/grad_norm,train/global_step\n" + lines("1,a,0,{1},{2},{0}"),
+    "a row for each value": "key,value,step\n" + lines("loss,{1},{0}") + lines("grad_norm,{2},{0}"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="log.txt"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_logs([tmp_path / name])
+
+    return read
+
+
+def values(log):
+    return log.steps.tolist(), log["loss"].values.tolist(), log["grad_norm"].values.tolist()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_log_however_it_is_saved(read, form):
+    text = FORMS[form]
+    windows = text.replace("\n", "\r\n")
+    for content in (
+        text,
+        windows.encode("utf-8-sig"),
+        windows.encode("utf-16"),
+        gzip.compress(text.encode()),
+    ):
+        (log,) = read(content)
+        assert values(log) == (STEPS, LOSS, NORM)
+    assert any("breaks off" in note for note in log.notes) == any(w in form for w in ("cut", "being"))
+
+
+def test_nan_is_kept_apart_from_a_gap_and_unknown_columns_stay(read):
+    (log,) = read(
+        '{"step": 1, "loss": NaN, "mine": 3, "phase": "a"}\n{"step": 2, "loss": null, "mine": "4"}\n'
+        '{"step": 2, "eval_loss": 5}\n{broken\n{"step": 3, "loss": "Infinity"}\n{"step": 4, "loss": 1}\n'
+    )
+    assert log.metrics["loss"].steps.tolist() == [1, 3, 4] and log["loss"].values.tolist() == [1]
+    assert (log["mine"].values.tolist(), log["eval_loss"].span, log.labels) == (
+        [3, 4],
+        (2, 2),
+        {"phase": {1: "a"}},
+    )
+
+
+def test_several_runs_in_a_file_are_told_apart(read):
+    wandb = read('"Step","a - b - loss","c - loss"\n"1","2",""\n"2","1","5"\n')
+    assert [(log.name, log["loss"].values.tolist()) for log in wandb] == [("a - b", [2, 1]), ("c", [5])]
+    assert [(log.name, values(log)[0]) for log in read(CSV + CSV)] == [("log", STEPS), ("log (2)", STEPS)]
+
+
+def test_a_console_without_usable_bars_counts_its_records(read):
+    (log,) = read("| 9/9 [\n" + lines("{{'loss': {1}}}\n{{'eval_loss': {2}}}"))
+    assert (log["eval_loss"].steps.tolist(), log.has_steps) == ([1, 2, 3], False)
+
+
+def test_a_folder_gives_its_newest_checkpoint(tmp_path):
+    for step, records in ((20, RECORDS[:2]), (1000, RECORDS)):
+        (folder := tmp_path / f"runs/mine/checkpoint-{step}").mkdir(parents=True)
+        (folder / "trainer_state.json").write_text(json.dumps({"log_history": records}))
+    (log,) = read_logs([tmp_path / "runs"])
+    assert (log.name, values(log)) == ("mine", (STEPS, LOSS, NORM))
+
+
+@pytest.mark.parametrize("kind", [SummaryWriter, Writer])
+def test_event_files_of_both_generations(tmp_path, kind):
+    writer = kind(str(tmp_path))
+    for step, loss, norm in ROWS:
+        writer.add_scalar("train/loss", loss, step)
+        writer.add_scalar("train/grad_norm", norm, step)
+    writer.close()
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes() + path.read_bytes()[:30])
+    for source in (tmp_path, path):
+        assert values(*read_logs([source])) == (STEPS, LOSS, NORM)
+
+
+def test_event_files_are_read_as_tensorboard_reads_them(shared):
+    path = shared / "logs/public/verl-04.tfevents"
+    (log,), theirs = read_logs([path]), EventAccumulator(str(path)).Reload()
+    for ours, tag in (("reward", "critic/score/mean"), ("eval_accuracy", "val-core/game2048/acc/mean@1")):
+        assert list(zip(log[ours].steps, log[ours].values, strict=True)) == [
+            (e.step, e.value) for e in theirs.Scalars(tag)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "is empty"),
+        ("Dear diary, the loss went down at every step.\n", "no steps with metrics"),
+        ('{"question": "1 + 1?", "answer": 2}\n' * 2, "no steps with metrics"),
+        ('{"log_history": []}', "no steps with metrics"),
+        ("step,loss\n", "no steps with metrics"),
+        ("<!DOCTYPE html><p>Sign in", "a web page"),
+        (b"PK\x03\x04", "Excel"),
+        (b"PAR1 and no more", "not a whole Parquet"),
+        (b"SQLite format 3\0" + bytes(200), "not a whole one of trackio's"),
+        (gzip.compress(CSV.encode())[:-9], "not a whole gzip"),
+        (random.Random(0).randbytes(5000), "binary file"),
+        ("[" * 100_000, "no steps with metrics"),
+        ('{"a":' * 50_000, "no steps with metrics"),
+    ],
+    ids=range(13),
+)
+def test_what_cannot_be_read_is_told_why(read, content, message):
+    with pytest.raises(InputError, match=f"log.txt.*{message}"):
+        read(content)
+
+
+def test_a_log_is_never_evaluated(read, tmp_path):
+    (log,) = read(f"{{'loss': 1, 'grad_norm': open('{tmp_path}/ran', 'w').close()}}\n")
+    assert log["loss"].values.tolist() == [1] and not (tmp_path / "ran").exists()
+
+
+def test_a_damaged_log_is_read_or_refused_and_never_crashes(tmp_path):
+    rng, path = random.Random(0), tmp_path / "log"
+    junk = [
+        "",
+        "NaN",
+        "-1e999",
+        "null",
+        '"',
+        "{",
+        "]",
+        "\n",
+        ",",
+        "|",
+        "-5",
+        "true",
+        "9" * 400,
+        "[1]",
+        "step",
+    ]
+    for _ in range(600):
+        text = rng.choice(list(FORMS.values()))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(text))
+            text = text[:at] + rng.choice(junk) + text[at + rng.randint(0, 6) :]
+        path.write_text(text)
+        try:
+            assert all(diagnosis.rows for diagnosis in burnish.diagnose(path)), text
+        except InputError as error:
+            assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("name", ["dpo-trackio", "grpo-rlvr", "grpo-judge", "grpo-cosine", "grpo-env"])
+def test_each_layout_holds_each_reference_log_whole(shared, tmp_path, name):
+    (source,) = (shared / "logs/reference").glob(f"{name}.*")
+    (log,) = read_logs([source])
+    for to, file in (
+        ("trainer-state", "a"),
+        ("step-csv", "b"),
+        ("json", "c"),
+        ("trackio", "d"),
+        ("trackio", "e.parquet"),
+    ):
+        (again,) = read_logs([burnish.convert(source, to=to, output=tmp_path / file)])
+        for metric in filter(log.__getitem__, log.metrics):
+            np.testing.assert_allclose(again[metric].values, log[metric].values, rtol=1e-12)
+            assert again[metric].steps.tolist() == log[metric].steps.tolist()
+    assert transformers.TrainerState.load_from_json(tmp_path / "a").global_step == log.steps[-1]
+    if name == "grpo-rlvr":
+        assert json.loads((tmp_path / "c").read_text()) == json.loads(source.read_text())
+    elif source.suffix == ".csv":
+        ours, theirs = (
+            next(csv.reader(p.open())) for p in (tmp_path / ("d" if "dpo" in name else "b"), source)
+        )
+        assert ours == theirs
+
+
+def test_convert_overwrites_nothing_and_writes_no_formula(read, tmp_path):
+    read('"Step","=cmd() - loss","=cmd() - @x","b - loss"\n"1","-2","1","5"\n')
+    source, output = tmp_path / "log.txt", tmp_path / "out.csv"
+    with pytest.raises(InputError, match="Choose one of the runs"):
+        burnish.convert(source, to="step-csv", output=output)
+    assert "'@x" in burnish.convert(source, to="step-csv", output=tmp_path / "one", run="=cmd()").read_text()
+    assert ",'=cmd(),0,-2.0" in burnish.convert(source, to="trackio", output=output).read_text()
+    for write in (
+        lambda: burnish.convert(source, to="trackio", output=output),
+        lambda: burnish.report(source, output=source),
+    ):
+        with pytest.raises(InputError, match="exists"):
+            write()
+
+
+def test_the_doctor_reads_a_pipe_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "burnish", "doctor", "-", "--json", "--fail-on"]
+    text = "step,loss,grad_norm\n" + lines("{},{},0")
+    result = subprocess.run([*command, "critical"], input=text, capture_output=True, text=True)
+    (run,) = json.loads(result.stdout)["runs"]
+    assert (result.returncode, run["method"], run["rows"]) == (1, "sft", 3)
+    assert run["findings"][0].keys() >= {"code", "severity", "steps", "evidence", "advice"}
+    assert not any(name in result.stderr for name in ("torch", "burnish.config", "plotly", "pyarrow"))
+    assert subprocess.run([*command, "info"], input=CSV, capture_output=True, text=True).returncode == 0
