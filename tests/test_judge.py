@@ -64,7 +64,7 @@ def grade(rewards, texts, folder=None):
     with closing(RewardSuite(config.rewards)) as suite:
         suite.start(config, folder)
         batch = Batch([Attempt(row, text) for text in texts])
-        return suite.score(batch), batch.metrics
+        return suite.score(batch), batch.counts
 
 
 def test_the_completion_is_data_set_apart_from_the_rubric(mock):
@@ -73,7 +73,7 @@ def test_the_completion_is_data_set_apart_from_the_rubric(mock):
         [mock.judge | {"reference": "answer", "request": {"seed": 1}}], ["abc", text, "abc"]
     )
     assert scores.totals[::2] == [0.3, 0.3]
-    assert [metrics[f"rewards/judge/{key}"] for key in ("requests", "prompt_tokens")] == [[2], [200]]
+    assert [metrics[f"rewards/judge/{key}"] for key in ("requests", "prompt_tokens")] == [2, 200]
     _, authorization, body = max(mock.requests, key=lambda request: len(str(request[2])))
     system, case = body["messages"]
     assert (authorization, body["seed"], body["temperature"]) == (f"Bearer {KEY}", 1, 0)
@@ -207,4 +207,4 @@ def test_a_real_server_gives_verdicts():
     judge = tiny.load_config("grpo-judge-small").rewards[0]
     scores, metrics = grade([judge.model_dump()], ["It is 4.", "It is 9."])
     assert all(0 <= score <= 1 for score in scores.totals)
-    assert metrics[f"rewards/{judge.name}/prompt_tokens"][0] > 200
+    assert metrics[f"rewards/{judge.name}/prompt_tokens"] > 200

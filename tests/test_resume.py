@@ -4,9 +4,13 @@ import errno
 import json
 import shutil
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
+from jobs import outcome
 
 import burnish
 from burnish.methods.dpo import Dpo
@@ -17,17 +21,6 @@ from burnish.training.optimizer import Optimizer
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def outcome(folder):
-    """All that a run leaves, but for times and memory."""
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
-    metrics = [
-        {k: v for k, v in json.loads(line).items() if "time" not in k and "mem" not in k} for line in lines
-    ]
-    (weights,) = (folder / "final").glob("*.safetensors")
-    csv_steps = [line.split(",")[0] for line in (folder / "step_metrics.csv").read_text().splitlines()]
-    return metrics, (folder / "samples.jsonl").read_text(), csv_steps, weights.read_bytes()
 
 
 def interrupt(settings, after, monkeypatch):
@@ -131,7 +124,9 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(settings, read_log, ca
     assert contents(first.output) == before
     assert burnish.train(settings, steps=8).before == first.before
     assert [record["learning_rate"] for record in read_log()[3:5]] == [1e-2 * 1 / 4, 1e-2 * 4 / 8]
-    assert "now follows a run of 8" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "steps was 4 and is now 8" in shown
+    assert "a run of 8: it was 0.0025, goes to 0.005 at step 5, and ends at 0.00125" in shown
 
 
 @pytest.mark.parametrize(
@@ -224,3 +219,48 @@ def test_an_edited_log_loses_no_history(settings, read_log):
 def test_spelling_out_a_default_is_the_same_run(settings):
     burnish.train(settings | {"lora": {}}, steps=1)
     assert burnish.train(settings, lora={"rank": 16, "alpha": 32}, clip_high=0.2, steps=2).steps == 2
+
+
+def test_kills_at_random_moments_change_nothing():
+    command = [sys.executable, Path(__file__).with_name("kills.py"), "--kills", "10"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and "No divergence" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_during_an_evaluation_saves_at_once(written, tmp_path, monkeypatch, number, error):
+    written |= {"eval_every": 2, "keep_checkpoints": 1, "data": written["data"] | {"eval_split": 2}}
+    unbroken, evaluate = burnish.train(written, output=tmp_path / "unbroken"), Sft.evaluate
+    for step in (2, 4):
+
+        def signalled(self, rows, state, step=step):
+            if state.global_step == step:
+                signal.raise_signal(number)
+                pytest.fail("the evaluation went on")
+            return evaluate(self, rows, state)
+
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(Sft, "evaluate", signalled)
+            burnish.train(written)
+        assert (written["output"] / f"checkpoint-{step}").is_dir()
+    result = burnish.train(written)
+    assert (outcome(result.output), result.best.name) == (outcome(unbroken.output), unbroken.best.name)
+
+
+def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written, read_log, monkeypatch):
+    backward = Sft.backward
+
+    def poisoned(self, batch, state):
+        result = backward(self, batch, state)
+        result.metrics.update({"loss": float("inf")} if state.global_step == 1 else {})
+        return result
+
+    monkeypatch.setattr(Sft, "backward", poisoned)
+    run = burnish.train(written, steps=3, save_every=1, keep_checkpoints=None).output
+    assert [record["skipped_update"] for record in read_log()] == [0, 1, 0]
+    first, second, third = (
+        (run / f"checkpoint-{n}/adapter_model.safetensors").read_bytes() for n in (1, 2, 3)
+    )
+    assert first == second != third

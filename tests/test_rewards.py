@@ -255,7 +255,7 @@ def test_a_power_tower_is_killed_and_wrong_and_the_rest_are_graded(grader):
     texts = ["4", "5", "so 4", r"\boxed{9^{9^{9^{9}}}}", "4.0", "3", "$4$", "no"]
     batch = Batch([Attempt(row(answer="4"), text) for text in texts])
     assert grader.score(batch) == [1, 0, 1, 0, 1, 0, 1, 0]
-    assert batch.metrics == {"rewards/math/timeouts": [1]}
+    assert batch.counts == {"rewards/math/timeouts": 1}
 
 
 def test_a_grader_that_dies_is_a_failure_and_is_replaced(grader):

@@ -19,6 +19,7 @@ from burnish.methods.grpo_objective import Objective
 from burnish.model.policy import Policy
 from burnish.model.tree import Example
 from burnish.recipes import word_problems
+from burnish.training.optimizer import Optimizer
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_every_column_of_the_reference_logs_is_written(settings, read_log, share
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, monkeypatch, kind, lora):
     trained, save = [], Policy.save
-    monkeypatch.setattr(Policy, "save", lambda self, folder: trained.append(self) or save(self, folder))
+    monkeypatch.setattr(Policy, "save", lambda self, *rest: trained.append(self) or save(self, *rest))
     result = burnish.train(settings, model=model_folder(kind), lora=lora)
     ids = transformers.AutoTokenizer.from_pretrained(result.final)("Ana has 3 apples and gets 4")["input_ids"]
     (expected,) = trained[-1].engine.score([Example(tuple(ids), range(1, len(ids)))], 1.0)
@@ -113,9 +114,19 @@ def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, monk
     assert transformers.GenerationConfig.from_pretrained(result.final).eos_token_id == [tiny.EOS, tiny.END]
 
 
+def test_updates_far_below_the_spacing_of_bf16_add_up(model_folder):
+    weight = tiny.policy(model_folder(), False, torch.bfloat16).parameters["model.norm.weight"]
+    optimizer = Optimizer({"weight": weight}, tiny.config().optimizer)
+    weight.data.fill_(0.02)
+    for _ in range(1000):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step(1e-6)
+    assert 0.02 - weight[0].item() == pytest.approx(1e-3, rel=0.01)
+
+
 def test_frozen_bf16_weights_are_never_touched(settings, monkeypatch):
     trained, save = [], Policy.save
-    monkeypatch.setattr(Policy, "save", lambda self, folder: trained.append(self) or save(self, folder))
+    monkeypatch.setattr(Policy, "save", lambda self, *rest: trained.append(self) or save(self, *rest))
     burnish.train(settings, dtype="bfloat16", beta=0.1)
     start = load_file(f"{settings['model']}/model.safetensors")
     now = {

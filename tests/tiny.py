@@ -100,7 +100,7 @@ def jolt(parameters, size, seed=0):
 def policy(folder, lora=True, dtype=torch.float32, device="cpu", **engine):
     """A policy whose adapter, if it has one, is not zero."""
     model = load_model(open_source(folder), LoraConfig(rank=4) if lora else None, dtype, seed=0)
-    result = Policy(model.to(device), dtype, EngineConfig(**engine))
+    result = Policy(model, torch.device(device), dtype, EngineConfig(**engine))
     if lora:
         jolt(result.parameters.values(), 0.05)
     return result

@@ -2,7 +2,7 @@
 
 import math
 import os
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from burnish.errors import InputError, brief
 from burnish.logs.display import Display
 from burnish.logs.files import to_json, write_text
 from burnish.logs.run_folder import FINAL, RunFolder
+from burnish.ranks import ALONE, Ranks
 from burnish.results.comparison import COMPARISON, Comparison, table
 from burnish.results.eval_rows import rows_to_compare
 from burnish.results.saved_run import open_run
@@ -53,26 +54,38 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     `datasets.Dataset`, and rewards may be functions. An override that is a dict is merged into its
     section, as in `optimizer={"lr": 1e-4}`, and dotted keys work too.
 
+    Under torchrun, every rank makes this call.
+
     Raises InputError for bad input, and RunFailed when training cannot go on.
     """
     warnings: list[str] = []
     first, settings = split_stages(load_config(config, overrides, warnings.append))
-    return _train(settings, first, _display(settings.display, warnings))
+    with _ranks() as ranks:
+        return _train(settings, first, _display("none" if ranks.rank else settings.display, warnings), ranks)
 
 
-def _train(settings: Config, first: Config | None, display: Display) -> Result:
+def _ranks() -> AbstractContextManager[Ranks]:
+    if os.environ.get("WORLD_SIZE", "1") in ("", "1"):
+        return nullcontext(ALONE)
+
+    from burnish.training.cluster import Cluster
+
+    return Cluster()
+
+
+def _train(settings: Config, first: Config | None, display: Display, ranks: Ranks) -> Result:
     rows, eval_rows = load_data(settings, display)
     folder = RunFolder(settings, rows.fingerprint)
-    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards, folder.claim():
+    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards, folder.claim(ranks):
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
         if first:
-            _train(first, None, display)
+            _train(first, None, display, ranks)
             display.note("")
 
         from burnish.training.run import run
 
-        progress, held_out = run(settings, rows, eval_rows, rewards, folder, display)
+        progress, held_out = run(settings, rows, eval_rows, rewards, folder, display, ranks)
     held_out.show()
     if (folder.path / REPORT).is_file():
         display.note(f"Charts and findings are in {folder.path / REPORT}", "dim")

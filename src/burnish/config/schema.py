@@ -125,6 +125,7 @@ class EngineConfig(Section):
     matmul: Literal["auto", "onednn", "torch"] = "auto"
     tokens_per_pass: Count | None = None
     decode_rows: Count | None = None
+    checkpointing: bool | Literal["auto"] = "auto"
 
 
 class Config(Section):

@@ -76,7 +76,10 @@ def _held_out(case: Case, change: Change) -> str:
         return f" Only the training {case.trained} improved." * is_apart
     series = case.log[case.held_out or ""]
     if len(series) > 1:
-        return f" {_label(str(case.held_out)).capitalize()} went from {series.values[0]:.3g} to {series.values[-1]:.3g}."
+        return (
+            f" {_label(str(case.held_out)).capitalize()} went from {series.values[0]:.3g} to "
+            f"{series.values[-1]:.3g}."
+        )
     return "" if series or not change.direction else " The log has no held-out figure to confirm it."
 
 
@@ -116,6 +119,7 @@ def _ending(log: Log) -> list[str]:
         return []
     if log.facts.get("ended"):
         return [
-            f"The run ended at step {last:,} of {total:,.0f}. Unless it was meant to stop early, check its resume."
+            f"The run ended at step {last:,} of {total:,.0f}. Unless it was meant to stop early, check its "
+            "resume."
         ]
     return [f"The log reaches step {last:,} of {total:,.0f}."]

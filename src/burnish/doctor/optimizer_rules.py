@@ -26,10 +26,16 @@ def non_finite(case: Case) -> Iterator[Finding]:
                 advice = "The gradient is finite, so this is probably only the metric, over an empty mask."
                 yield Finding("non-finite", "info", bad.span, name, evidence, advice)
             elif lasts:
-                advice = "Go back to a checkpoint from before, with a lower optimizer.lr and bf16 or fp32 for fp16."
+                advice = (
+                    "Go back to a checkpoint from before, with a lower optimizer.lr and bf16 or fp32 for "
+                    "fp16."
+                )
                 yield Finding("non-finite", "critical", bad.span, name, evidence, advice)
             else:
-                advice = "A few are normal with fp16, whose scaler skips those steps. If they recur, lower optimizer.lr."
+                advice = (
+                    "A few are normal with fp16, whose scaler skips those steps. If they recur, lower "
+                    "optimizer.lr."
+                )
                 yield Finding("non-finite", "warning", bad.span, name, evidence, advice)
             return
     if "grad_norm" not in flags:
@@ -45,8 +51,14 @@ def zero_gradient(case: Case) -> Iterator[Finding]:
         return
     stretch = norm if is_zero.mean() > 0.9 else longest_run(norm, is_zero)
     if len(stretch) >= min(len(norm), 2 * SUSTAINED) and (len(norm) >= 3 or case.stage == "before"):
-        evidence = f"grad_norm is exactly 0 in {int((stretch.values == 0).sum()):,} of {len(stretch):,} records, so nothing was learned from them."
-        advice = "Check that some weights are trainable (a loaded adapter is frozen unless is_trainable=True), and that no mask hides every token."
+        evidence = (
+            f"grad_norm is exactly 0 in {int((stretch.values == 0).sum()):,} of {len(stretch):,} records, "
+            "so nothing was learned from them."
+        )
+        advice = (
+            "Check that some weights are trainable (a loaded adapter is frozen unless is_trainable=True), "
+            "and that no mask hides every token."
+        )
         lasts = stretch.span[1] == norm.span[1]
         yield Finding(
             "zero-gradient", "critical" if lasts else "warning", stretch.span, "grad_norm", evidence, advice
@@ -103,7 +115,10 @@ def lr_restart(case: Case) -> Iterator[Finding]:
                 "It does so regularly, as a cyclic schedule does.",
             )
         else:
-            advice = "A resume with more steps or a new scheduler does that. State the whole length at the start, or use a constant rate."
+            advice = (
+                "A resume with more steps or a new scheduler does that. State the whole length at the "
+                "start, or use a constant rate."
+            )
             yield Finding("lr-restart", "warning", span, "learning_rate", evidence, advice)
     idle = final_run(rate, rate.values == 0)
     # A rate that is shown with too few digits is 0 from the start, or takes only a few values.

@@ -34,7 +34,10 @@ def _kl_start(case: Case) -> Iterator[Finding]:
         )
     # A policy that had moved so far in a few steps would go on moving.
     elif _is_first_record(kl.steps) and len(kl) >= 3 and first > 0.1 and first > kl[1:SUSTAINED].median / 1.5:
-        evidence = f"KL is already {first:.2g} at the first record, and does not grow from there. It should start at 0."
+        evidence = (
+            f"KL is already {first:.2g} at the first record, and does not grow from there. It should start "
+            "at 0."
+        )
         yield Finding("reference-mismatch", "warning", (step, step), "kl", evidence, _FREEZE)
     for index in np.flatnonzero((kl.values[1:] < kl.values[:-1] / 10) & (kl.values[:-1] > 0.01))[:200] + 1:
         before, after = kl[max(0, index - SUSTAINED) : index], kl[index : index + 3]
@@ -74,11 +77,17 @@ def kl_blowup(case: Case) -> Iterator[Finding]:
     advice = "Lower optimizer.lr or raise beta, and go back to a checkpoint from before."
     if recent > max(1, 10 * usual):
         is_learning = case.direction("reward") == 1 and recent < 10
-        evidence = f"KL grows from {kl.values[0]:.2g} to {recent:.3g} a token: the policy is far from where it began."
+        evidence = (
+            f"KL grows from {kl.values[0]:.2g} to {recent:.3g} a token: the policy is far from where it "
+            "began."
+        )
         span = int(kl[high].steps[0]), kl.span[1]
         yield Finding("kl-blowup", "warning" if is_learning else "critical", span, "kl", evidence, advice)
         return
-    evidence = f"KL spikes in {high.sum()} of {len(kl):,} records, to {peak.values[0]:.3g} at step {peak.steps[0]:,}, and comes back."
+    evidence = (
+        f"KL spikes in {high.sum()} of {len(kl):,} records, to {peak.values[0]:.3g} at step "
+        f"{peak.steps[0]:,}, and comes back."
+    )
     severity: Severity = "warning" if high.sum() > 2 or peak.values[0] > 100 else "info"
     yield Finding(
         "kl-blowup",
@@ -101,7 +110,10 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
     evidence = (
         f"Entropy falls from {early:.2g} to {late:.2g} nats a token, so the model hardly explores.{state}"
     )
-    advice = "If the task is not yet solved, lower optimizer.lr, raise beta or the temperature, or use harder data."
+    advice = (
+        "If the task is not yet solved, lower optimizer.lr, raise beta or the temperature, or use harder "
+        "data."
+    )
     span = int(entropy[entropy.values < 0.2 * early].steps[0]), entropy.span[1]
     yield Finding("entropy-collapse", "info" if is_rising else "warning", span, "entropy", evidence, advice)
 
@@ -116,8 +128,14 @@ def entropy_blowup(case: Case) -> Iterator[Finding]:
         direction = case.direction("reward")
         has_fallen = direction is not None and case.trend("reward").rise_and_fall()[1].direction < 0
         severity: Severity = "critical" if has_fallen else "info" if direction == 1 else "warning"
-        evidence = f"Entropy climbs from {usual:.2g} to {late:.2g} nats a token{', and the reward falls' * has_fallen}."
-        advice = "Read some late samples. If they turn to noise, go back to an earlier checkpoint with a lower optimizer.lr."
+        evidence = (
+            f"Entropy climbs from {usual:.2g} to {late:.2g} nats a "
+            f"token{', and the reward falls' * has_fallen}."
+        )
+        advice = (
+            "Read some late samples. If they turn to noise, go back to an earlier checkpoint with a lower "
+            "optimizer.lr."
+        )
         yield Finding("entropy-blowup", severity, span, "entropy", evidence, advice)
 
 
@@ -125,7 +143,10 @@ def sampler_mismatch(case: Case) -> Iterator[Finding]:
     gap = case.need(metric := "sampling/sampling_logp_difference/mean")
     if (recent := gap.tail(0.25, SUSTAINED)).median > 0.05:
         evidence = f"The sampler's and the trainer's log-probabilities differ by {recent.median:.2g} a token."
-        advice = "Give both one temperature, top-p and precision. In Burnish, try dtype=float32 or engine.fast=false."
+        advice = (
+            "Give both one temperature, top-p and precision. In Burnish, try dtype=float32 or "
+            "engine.fast=false."
+        )
         if gap.head(0.1).median < 0.025:
             advice = "The gap grew, so the sampler's weights may be stale. Check that they are synchronised."
         yield Finding("sampler-mismatch", "warning", gap[gap.values > 0.05].span, metric, evidence, advice)
@@ -170,7 +191,10 @@ def chosen_falling(case: Case) -> Iterator[Finding]:
         evidence = (
             f"The chosen replies become less likely too: their reward falls to {late.median:.2f}{other}."
         )
-        advice = "Read some replies. If they are worse, set sft_weight=1 (TRL's rpo_alpha), lower optimizer.lr or raise beta."
+        advice = (
+            "Read some replies. If they are worse, set sft_weight=1 (TRL's rpo_alpha), lower optimizer.lr "
+            "or raise beta."
+        )
         below = chosen[chosen.values - start < -0.25] or late
         yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
 
@@ -179,7 +203,10 @@ def dpo_saturated(case: Case) -> Iterator[Finding]:
     loss = case.need("loss", SUSTAINED)
     if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= SUSTAINED:
         is_repeat = case.log["epoch"].at(stretch.steps[:1])[0] > 1
-        evidence = f"The loss is under 0.01 for {len(stretch):,} records: every pair is told apart, and teaches no more."
+        evidence = (
+            f"The loss is under 0.01 for {len(stretch):,} records: every pair is told apart, and teaches no "
+            "more."
+        )
         advice = "Look for a shortcut, such as length or style. Use harder pairs, or lower optimizer.lr."
         yield Finding(
             "dpo-saturated",

@@ -46,7 +46,8 @@ class Preflight:
             facts[f"reward '{name}'"] = "no score" if mean is None else f"{mean:.3g} on average"
         facts["peak memory"] = f"{self.peak_memory_mb / 1024:.1f} GB"
         facts["time"] = (
-            f"about {duration(self.total_seconds)} for {counted(self.steps, 'step')} of {self.step_seconds:.1f} s"
+            f"about {duration(self.total_seconds)} for {counted(self.steps, 'step')} of "
+            f"{self.step_seconds:.1f} s"
         )
         yield f"\nFrom {self.batches} {'batch' if self.batches == 1 else 'batches'}, with no update:", "bold"
         yield "\n".join(f"  {label:<{max(map(len, facts))}}  {fact}" for label, fact in facts.items()), ""

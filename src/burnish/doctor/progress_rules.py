@@ -31,9 +31,15 @@ def no_progress(case: Case) -> Iterator[Finding]:
     if len(rate) > 2 and (np.diff(rate.values) > 0).all():
         severity, advice = "info", "The rate is still warming up, so it is too early to tell."
     elif log.method == "dpo" and log["loss"] and np.abs(log["loss"].values - math.log(2)).max() < 0.002:
-        advice = "The loss never leaves 0.6931: nothing trains, the reference follows the policy, or each pair's sides are equal."
+        advice = (
+            "The loss never leaves 0.6931: nothing trains, the reference follows the policy, or each "
+            "pair's sides are equal."
+        )
     elif len(kl) >= MIN_RECORDS and kl.tail(0.25).mean < 1e-3:
-        advice = f"KL stays at {kl.tail(0.25).mean:.1g}, so the policy has hardly moved. Raise optimizer.lr, and keep trainable weights in fp32."
+        advice = (
+            f"KL stays at {kl.tail(0.25).mean:.1g}, so the policy has hardly moved. Raise optimizer.lr, and "
+            "keep trainable weights in fp32."
+        )
     yield Finding(
         "no-progress",
         severity,
@@ -135,10 +141,16 @@ def epoch_memorisation(case: Case) -> Iterator[Finding]:
         )
         if -fit[2] > max(4 * error, 0.05 * abs(fit[0])):
             span, held_out = loss[near][fresh > 0][:1].span, case.log["eval_loss"]
-            evidence = f"The loss steps down from {fit[0]:.2f} to {fit[0] + fit[2]:.2f} just as epoch {border + 1} begins"
+            evidence = (
+                f"The loss steps down from {fit[0]:.2f} to {fit[0] + fit[2]:.2f} just as epoch {border + 1} "
+                "begins"
+            )
             is_checked = held_out and held_out.span[0] <= span[0] <= held_out.span[1]
             evidence += ", because its rows come again." if is_checked else ", and nothing is held out."
-            advice = "That fall is memory, not learning. Judge by held-out rows (data.eval_split), or stop at one epoch."
+            advice = (
+                "That fall is memory, not learning. Judge by held-out rows (data.eval_split), or stop at "
+                "one epoch."
+            )
             yield Finding(
                 "epoch-memorisation", "info" if is_checked else "warning", span, "loss", evidence, advice
             )
@@ -151,8 +163,14 @@ def no_targets(case: Case) -> Iterator[Finding]:
     if zero and (
         len(zero) == len(loss) or (len(zero) >= SUSTAINED and loss.tail(0.1).mean == 0 and loss.median == 0)
     ):
-        evidence = f"The loss is exactly 0 in {len(zero):,} of {len(loss):,} records, so no token is being trained on."
-        advice = "Raise max_length, or mend the mask of the assistant's turns. Trainer also logs a loss that is NaN as 0."
+        evidence = (
+            f"The loss is exactly 0 in {len(zero):,} of {len(loss):,} records, so no token is being trained "
+            "on."
+        )
+        advice = (
+            "Raise max_length, or mend the mask of the assistant's turns. Trainer also logs a loss that is "
+            "NaN as 0."
+        )
         yield Finding("no-targets", "critical", zero.span, "loss", evidence, advice)
 
 

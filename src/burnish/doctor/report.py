@@ -82,7 +82,8 @@ def refresh_report(run: Path, warn: Callable[[str], None]) -> None:
             write_text(run / REPORT, page(read_logs([run])))
     except Exception as error:
         warn(
-            f"{run / REPORT} could not be written ({error if isinstance(error, BurnishError) else describe(error)})."
+            f"{run / REPORT} could not be written "
+            f"({error if isinstance(error, BurnishError) else describe(error)})."
         )
 
 

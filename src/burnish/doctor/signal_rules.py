@@ -45,7 +45,10 @@ def truncation(case: Case) -> Iterator[Finding]:
             "They are far below the cap, so their stop token is not known. Add it to the EOS ids.",
             "",
         )
-    evidence = f"{'Every completion was' if shown.mean == 1 else f'{shown.mean:.0%} of completions were'} cut off{limit}."
+    evidence = (
+        f"{'Every completion was' if shown.mean == 1 else f'{shown.mean:.0%} of completions were'} cut "
+        f"off{limit}."
+    )
     yield Finding(
         "truncation", "critical" if recent > 0.9 else "warning", shown.span, _CUT_OFF, evidence, advice
     )
@@ -87,7 +90,8 @@ def no_signal(case: Case) -> Iterator[Finding]:
         f"{shown.mean:.0%} {what} were tied: all their completions got one reward, and gave no gradient."
     )
     advice = (
-        "If the tied answers are wrong, check the reward, use easier data or run SFT first. If they are right, "
+        "If the tied answers are wrong, check the reward, use easier data or run SFT first. If they are "
+        "right, "
         "use harder data. A finer reward or a larger group_size ties less often."
     )
     severity: Severity = "critical" if shown.mean >= 0.9 else "warning"
@@ -114,7 +118,10 @@ def dead_reward(case: Case) -> Iterator[Finding]:
         raise NotChecked(f"it has {len(log.steps)} of the {2 * SUSTAINED} records that this needs")
     dead = {name: why for name in log.rewards if (why := _why_dead(case, name))}
     for name, why in dead.items():
-        advice = "Try it on an answer that you know is good. Look at tags that the template prefills, and at the cap."
+        advice = (
+            "Try it on an answer that you know is good. Look at tags that the template prefills, and at "
+            "the cap."
+        )
         if (mean := log[f"rewards/{name}/mean"]) and mean.values.min() > 0:
             advice = "It pays every answer alike. Make it stricter, or remove it."
         is_all = len(dead) == len(log.rewards) and (case.ties is None or case.ties[1].mean > 0.9)
@@ -155,7 +162,10 @@ def reward_outage(case: Case) -> Iterator[Finding]:
         # Only a fall from steadily high: a reward that fades, or is often 0, is no outage.
         if len(before) >= SUSTAINED and before.values.min() > before.mean / 3 > 0:
             evidence = f"{metric} falls from {before.mean:.3g} to nothing within one record, and stays there."
-            advice = "If its judge or verifier was down, retry failures and leave them unscored. If not, read samples."
+            advice = (
+                "If its judge or verifier was down, retry failures and leave them unscored. If not, read "
+                "samples."
+            )
             yield Finding("reward-outage", "warning", gone.span, metric, evidence, advice)
 
 
@@ -172,7 +182,10 @@ def reward_hacking(case: Case) -> Iterator[Finding]:
     if rising and (task.direction < 0 or (task.size <= 0.1 * abs(task.before) and has_drifted)):
         metric = f"rewards/{rising[0]}/mean"
         other = case.trend(metric).overall
-        evidence = f"'{rising[0]}' rises from {other.before:.3g} to {other.after:.3g}, while '{tasks[0]}' goes {task}."
+        evidence = (
+            f"'{rising[0]}' rises from {other.before:.3g} to {other.after:.3g}, while '{tasks[0]}' goes "
+            f"{task}."
+        )
         if length and has_drifted:
             evidence += f" The mean length goes from {length.before:,.0f} to {length.after:,.0f}."
         advice = (

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from burnish.config.components import REWARD_NAME
@@ -30,14 +31,20 @@ class Episode:
         self.transcript: list[Message] = []  # all that follows the opening
         self.rewards: dict[str, float] = {}
         self.failure: str | None = None
-        self.turns, self.is_done = 0, False
+        self.turns, self.is_done, self._max_turns = 0, False, environment.config.max_turns
         self._environment, self._row, self._config = environment, row, environment.config
         self._worker, self._is_closed = Worker(environment.config.timeout), False
         self._worker.submit(lambda: self._reset(seed))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Other ranks get how it went, and not the environment itself."""
+        toolbox = self.toolbox and SimpleNamespace(calls=self.toolbox.calls, errors=self.toolbox.errors)
+        kept = ("transcript", "rewards", "failure", "turns", "is_done", "_max_turns")
+        return {name: getattr(self, name) for name in kept} | {"toolbox": toolbox, "instance": None}
+
     @property
     def is_out_of_turns(self) -> bool:
-        return not self.is_done and self.turns == self._config.max_turns
+        return not self.is_done and self.turns == self._max_turns
 
     def opening(self) -> list[Message] | None:
         """The row's prompt with what `reset` adds to it, or None if the episode could not start."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from burnish.errors import InputError, brief
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
 from burnish.plugins import split_reference
+from burnish.ranks import Ranks
 from burnish.version import __version__
 
 FORMAT = 1
@@ -37,9 +38,32 @@ class RunFolder:
         self.path = Path(config.output)
         self._settings, self._data = resolved_settings(config), data
         self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
+        self.changes: list[str] = []  # the settings that differ from that run's, as they may
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, ranks: Ranks) -> Iterator[None]:
+        """The first rank holds the folder for all, once they are known to have the same run in mind."""
+
+        def identify() -> str:
+            if not (self.path / _LOCK).exists():
+                raise InputError(
+                    f"This host cannot see {self.path} as the first does. Put 'output' on a shared file "
+                    "system."
+                )
+            return repr([self._data, self._settings | {"device": None}])
+
+        with ExitStack() as stack:
+            ranks.on_main(lambda: stack.enter_context(self._locked()))
+            self.recorded = ranks.on_main(lambda: self.recorded)
+            if len(set(ranks.gather(identify))) > 1:
+                raise InputError(
+                    "The ranks have different settings or training rows. Give every host the same files "
+                    "and paths."
+                )
+            yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         """Hold the folder against other processes. If nothing gets written, nothing is left behind."""
         self.check()
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
@@ -106,14 +130,15 @@ class RunFolder:
         if not has_steps:
             return  # a start that failed. There is nothing to lose
         changes = _changes(saved, self._settings)
+        refused = [change for key, change in changes.items() if not _MAY_CHANGE.fullmatch(key)]
         if run.get("data") != self._data:
-            changes.append("the training rows are different")
-        if changes:
+            refused.append("the training rows are different")
+        if refused:
             raise InputError(
-                f"{self.path} holds another run: {'; '.join(changes)}. "
+                f"{self.path} holds another run: {'; '.join(refused)}. "
                 "Set output to a new folder, or restore those settings to resume."
             )
-        self.recorded = run
+        self.recorded, self.changes = run, list(changes.values())
 
 
 def resolved_settings(config: Config) -> dict[str, Any]:
@@ -144,13 +169,22 @@ def _named(value: Any) -> Any:
     return f"<{getattr(target, '__name__', type(target).__name__).strip('<>')} from Python>"
 
 
-def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
+    """A setting that is newer than the run had its default there."""
     before, after = dict(_flat(saved)), dict(_flat(current))
-    return [
-        f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
+    defaults = dict(_flat(_named(Config.model_construct())))
+    before |= {
+        key: value
+        for key, value in after.items()
+        if key not in before and defaults.get(key) == value and key != "lora"
+    }
+    if all(Path(str(side.get("model"))).is_absolute() for side in (before, after)):
+        before["model"] = after["model"]  # it may have moved, and its weights are compared later
+    return {
+        key: f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
         for key in before | after
-        if before.get(key) != after.get(key) and not _MAY_CHANGE.fullmatch(key)
-    ]
+        if before.get(key) != after.get(key)
+    }
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -53,10 +53,9 @@ class Trackers:
             _SENDERS[name](self._config, self._step, iter(self._queues[name].get, None))
         except (Exception, SystemExit) as error:
             del self._queues[name]
-            advice = f"Install Burnish with its extra '{name}'." if isinstance(error, ImportError) else ""
-            self._warn(
-                f"The tracker '{name}' failed ({_without_secrets(describe(error))}), and the run goes on without it. {advice}".rstrip()
-            )
+            reason = _without_secrets(describe(error))
+            advice = f" Install Burnish with its extra '{name}'." if isinstance(error, ImportError) else ""
+            self._warn(f"The tracker '{name}' failed ({reason}), and the run goes on without it.{advice}")
 
 
 def _without_secrets(text: str) -> str:

@@ -15,18 +15,21 @@ METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv
 
 
 class LogWriter:
-    def __init__(
-        self, folder: Path, config: Config, step: int, send: Callable[[Record], None] = lambda _: None
-    ) -> None:
+    def __init__(self, config: Config, send: Callable[[Record], None]) -> None:
+        """It touches no file until `open`. Each record also goes to `send`."""
+        self._folder, self._config, self._send = Path(config.output), config, send
+        self.history: list[Record] = []
+
+    def open(self, step: int, is_logged: bool) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
-        self._folder, self._config, self._send = folder, config, send
-        lengths = {name: _length_until(folder / name, step) for name in (METRICS, SAMPLES)}
+        folder, last = self._folder, {METRICS: step if is_logged else step - 1, SAMPLES: step}
+        lengths = {name: _length_until(folder / name, last[name]) for name in last}
         for name, length in lengths.items():
             os.truncate(folder / name, length)
             if length and not _ends_line(folder / name):
                 self._append(name, "\n")
         lines = (folder / METRICS).read_bytes().splitlines()
-        self.history: list[Record] = [json.loads(line) for line in lines if line.strip()]
+        self.history[:] = [json.loads(line) for line in lines if line.strip()]
         self._rewrite_csv()
 
     def write_record(self, record: Record) -> Record:
@@ -45,7 +48,6 @@ class LogWriter:
         self._append(SAMPLES, "".join(to_json({"step": step, **sample}) + "\n" for sample in samples))
 
     def sync(self) -> None:
-        """A checkpoint must never be ahead of the logs."""
         for name in (METRICS, SAMPLES):
             sync(self._folder / name)
 

@@ -17,9 +17,7 @@ from burnish.methods.replies import (
     LOG_PROB,
     LOGIT,
     TOKENS,
-    in_order,
     per_token,
-    score_replies,
     sum_replies,
 )
 from burnish.model.policy import Policy
@@ -77,12 +75,13 @@ class Dpo(Method[Written]):
     def backward(self, batch: Sequence[Written], state: TrainerState) -> Outcome:
         with self._timed("reference"):
             reference = self._reference(batch)
-        chosen_tokens, passes = sum(pair.length(0) for pair in batch), []
+        chosen_tokens = sum(pair.length(0) for pair in batch)
+
+        def loss(part: list[int], sums: Tensor) -> Tensor:
+            return self._loss(sums, reference[part].to(sums.device), len(batch), chosen_tokens)
+
         with self._timed("gradient"):
-            for part, sums in score_replies(self._policy, batch):
-                self._loss(sums, reference[part].to(sums.device), len(batch), chosen_tokens).backward()
-                passes.append((part, sums.detach()))
-        metrics = self._metrics(in_order(passes), reference)
+            metrics = self._metrics(sum_replies(self._policy, batch, loss=loss), reference)
         return Outcome(metrics | self._times(), sum(pair.tokens for pair in batch))
 
     def evaluate(self, rows: Sequence[Written], state: TrainerState) -> Evaluation:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from burnish.methods.base import Evaluation, Method, Outcome
 from burnish.methods.episodes import Played, Player, Seeds, episode_metrics
 from burnish.methods.grpo_objective import Objective
 from burnish.methods.rollout import Rollout, as_attempt, length_metrics, sample_records
+from burnish.model.passes import with_room_to_sample
 from burnish.model.policy import Policy
-from burnish.rewards.base import Batch, TrainerState
+from burnish.rewards.base import Batch, Score, TrainerState, joined
 from burnish.rewards.suite import RewardSuite, Scores
 from burnish.sampling.sampler import Completion, Request, Sampling, sample
 
@@ -69,14 +71,16 @@ class Grpo(Method[Prompt]):
     ) -> tuple[list[Completion], Batch, Scores]:
         cap = max_new_tokens or self._config.max_new_tokens
         settings = replace(self._sampling, max_new_tokens=cap, temperature=0, top_k=0, top_p=1)
-        played = self._sample(prompts, [(_fixed_seed(prompt), (0,)) for prompt in prompts], settings)
-        return [completion for _, completion, _ in played], *self._score(played, state)
+        played, batch, scores = self._play(
+            prompts, [(_fixed_seed(p), (0,)) for p in prompts], settings, 1, state
+        )
+        return [completion for _, completion, _ in played], batch, scores
 
     def sampled(self, prompts: Sequence[Prompt], count: int, state: TrainerState) -> Scores:
         """The scores of `count` samples of each prompt, from streams that training never uses."""
         repeated = [prompt for prompt in prompts for _ in range(count)]
         seeds = [(_fixed_seed(prompt), (self._config.seed, 0, i, 2)) for i, prompt in enumerate(repeated)]
-        return self._score(self._sample(repeated, seeds, self._sampling), state)[1]
+        return self._play(repeated, seeds, self._sampling, count, state)[2]
 
     def _roll_out(self, rows: Sequence[Prompt], number: int, state: TrainerState) -> Rollout:
         config = self._config
@@ -84,16 +88,43 @@ class Grpo(Method[Prompt]):
         # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
         tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(_SEEDS, size=len(rows)).tolist()
         seeds = [(tasks[i // config.group_size], (config.seed, number, i, 1)) for i in range(len(prompts))]
-        with self._timed("sample"):
-            played = self._sample(prompts, seeds, self._sampling)
-        with self._timed("reward"):
-            batch, scores = self._score(played, state)
+        played, batch, scores = self._play(prompts, seeds, self._sampling, config.group_size, state)
         advantages = compute_advantages(scores.totals, config.group_size, config.scale_rewards)
         prompts, completions = (
             [prompt for prompt, _, _ in played],
             [completion for _, completion, _ in played],
         )
         return Rollout(prompts, completions, batch, scores, advantages, config.group_size)
+
+    def _play(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Seeds],
+        settings: Sampling,
+        group: int,
+        state: TrainerState,
+    ) -> tuple[list[Played], Batch, Scores]:
+        """Each rank samples and scores some whole groups, and then all have all of them."""
+        ranks = self._policy.ranks
+        start, end = (
+            len(prompts) // group * rank // ranks.size * group for rank in (ranks.rank, ranks.rank + 1)
+        )
+
+        def work() -> tuple[list[Played], Batch, dict[str, list[Score]]]:
+            with self._timed("sample"):
+                played = with_room_to_sample(
+                    self._policy, partial(self._sample, prompts[start:end], seeds[start:end], settings)
+                )
+            with self._timed("reward"):
+                given = self._rewards.measure(batch := Batch([attempt for _, _, attempt in played], state))
+            played = list(map(_portable, played)) if ranks.size > 1 else played
+            return played, replace(batch, attempts=[attempt for _, _, attempt in played]), given
+
+        with self._policy.whole():
+            played, batches, given = zip(*ranks.gather(work), strict=True)
+        batch = joined(batches)
+        scores = {name: [score for part in given for score in part[name]] for name in given[0]}
+        return list(chain(*played)), batch, self._rewards.combine(batch.attempts, scores)
 
     def _sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seeds], settings: Sampling) -> list[Played]:
         """Rewards hear of each completion as it ends, so that a judge works while the rest are sampled."""
@@ -113,9 +144,12 @@ class Grpo(Method[Prompt]):
             sample(self._policy, requests, settings)
         return [played[index] for index in range(len(prompts))]
 
-    def _score(self, played: Sequence[Played], state: TrainerState) -> tuple[Batch, Scores]:
-        batch = Batch([attempt for _, _, attempt in played], state)
-        return batch, self._rewards.score(batch)
+
+def _portable(played: Played) -> Played:
+    """For other ranks: without the user's own objects, and with no view of a larger tensor."""
+    prompt, completion, attempt = played
+    row, candidates = replace(prompt.row, columns={}), [ids.clone() for ids in completion.candidates]
+    return replace(prompt, row=row), replace(completion, candidates=candidates), replace(attempt, row=row)
 
 
 def _fixed_seed(prompt: Prompt) -> int:

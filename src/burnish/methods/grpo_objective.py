@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from burnish.config.schema import Config
 from burnish.methods.grpo_loss import Terms, completion_weights, loss_terms
+from burnish.model.passes import Part, in_passes
 from burnish.model.policy import Policy
 from burnish.model.tree import Example, Ids
 from burnish.sampling.sampler import Completion
@@ -32,56 +33,58 @@ class Objective:
             row for row, length in enumerate(self._lengths) if length and (advantages[row] or config.beta)
         ]
         self._examples = [as_example(prompts[row], completions[row]) for row in self._rows]
-        self._passes = policy.passes(self._examples)
+        self._sampled = [completions[row].log_probs for row in self._rows]
         weights = completion_weights(self._lengths, config)
         self._weights = torch.tensor([weights[row] for row in self._rows], device=policy.device)
         self._advantages = torch.tensor([advantages[row] for row in self._rows], device=policy.device)
-        self._sampled = [
-            log_prob
-            for part in self._passes
-            for i in part
-            for log_prob in completions[self._rows[i]].log_probs
-        ]
-        self._old: list[Tensor] = []  # per pass, [completions, tokens]
-        self._reference: list[Tensor] = []
+        # Log-probs by example. A rank holds only its own, and has the same ones in every update.
+        self._old: dict[int, Tensor] = {}
+        self._reference: dict[int, Tensor] = {}
+        self._updates = 0
         self.has_signal = any(advantages[row] for row in self._rows)
 
     def score_reference(self) -> None:
         with self._policy.as_reference():
-            self._reference = [self._score(part)[0] for part in self._passes]
+            in_passes(self._policy, self._examples, lambda part: self._reference.update(self._score(part)))
 
     def backward(self) -> dict[str, float | None]:
         """Add the loss's gradient to the policy's parameters. Returns the step's metrics."""
-        is_first = not self._old
-        totals = {field.name: torch.zeros(len(self._lengths)) for field in fields(Terms)}
-        recomputed = []
-        for index, part in enumerate(self._passes):
-            log_probs, mask = self._score(part)
-            if is_first:
-                self._old.append(log_probs.detach())
-                recomputed.append(log_probs.detach()[mask].cpu())
-            reference = self._reference[index] if self._config.beta else None
-            terms = loss_terms(
-                log_probs, self._old[index], reference, self._advantages[part], mask, self._config
-            )
-            (terms.loss @ self._weights[part]).backward()
-            for name, total in totals.items():
-                total[[self._rows[i] for i in part]] = getattr(terms, name).detach().cpu()
-        metrics = self._metrics(Terms(**totals))
-        if recomputed:
-            gap = (torch.cat(recomputed) - torch.tensor(self._sampled)).abs()
+        passes = in_passes(self._policy, self._examples, self._backward)
+        self._updates += 1
+        totals = torch.zeros(len(fields(Terms)), len(self._lengths))
+        for part, (terms, _) in passes:
+            totals[:, [self._rows[index] for index in part]] = terms
+        metrics = self._metrics(Terms(*totals))
+        if passes and self._updates == 1:
+            gap = torch.cat([gaps for _, (_, gaps) in passes])
             metrics["sampling/sampling_logp_difference/mean"] = gap.mean().item()
             metrics["sampling/sampling_logp_difference/max"] = gap.max().item()
         return metrics
 
-    def _score(self, part: list[int]) -> tuple[Tensor, Tensor]:
-        """Log-probs of one pass and their mask, [completions, tokens]. The padding never meets the model."""
-        scores = self._policy.engine.score(
-            [self._examples[index] for index in part], self._config.temperature
+    def _backward(self, part: Part) -> tuple[Tensor, Tensor]:
+        """One pass. Returns its terms [terms, completions], and each token's distance from the sampler."""
+        scores = self._score(part)
+        if not self._updates:
+            self._old |= {index: score.detach() for index, score in scores.items()}
+
+        def padded(values: dict[int, Tensor]) -> Tensor:
+            """[completions, tokens]. The padding never meets the model."""
+            return pad_sequence([values[index] for index in part], batch_first=True)
+
+        log_probs, reference = padded(scores), padded(self._reference) if self._config.beta else None
+        lengths = torch.tensor([len(scores[index]) for index in part])
+        mask = (torch.arange(log_probs.shape[1]) < lengths[:, None]).to(log_probs.device)
+        terms = loss_terms(
+            log_probs, padded(self._old), reference, self._advantages[part], mask, self._config
         )
-        log_probs = pad_sequence(scores, batch_first=True)
-        lengths = torch.tensor([len(score) for score in scores])
-        return log_probs, (torch.arange(log_probs.shape[1]) < lengths[:, None]).to(log_probs.device)
+        (terms.loss @ self._weights[part]).backward()
+        sampled = torch.tensor([log_prob for index in part for log_prob in self._sampled[index]])
+        totals = torch.stack([getattr(terms, field.name).detach() for field in fields(Terms)])
+        return totals.cpu(), (log_probs.detach()[mask].cpu() - sampled).abs()
+
+    def _score(self, part: Part) -> dict[int, Tensor]:
+        scores = self._policy.score([self._examples[index] for index in part], self._config.temperature)
+        return dict(zip(part, scores, strict=True))
 
     def _metrics(self, terms: Terms) -> dict[str, float | None]:
         lengths = torch.tensor(self._lengths)

@@ -1,50 +1,53 @@
 """Scores written replies, pass by pass. SFT and DPO differ only in what they make of the sums."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from burnish.data.targets import Written
+from burnish.model.passes import Part, in_whole_passes
 from burnish.model.policy import Policy
 from burnish.model.tree import Example
 
 LOG_PROB, LOGIT, ENTROPY, HITS, TOKENS = range(5)  # what is summed over the tokens of a reply
 
 
-def score_replies(
-    policy: Policy, rows: Sequence[Written], stats: bool = True
-) -> Iterator[tuple[list[int], Tensor]]:
-    """For each pass, its rows and their sums [rows, replies, 5], or without `stats` [rows, replies, 1].
+def sum_replies(
+    policy: Policy,
+    rows: Sequence[Written],
+    stats: bool = True,
+    loss: Callable[[Part, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The sums [rows, replies, 5], or without `stats` [rows, replies, 1], on the CPU.
 
-    The sum of log-probabilities is differentiable. A row's replies are in one tree, so they share its prompt.
+    With `loss`, which is given each pass's rows and sums, its gradient is left on the policy. A row's
+    replies are in one tree, so they share its prompt.
     """
     groups = [[Example(t.ids, t.scored) for reply in row.replies for t in reply] for row in rows]
-    for part in policy.whole_passes(groups):
+
+    def work(part: Part) -> Tensor:
         extras: list[Tensor] | None = [] if stats else None
-        scores = policy.engine.score([example for index in part for example in groups[index]], 1.0, extras)
+        scores = policy.score([example for index in part for example in groups[index]], 1.0, extras)
         columns = [score[:, None] for score in scores]
         if extras:
             columns = [torch.cat([c, e, torch.ones_like(c)], 1) for c, e in zip(columns, extras, strict=True)]
         remaining = iter(columns)
-        sums = [torch.cat(list(islice(remaining, len(reply)))) for i in part for reply in rows[i].replies]
+        replies = [torch.cat(list(islice(remaining, len(reply)))) for i in part for reply in rows[i].replies]
         # Summed apart, so that a reply's log-probability rounds alike with and without the statistics.
         totals = [
-            torch.cat([s[:, 0].contiguous().sum(0, keepdim=True), s[:, 1:].detach().sum(0)]) for s in sums
+            torch.cat([r[:, 0].contiguous().sum(0, keepdim=True), r[:, 1:].detach().sum(0)]) for r in replies
         ]
-        yield part, torch.stack(totals).unflatten(0, (len(part), -1))
+        sums = torch.stack(totals).unflatten(0, (len(part), -1))
+        if loss:
+            loss(part, sums).backward()
+        return sums.detach().cpu()
 
-
-@torch.no_grad()
-def sum_replies(policy: Policy, rows: Sequence[Written], stats: bool = True) -> Tensor:
-    """The same for all rows, in their order and on the CPU."""
-    return in_order(list(score_replies(policy, rows, stats)))
-
-
-def in_order(passes: Sequence[tuple[list[int], Tensor]]) -> Tensor:
+    with torch.set_grad_enabled(loss is not None):
+        passes = in_whole_passes(policy, groups, work)
     order = torch.tensor([index for part, _ in passes for index in part]).argsort()
-    return torch.cat([sums.detach().cpu() for _, sums in passes])[order]
+    return torch.cat([sums for _, sums in passes])[order]
 
 
 def per_token(sums: Tensor, column: int) -> float:

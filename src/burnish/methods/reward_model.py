@@ -22,7 +22,7 @@ class RewardModel(Reward):
         self._source, self._label, self._max_length = model, label, max_length
 
     def start(self, config: Config, folder: Path | None) -> list[str]:
-        device = choose_device(config.device)
+        device = choose_device(config.device)  # among ranks, a bare "cuda" is this rank's own
         try:
             with quiet():
                 self._tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)

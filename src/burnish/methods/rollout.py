@@ -78,6 +78,7 @@ class Rollout:
         tokens = sum(len(completion.ids) for completion in self.completions)
         return {
             **{name: statistics.fmean(values) for name, values in self.batch.metrics.items()},
+            **self.batch.counts,
             **self.scores.metrics(),
             **{
                 f"rewards/{name}/frac_zero_std": compute_advantages(

@@ -11,9 +11,7 @@ from burnish.methods.replies import (
     HITS,
     LOG_PROB,
     TOKENS,
-    in_order,
     per_token,
-    score_replies,
     sum_replies,
 )
 from burnish.rewards.base import TrainerState
@@ -21,12 +19,10 @@ from burnish.rewards.base import TrainerState
 
 class Sft(Method[Written]):
     def backward(self, batch: Sequence[Written], state: TrainerState) -> Outcome:
-        tokens, passes = sum(row.length(0) for row in batch), []
+        tokens = sum(row.length(0) for row in batch)
         with self._timed("gradient"):
-            for part, sums in score_replies(self._policy, batch):
-                (-sums[..., LOG_PROB].sum() / tokens).backward()
-                passes.append((part, sums.detach()))
-        return Outcome(_metrics(in_order(passes)) | self._times(), sum(row.tokens for row in batch))
+            sums = sum_replies(self._policy, batch, loss=lambda _, part: -part[..., LOG_PROB].sum() / tokens)
+        return Outcome(_metrics(sums) | self._times(), sum(row.tokens for row in batch))
 
     def evaluate(self, rows: Sequence[Written], state: TrainerState) -> Evaluation:
         sums = sum_replies(self._policy, rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,6 @@ class FastEngine:
         config = model.config.get_text_config()
         _check_layers(model, config)
         self.head = Head(model.get_output_embeddings(), config, PRODUCTS[matmul])
-        self.device: torch.device = model.device
         self._model, self._dtype = model, dtype
         self._own_attention = model.config._attn_implementation
         model.set_attn_implementation(IMPLEMENTATION)
@@ -34,6 +33,10 @@ class FastEngine:
             raise Unsupported("its attention cannot be replaced")
         is_cpu_fp32 = self.device.type == "cpu" and dtype == torch.float32
         self._undo = speed_up_linears(model.base_model, PRODUCTS[matmul]) if is_cpu_fp32 else lambda: None
+
+    @property
+    def device(self) -> torch.device:
+        return cast(torch.device, self._model.device)
 
     def release(self) -> None:
         self._undo()

@@ -19,14 +19,28 @@ class Head:
     def __init__(self, layer: nn.Module | None, config: Any, product: type[Product]) -> None:
         if type(layer) is not nn.Linear:
             raise Unsupported("its output layer is not a plain linear layer")
-        self.weight, self.bias = layer.weight, layer.bias
-        self.product = product(layer.weight)
+        self._layer, self._product = layer, product(layer.weight)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
         )
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
-        logits = _CHUNK_LOGITS.get(layer.weight.device.type, _CHUNK_LOGITS_ELSEWHERE)
-        self.chunk_rows = max(1, logits // len(layer.weight))
+
+    @property
+    def weight(self) -> Tensor:
+        """Never kept: where weights are sharded, the layer has another tensor while it computes."""
+        return self._layer.weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._layer.bias
+
+    @property
+    def product(self) -> Product:
+        return self._product if self._product.weight is self.weight else Product(self.weight)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK_LOGITS.get(self.weight.device.type, _CHUNK_LOGITS_ELSEWHERE) // len(self.weight))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocabulary] in fp32, as the model's own forward pass gives them."""
@@ -141,11 +155,11 @@ class _LogProbs(torch.autograd.Function):
         if not ctx.trains:
             return saved * grad[:, None], None, None, *unused
         head: Head = ctx.head
-        grad_hidden, grad_weight = torch.empty_like(saved), torch.zeros_like(head.weight)
-        grad_bias = None if head.bias is None else torch.zeros_like(head.bias)
+        grad_hidden, grad_weight = torch.empty_like(saved), torch.zeros_like(head.weight, dtype=torch.float32)
+        grad_bias = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
         for rows in ctx.slices:
             gradient = ctx.chunk(rows, saved, True)[1].mul_(grad[rows, None])
-            grad_hidden[rows] = head.product.backward(gradient)
+            grad_hidden[rows] = head.product.backward(gradient.to(head.weight.dtype))
             grad_weight.addmm_(gradient.T, saved[rows].to(gradient.dtype))
             if grad_bias is not None:
                 grad_bias += gradient.sum(0)

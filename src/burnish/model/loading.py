@@ -16,6 +16,7 @@ from transformers.utils import logging
 from burnish.config.schema import ADAPTER_FILE, LoraConfig, is_adapter
 from burnish.errors import InputError, describe
 from burnish.model.lora import add_lora, check_adapter
+from burnish.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def context_length(config: Any) -> int | None:
     return length if length and length > 0 else None
 
 
-def open_source(name: str) -> Source:
+def open_source(name: str, base: str | None = None) -> Source:
+    """If `name` is an adapter, `base` stands in for the model that it names, which may have moved."""
     folder = Path(name)
     if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
         raise InputError(f"The model folder {name} does not exist. Set 'model' to a folder or a hub name.")
@@ -71,7 +73,7 @@ def open_source(name: str) -> Source:
             raise InputError(
                 f"{name} is a {adapter['peft_type']} adapter. Merge it first, or use a LoRA one."
             )
-        base = adapter["base_model_name_or_path"] if adapter else name
+        base = base or adapter["base_model_name_or_path"] if adapter else name
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
         has_tokenizer = (folder / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=False)
@@ -81,7 +83,8 @@ def open_source(name: str) -> Source:
     return Source(base, name if adapter else None, config, tokenizer, stops)
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
+    """Each rank of a host takes a GPU of its own."""
     available = {
         "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
         "mps": int(torch.backends.mps.is_available()),
@@ -90,8 +93,15 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(
         next(kind for kind, count in available.items() if count) if name == "auto" else name
     )
+    if ranks.size > 1 and device.type != "cpu":
+        if device.type == "mps" or (device.index is not None and ranks.local_size > 1):
+            raise InputError(
+                f"Several ranks cannot share the device '{device}'. Set device=cuda or device=cpu."
+            )
+        if available["cuda"] > 1 or ranks.local_size > 1:
+            device = torch.device("cuda", ranks.local_rank if device.index is None else device.index)
     if (device.index or 0) >= available[device.type]:
-        raise InputError(f"torch finds no device '{name}' on this machine. Set device=auto or device=cpu.")
+        raise InputError(f"torch finds no device '{device}' on this machine. Set device=auto or device=cpu.")
     return device
 
 

@@ -7,7 +7,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,9 +23,12 @@ class PlainEngine:
 
     def __init__(self, model: Any, dtype: torch.dtype, use_cache: bool = True) -> None:
         self.use_cache = use_cache  # without it, each decode step reads the whole sequence again
-        self.device: torch.device = model.device
         self._model, self._dtype = model, dtype
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    @property
+    def device(self) -> torch.device:
+        return cast(torch.device, self._model.device)
 
     def score(
         self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None

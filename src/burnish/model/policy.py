@@ -1,7 +1,9 @@
 """The model under training: its weights, its reference, and the engine that computes with them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +15,56 @@ from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
+from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
+from burnish.model.layers import find_layers, recomputed
 from burnish.model.loading import context_length, load_weights
 from burnish.model.matmul import PRODUCTS, fastest_product, has_onednn
 from burnish.model.probe import choose_engine
-from burnish.model.tree import Example, split_groups, split_passes
+from burnish.model.shards import Shards, local, own_rows
+from burnish.model.tree import Example, tree_size
+from burnish.ranks import ALONE, Ranks
 
 
 class Policy:
     """Sampling and training read the same tensors, so there is nothing to keep in step."""
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, settings: EngineConfig, last_matmul: str | None = None
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        settings: EngineConfig,
+        ranks: Ranks = ALONE,
+        last_matmul: str | None = None,
     ) -> None:
         """A resumed run gives `last_matmul`: a new measurement might choose one that rounds otherwise."""
-        self.model, self.dtype = model, dtype
-        self.device: torch.device = model.device
-        self.parameters: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if p.requires_grad
-        }
+        self.model, self.device, self.dtype, self.ranks = model, device, dtype, ranks
+        self.note: Callable[[str], None] = lambda _: None
         self.has_lora = isinstance(model, peft.PeftModel)
-        on_cpu = self.device.type == "cpu"
-        self.tokens_per_pass = settings.tokens_per_pass or (1024 if on_cpu else 4096)
-        self.decode_rows = settings.decode_rows or (64 if on_cpu else 256)
-        self.matmul = _choose_matmul(settings, on_cpu and dtype == torch.float32, last_matmul)
+        self.is_sharded = ranks.size > 1 and not self.has_lora
+        if not self.is_sharded:  # or it is probed on the CPU, since it may not fit on one device
+            model.to(device)
+        is_cpu_fp32 = device.type == "cpu" and dtype == torch.float32
+        self.matmul = ranks.on_main(
+            partial(_choose_matmul, settings, is_cpu_fp32 and not self.is_sharded, last_matmul)
+        )
         causal_lm = model.get_base_model() if self.has_lora else model
         self.engine, self.fallback_reason = choose_engine(causal_lm, dtype, self.matmul, settings.fast)
         self.context_length = context_length(causal_lm.config)
+        self._settings, self._layers = settings, find_layers(causal_lm)
+        self._cache_bytes = cache_bytes(causal_lm.config, dtype)
+        self._activation_bytes = activation_bytes(partial(self.engine.score, temperature=1.0))
+        self.could_recompute = bool(self._layers) and settings.checkpointing is not False
+        self.budget = self._as_set(most(device))
+        self._shards = None
+        if self.is_sharded:
+            # The plain path calls the layers once per example, and ranks have different numbers of those.
+            self._shards = Shards(model, self._layers * self.engine.shares_prefixes, device, dtype, ranks)
+            with torch.no_grad():
+                self.score([Example((0, 0), (1,))], 1.0)  # FSDP settles its tensors in its first pass
+        self.parameters: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if p.requires_grad
+        }
         self._reference: list[Tensor] | None = None
         # Kept aside and written by us: save_pretrained refuses many published ones, and peft writes none.
         self._generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()
@@ -54,22 +80,40 @@ class Policy:
         if added := sorted(set(ids) - set(self.stop_ids)):
             self._generation.eos_token_id = self.stop_ids + added
 
-    def facts(self) -> dict[str, str]:
+    def facts(self) -> dict[str, Any]:
         """What the automatic settings came to."""
         return {
             "device": str(self.device),
+            "ranks": self.ranks.size,
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "fast" if self.engine.shares_prefixes else "plain",
             "matmul": self.matmul,
+            "tokens_per_pass": self.budget.tokens_per_pass,
+            "decode_rows": self.budget.decode_rows,
         }
 
-    def passes(self, examples: Sequence[Example]) -> list[list[int]]:
-        """The examples' indices, cut into passes that fit in memory."""
-        return split_passes(examples, self.tokens_per_pass, self.engine.shares_prefixes)
+    def fit_memory(self, sampled_tokens: int, recorded: Mapping[str, Any]) -> None:
+        """Choose the budget. A resumed run keeps its `recorded` one, since another would round otherwise."""
+        trained = sum(local(parameter).nbytes for parameter in self.parameters.values())
+        to_come = 4 * trained  # a gradient, AdamW's two moments and a reference
+        free = min(self.ranks.gather(lambda: free_bytes(self.device, self.ranks.local_size) - to_come))
+        budget = fitted(self.device, free, self._activation_bytes, self._cache_bytes * sampled_tokens)
+        if "tokens_per_pass" in recorded and recorded["device"].startswith(self.device.type):
+            budget = Budget(recorded["tokens_per_pass"], recorded["decode_rows"], budget.kept_tokens)
+        self.budget = self._as_set(budget)
 
-    def whole_passes(self, groups: Sequence[Sequence[Example]]) -> list[list[int]]:
-        """The same for groups of examples that must be computed together."""
-        return split_groups(groups, self.tokens_per_pass, self.engine.shares_prefixes)
+    def score(
+        self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
+    ) -> list[Tensor]:
+        """One pass of the engine, on weights that may be sharded, and within the budget."""
+        is_large = tree_size(examples, self.engine.shares_prefixes) > self.budget.kept_tokens
+        work = partial(self.engine.score, examples, temperature, stats)
+        with recomputed(self._layers if is_large and torch.is_grad_enabled() else ()):
+            return self._shards.run(work) if self._shards else work()
+
+    def whole(self) -> AbstractContextManager[None]:
+        """In here, each rank may use the engine by itself, without gradients."""
+        return self._shards.whole() if self._shards else nullcontext()
 
     def synchronize(self) -> None:
         """Wait for the device, so that a clock shows where the time went."""
@@ -78,39 +122,71 @@ class Policy:
 
     def freeze_reference(self) -> None:
         """Keep the weights as they are now. Under LoRA that is a copy of the adapter alone."""
-        self._reference = [parameter.detach().clone() for parameter in self.parameters.values()]
+        self._reference = [local(parameter).detach().clone() for parameter in self.parameters.values()]
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
         """Compute with the frozen weights, and without gradients."""
         assert self._reference is not None, "freeze_reference comes first"
-        parameters = list(self.parameters.values())
-        current = [parameter.data for parameter in parameters]
-        try:
-            for parameter, frozen in zip(parameters, self._reference, strict=True):
-                parameter.data = frozen
-            with torch.no_grad():
+        weights = [local(parameter) for parameter in self.parameters.values()]
+        with torch.no_grad():
+            if self.is_sharded:  # FSDP reads the memory that it was given, so the contents change places
+                _exchange(weights, self._reference)
+                try:
+                    yield
+                finally:
+                    _exchange(weights, self._reference)
+                return
+            current = [tensor.data for tensor in weights]
+            try:
+                for tensor, frozen in zip(weights, self._reference, strict=True):
+                    tensor.data = frozen
                 yield
-        finally:
-            for parameter, weights in zip(parameters, current, strict=True):
-                parameter.data = weights
+            finally:
+                for tensor, own in zip(weights, current, strict=True):
+                    tensor.data = own
 
-    def save(self, folder: Path) -> None:
+    def collect(self) -> dict[str, Tensor] | None:
+        """What `save` needs from the other ranks. All must call it."""
+        return self._shards.collect() if self._shards else None
+
+    def save(self, folder: Path, collected: dict[str, Tensor] | None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
         if self.has_lora:
             # Left to itself, peft asks the hub whether the vocabulary has changed.
             self.model.save_pretrained(folder, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
         else:
-            self.model.save_pretrained(folder)
+            self.model.save_pretrained(folder, state_dict=collected)
         self._generation.to_json_file(folder / "generation_config.json")
 
+    @torch.no_grad()
     def load(self, folder: Path) -> None:
-        """Take the trained weights from a folder that `save` wrote."""
+        """Take the trained weights from a folder that `save` wrote, on any number of ranks."""
         if self.has_lora:
             peft.set_peft_model_state_dict(self.model, load_file(folder / "adapter_model.safetensors"))
-        else:
-            self.model.load_state_dict(load_weights(str(folder), torch.float32).state_dict())
+            return
+        state = load_weights(str(folder), torch.float32).state_dict()
+        if not self.is_sharded:
+            self.model.load_state_dict(state)
+        for name, parameter in self.parameters.items() if self.is_sharded else ():
+            local(parameter).copy_(state[name][own_rows(len(parameter), self.ranks)])
+
+    def _as_set(self, budget: Budget) -> Budget:
+        settings = self._settings
+        kept = {True: 0, False: math.inf, "auto": budget.kept_tokens}[settings.checkpointing]
+        return Budget(
+            settings.tokens_per_pass or budget.tokens_per_pass,
+            settings.decode_rows or budget.decode_rows,
+            kept,
+        )
+
+
+def _exchange(first: list[Tensor], second: list[Tensor]) -> None:
+    for one, other in zip(first, second, strict=True):
+        held = one.clone()
+        one.copy_(other)
+        other.copy_(held)
 
 
 def _choose_matmul(settings: EngineConfig, applies: bool, last: str | None) -> str:

@@ -96,14 +96,7 @@ def split_groups(groups: Sequence[Sequence[Example]], budget: int, shared: bool 
 
     Each goes into the first pass with room for it, the largest first, so that few passes are small.
     """
-
-    def size(group: Sequence[Example]) -> int:
-        contexts = sorted(example.context for example in group)
-        return sum(
-            len(b) - shared * _shared_length(a, b) for a, b in zip([(), *contexts], contexts, strict=False)
-        )
-
-    sizes = [size(group) for group in groups]
+    sizes = [tree_size(group, shared) for group in groups]
     passes: list[list[int]] = []
     rooms: list[int] = []
     for index in sorted(range(len(groups)), key=lambda index: -sizes[index]):
@@ -114,6 +107,42 @@ def split_groups(groups: Sequence[Sequence[Example]], budget: int, shared: bool 
         passes[place].append(index)
         rooms[place] -= sizes[index]
     return passes
+
+
+def share_examples(examples: Sequence[Example], ranks: int, shared: bool = True) -> list[list[int]]:
+    """Each rank's examples, in about as many tokens. Those that begin alike mostly stay together."""
+    order, sizes = _sorted_sizes(examples, shared)
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    total, end = sum(sizes), 0
+    for index, size in zip(order, sizes, strict=True):
+        end += size
+        shares[min(int((end - size / 2) * ranks / total), ranks - 1)].append(index)
+    return shares
+
+
+def share_groups(groups: Sequence[Sequence[Example]], ranks: int, shared: bool = True) -> list[list[int]]:
+    """The same for groups that are never divided: the largest first, to the rank that has least."""
+    sizes, loads = [tree_size(group, shared) for group in groups], [0] * ranks
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for index in sorted(range(len(groups)), key=lambda index: -sizes[index]):
+        rank = loads.index(min(loads))
+        shares[rank].append(index)
+        loads[rank] += sizes[index]
+    return shares
+
+
+def tree_size(examples: Sequence[Example], shared: bool = True) -> int:
+    """The tokens that a pass over these examples computes."""
+    return sum(_sorted_sizes(examples, shared)[1])
+
+
+def _sorted_sizes(examples: Sequence[Example], shared: bool) -> tuple[list[int], list[int]]:
+    """The examples in the order of a tree, and the tokens that each adds to those before it."""
+    order = sorted(range(len(examples)), key=lambda index: examples[index].context)
+    contexts = [examples[index].context for index in order]
+    return order, [
+        len(b) - shared * _shared_length(a, b) for a, b in zip([(), *contexts], contexts, strict=False)
+    ]
 
 
 def _shared_length(a: Ids, b: Ids) -> int:

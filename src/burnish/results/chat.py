@@ -9,9 +9,10 @@ from burnish.data.tally import Dropped, Tally
 from burnish.errors import InputError
 from burnish.logs.display import Display
 from burnish.methods.rollout import as_attempt
-from burnish.model.loading import choose_device, choose_dtype, load_trained, open_source
+from burnish.model.loading import choose_device, choose_dtype, load_trained
 from burnish.model.policy import Policy
 from burnish.results.saved_run import SavedRun
+from burnish.results.trained import open_trained
 from burnish.sampling.sampler import Completion, Request, Sampling, sample
 from burnish.training import setup
 
@@ -25,10 +26,10 @@ class Chat:
         """Whether the last reply ended by itself."""
         self._run, self._display, self._replies = run, display, 0
         with setup.computing(run.folder):
-            source = open_source(str(run.weights))
+            source = open_trained(run)
             device = choose_device(run.config.device)
             dtype = choose_dtype(run.config.dtype, device)
-            self._policy = Policy(load_trained(source, dtype).to(device), dtype, run.config.engine)
+            self._policy = Policy(load_trained(source, dtype), device, dtype, run.config.engine)
         self._template = setup.make_template(run.config, source)
         context = source.context_length
         max_new_tokens = min(max_new_tokens, context // 2) if context else max_new_tokens

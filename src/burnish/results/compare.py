@@ -14,6 +14,7 @@ from burnish.model.loading import open_source
 from burnish.results import grpo_measures
 from burnish.results.comparison import Comparison, conclude
 from burnish.results.saved_run import SavedRun
+from burnish.results.trained import open_trained
 from burnish.results.written_measures import dpo_measures, sft_measures
 from burnish.rewards.base import TrainerState
 from burnish.rewards.suite import RewardSuite
@@ -27,9 +28,7 @@ def compare(
     with setup.computing(run.folder):
         source = open_source(config.model)
         setup.check_start(source, run.recorded)
-        source = replace(
-            source, tokenizer=open_source(str(run.weights)).tokenizer
-        )  # it has the run's template
+        source = replace(source, tokenizer=open_trained(run).tokenizer)  # it has the run's template
         template = setup.make_template(config, source)
         encoded = encode_held_out(rows, setup.make_encoder(config, source, template, display), display)
         for warning in rewards.start(config, run.folder if os.access(run.folder, os.W_OK) else None):

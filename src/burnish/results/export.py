@@ -11,9 +11,10 @@ from transformers import AutoTokenizer, GenerationConfig
 from burnish.errors import RunFailed
 from burnish.logs.display import Display
 from burnish.logs.files import new_folder
-from burnish.model.loading import load_trained, load_weights, open_source
+from burnish.model.loading import load_trained, load_weights
 from burnish.results.card import model_card
 from burnish.results.saved_run import SavedRun
+from burnish.results.trained import open_trained
 from burnish.training import setup
 
 # The mean gap in log-probability that rounding explains.
@@ -27,9 +28,7 @@ _TEXT = (
 def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
     """`output` appears only once it has passed the check."""
     with setup.computing(output), torch.no_grad():
-        if run.config.lora:  # the adapter is only right for the weights that it was trained on
-            setup.check_start(open_source(run.config.model), run.recorded)
-        source = open_source(str(run.weights))
+        source = open_trained(run)
         ids = _probe_ids(source.tokenizer)[: source.context_length]
         model = load_trained(source, torch.float32)
         expected = _log_probs(model, ids)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,9 +52,26 @@ def open_run(
     data = overrides.get("data")
     given = overrides.get("data.eval", data.get("eval") if isinstance(data, Mapping) else None)
     unset: dict[str, Any] = {"eval_every": None} | ({} if given is None else {"data.eval_split": None})
+    settings = read_yaml(folder / CONFIG)
+    settings = _followed(settings, Path(str(settings.get("output"))), folder)
     return SavedRun(
-        folder, weights, progress.step, load_config(folder / CONFIG, unset | dict(overrides), warn), recorded
+        folder, weights, progress.step, load_config(settings, unset | dict(overrides), warn), recorded
     )
+
+
+def _followed(value: Any, was: Path, now: Path) -> Any:
+    """If the run has moved, a file that has gone is looked for where it would be had it moved too."""
+    if isinstance(value, dict):
+        return {key: _followed(item, was, now) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_followed(item, was, now) for item in value]
+    if was == now or not isinstance(value, str) or not Path(value).is_absolute():
+        return value
+    path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+    with suppress(OSError, ValueError):
+        if not Path(path).exists() and (moved := (now / os.path.relpath(path, was)).resolve()).exists():
+            return f"{moved}{colon}{name}"
+    return value
 
 
 def _choose(folder: Path, best: bool, warn: Callable[[str], None]) -> Path:

@@ -56,14 +56,33 @@ class Batch:
     state: TrainerState = TrainerState()
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(str(name), []).append(float(value))
+
+    def log_count(self, name: str, count: int) -> None:
+        """Unlike a metric, which is a mean, this adds up over ranks."""
+        self.counts[name] = self.counts.get(name, 0) + count
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         if len(values) != len(self.attempts):
             raise ValueError(f"log_extra got {len(values)} values for {len(self.attempts)} completions")
         self.extras[str(column)] = list(values)
+
+
+def joined(parts: Sequence[Batch]) -> Batch:
+    """The batches of all ranks as one."""
+    whole = Batch([attempt for part in parts for attempt in part.attempts], parts[0].state)
+    columns = dict.fromkeys(column for part in parts for column in part.extras)
+    for part in parts:
+        for name, values in part.metrics.items():
+            whole.metrics.setdefault(name, []).extend(values)
+        for name, count in part.counts.items():
+            whole.log_count(name, count)
+        for column in columns:
+            whole.extras.setdefault(column, []).extend(part.extras.get(column, [None] * len(part.attempts)))
+    return whole
 
 
 class Reward(ABC):

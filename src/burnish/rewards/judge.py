@@ -125,7 +125,7 @@ class Judge(Reward):
             ("prompt_tokens", sum(verdict.prompt_tokens for verdict in verdicts.values())),
             ("completion_tokens", sum(verdict.completion_tokens for verdict in verdicts.values())),
         ):
-            batch.log_metric(f"rewards/{self.name}/{name}", count)
+            batch.log_count(f"rewards/{self.name}/{name}", count)
         return [verdicts[key].score if key in verdicts else self._cache.scores.get(key) for key in keys]
 
     def close(self) -> None:

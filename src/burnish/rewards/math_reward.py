@@ -57,7 +57,7 @@ class Math(Reward):
             scores.append(
                 verdict if isinstance(verdict, Failure) else float(bool(verdict))
             )  # stalling never pays
-        batch.log_metric(f"rewards/{self.name}/timeouts", timeouts)
+        batch.log_count(f"rewards/{self.name}/timeouts", timeouts)
         return scores
 
     def close(self) -> None:

@@ -128,25 +128,28 @@ class RewardSuite:
             reward.begin(attempt)
 
     def score(self, batch: Batch) -> Scores:
-        """An episode that failed has no score of any kind."""
-        lost = {
-            index: Failure(attempt.episode.failure)
-            for index, attempt in enumerate(batch.attempts)
-            if attempt.episode and attempt.episode.failure
-        }
-        sound = [index for index in range(len(batch.attempts)) if index not in lost]
-        part = replace(batch, attempts=[batch.attempts[index] for index in sound], extras={})
-        given = {reward.name: reward.score(part) if sound else [] for reward in self._rewards}
-        given |= self._environment_scores(part.attempts)
+        return self.combine(batch.attempts, self.measure(batch))
 
-        def spread(values: Sequence[T]) -> list[T | None]:
-            return list(map(dict(zip(sound, values, strict=True)).get, range(len(batch.attempts))))
+    def measure(self, batch: Batch) -> dict[str, list[Score]]:
+        """What each reward gives. An episode that failed has no score of any kind."""
+        part = replace(
+            batch, attempts=[attempt for attempt in batch.attempts if not _failure(attempt)], extras={}
+        )
+        given = {reward.name: reward.score(part) if part.attempts else [] for reward in self._rewards}
+        batch.extras.update({name: _spread(values, batch.attempts) for name, values in part.extras.items()})
+        return {name: _spread(scores, batch.attempts) for name, scores in given.items()}
 
-        batch.extras.update({name: spread(values) for name, values in part.extras.items()})
-        by_reward: dict[str, list[Score]] = {name: spread(scores) for name, scores in given.items()}
-        totals = [self._total({name: given[name][index] for name in given}) for index in range(len(sound))]
+    def combine(self, attempts: Sequence[Attempt], given: dict[str, list[Score]]) -> Scores:
+        """Add the environment's rewards, and sum all by weight."""
+        earned = self._environment_scores([attempt for attempt in attempts if not _failure(attempt)])
+        given = given | {name: _spread(scores, attempts) for name, scores in earned.items()}
+        totals = [
+            None if _failure(attempt) else self._total({name: given[name][index] for name in given})
+            for index, attempt in enumerate(attempts)
+        ]
+        lost = [Failure(reason) for reason in map(_failure, attempts) if reason]
         weights = self.environment.config.weights if self.environment else {}
-        return Scores(by_reward, spread(totals), list(lost.values()), sorted(weights.keys() - self._earned))
+        return Scores(given, totals, lost, sorted(weights.keys() - self._earned))
 
     def close(self) -> None:
         for reward in self._rewards:
@@ -176,6 +179,16 @@ class RewardSuite:
             return None
         parts = [weight * score for weight, score in counted if isinstance(score, float)]
         return math.fsum(parts) if parts else 0.0 if self.environment and not counted else None
+
+
+def _failure(attempt: Attempt) -> str | None:
+    return attempt.episode.failure if attempt.episode else None
+
+
+def _spread(values: Sequence[T], attempts: Sequence[Attempt]) -> list[T | None]:
+    """The values of the sound attempts, with None for each of the others."""
+    remaining = iter(values)
+    return [None if _failure(attempt) else next(remaining) for attempt in attempts]
 
 
 def mean(values: Sequence[float]) -> float | None:

@@ -12,7 +12,6 @@ from burnish.logs.files import new_folder, remove_folder, to_json
 from burnish.logs.records import Record
 from burnish.logs.run_folder import FORMAT
 
-OPTIMIZER = "optimizer.safetensors"
 _MANIFEST = "burnish.json"
 
 
@@ -24,6 +23,7 @@ class Progress:
     num_tokens: int = 0
     unlogged: list[Record] = field(default_factory=list)  # the steps since the last record
     best: Record | None = None  # the best held-out result so far: its step, its value and which rows
+    owes_eval: bool = False  # the step's evaluation was broken off, so the step is not yet logged
 
 
 @contextmanager

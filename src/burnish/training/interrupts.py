@@ -1,41 +1,55 @@
-"""Lets Ctrl-C wait until the run is at a point where it can be saved."""
+"""Lets Ctrl-C and SIGTERM wait until the run is at a point where it can be saved."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Self
 
+from burnish.ranks import Ranks
+
+_USUAL = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
 
 class Interrupts:
-    """Between `hold` and `release`, a first Ctrl-C is put off. A second one never is."""
+    """Either raises KeyboardInterrupt, but not between `hold` and `release`. A second Ctrl-C never waits.
 
-    def __init__(self) -> None:
+    A second SIGTERM does wait, because a scheduler and torchrun may each send one.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
         self.is_held = False
-        self._is_pending = False
+        self._ranks = ranks
+        self._received: list[int] = []
         # A handler of the caller's own stays, and only the main thread may set one.
-        self._is_ours = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
+        is_main = threading.current_thread() is threading.main_thread()
+        self._ours = [
+            number for number, usual in _USUAL.items() if is_main and signal.getsignal(number) is usual
+        ]
 
     def __enter__(self) -> Self:
-        if self._is_ours:
-            signal.signal(signal.SIGINT, self._handle)
+        for number in self._ours:
+            signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        for number in self._ours:
+            signal.signal(number, _USUAL[number])
+        if signal.SIGTERM in self._received and kind in (None, KeyboardInterrupt):
+            raise SystemExit(128 + signal.SIGTERM)
 
     def hold(self) -> None:
         self.is_held = True
 
     def release(self) -> None:
         self.is_held = False
-        if self._is_pending:
+        self._ranks.gather(self._raise_if_received)
+
+    def _raise_if_received(self) -> None:
+        if self._received:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._is_pending or not self.is_held:
+        is_first, insists = not self._received, number == signal.SIGINT and number in self._received
+        self._received.append(number)
+        if insists or (is_first and not self.is_held and self._ranks.is_apart):
             raise KeyboardInterrupt
-        self._is_pending = True

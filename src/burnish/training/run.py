@@ -19,6 +19,7 @@ from burnish.logs.trackers import Trackers
 from burnish.logs.writer import LogWriter
 from burnish.model.loading import Source, open_source
 from burnish.model.policy import Policy
+from burnish.ranks import Ranks
 from burnish.rewards.suite import RewardSuite
 from burnish.training import setup
 from burnish.training.checkpoints import (
@@ -26,10 +27,10 @@ from burnish.training.checkpoints import (
     checkpoint_path,
     latest_progress,
     read_snapshot,
-    saved_steps,
 )
 from burnish.training.held_out import HeldOut
 from burnish.training.loop import Trainer
+from burnish.training.resume import announce_resume, check_resumable
 
 
 def run(
@@ -39,6 +40,7 @@ def run(
     rewards: RewardSuite,
     folder: RunFolder,
     display: Display,
+    ranks: Ranks,
 ) -> tuple[Progress, HeldOut]:
     """Returns where the run ended, and the held-out results."""
     with setup.computing(folder.path):
@@ -48,19 +50,24 @@ def run(
         batches = Batches(rows, encode, config.seed, draws, display)
         held_out = HeldOut(folder.path, encode_held_out(eval_rows, encode, display), display)
         total = config.total_steps(batches.size)
+        if len(set(ranks.gather(lambda: (source.fingerprint(), held_out.data)))) > 1:
+            raise InputError(
+                "The ranks have different models or held-out rows. Give every host the same files."
+            )
 
-        progress = latest_progress(folder.path, display.warn)
-        final = read_snapshot(folder.path / FINAL, display.warn)
+        progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
+        final = ranks.on_main(lambda: read_snapshot(folder.path / FINAL, display.warn))
         if progress.step or final:
-            held_out.restore()
+            ranks.gather(held_out.restore)
         if final and final.step == total >= progress.step and not held_out.needs("after", total):
             display.note(f"This run has already finished its {total} steps. Raise 'steps' to train on.")
             return final, held_out
-        _check_resumable(folder, progress, final, total)
+        ranks.on_main(lambda: check_resumable(folder, progress, final, total))
 
+        setup.use_device(config, ranks)
         for warning in rewards.start(config, folder.path):
             display.warn(warning)
-        policy = setup.load_policy(config, source, folder.recorded, display)
+        policy = setup.load_policy(config, source, folder.recorded, display, ranks)
         policy.add_stop_ids(template.stops)
         introduce(config, policy, template, batches, display)
         method = setup.make_method(config, policy, template, rewards)
@@ -76,27 +83,40 @@ def run(
         if progress.step:
             trainer.restore(progress)
         if folder.recorded:
-            _announce_resume(folder.recorded, progress, total, policy, display)
+            announce_resume(config, folder, progress, total, policy.facts(), display)
 
-        trackers = Trackers(config, progress.step, display.warn)
-        logs = LogWriter(folder.path, config, progress.step, trackers.send)
-        facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
+        trackers = Trackers(
+            config.model_copy(update={"trackers": []}) if ranks.rank else config, progress.step, display.warn
+        )
+        logs = LogWriter(config, trackers.send)
         first = batches.first.row
-        is_chat = bool(config.environment) or template.is_chat(first) or template.is_preformatted(first)
-        folder.write_config(**facts, eval_split=config.data.eval_split, chat=is_chat, **policy.facts())
+        facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
+        facts["chat"] = bool(config.environment) or template.is_chat(first) or template.is_preformatted(first)
+        facts |= {"eval_split": config.data.eval_split, **policy.facts()}
         held_out.forget("after")
-        held_out.save()
+        ranks.on_main(lambda: _open_folder(folder, facts, logs, progress, held_out))
         with trackers, display.training(progress.step, total, config.method):
-            progress = trainer.train(logs)
+            ended = trainer.train(logs)
         if held_out.needs("after", total):
             held_out.measure("after", method, trainer.state)
-        held_out.save()
-        if progress.best:
+        ranks.on_main(held_out.save)
+        if ended.best:
             display.note(
-                f"The best {best_metric(config.method)[0]}, {progress.best['value']:.4g}, was at step "
-                f"{progress.best['step']}. Its checkpoint is kept; --best chooses it."
+                f"The best {best_metric(config.method)[0]}, {ended.best['value']:.4g}, was at step "
+                f"{ended.best['step']}. Its checkpoint is kept; --best chooses it."
             )
-        return progress, held_out
+        return ended, held_out
+
+
+def _open_folder(
+    folder: RunFolder, facts: dict[str, Any], logs: LogWriter, progress: Progress, held_out: HeldOut
+) -> None:
+    if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's
+        folder.write_config(**facts)
+    logs.open(progress.step, not progress.owes_eval)  # it may refuse them, before anything has changed
+    if folder.recorded:
+        folder.write_config(**facts)
+    held_out.save()
 
 
 def open_model(
@@ -124,10 +144,12 @@ def introduce(
     display: Display,
     example: bool = True,
 ) -> None:
+    ranks, spread = policy.ranks.size, "sharded over" if policy.is_sharded else "replicated on"
+    spread = f", {spread} {ranks} ranks" * (ranks > 1)
     trained = sum(parameter.numel() for parameter in policy.parameters.values())
     display.note(
         f"{config.method.upper()} on {config.model}: {'LoRA' if config.lora else 'all weights'}, "
-        f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}.",
+        f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}{spread}.",
         "bold",
     )
     one = ""
@@ -145,35 +167,6 @@ def introduce(
             f"The model all but never ends a reply with {token}, and LoRA leaves that token's own weights "
             f"as they are, so it may not learn to stop. To train them, set 'lora.tokens=[\"{token}\"]'."
         )
-
-
-def _check_resumable(folder: RunFolder, progress: Progress, final: Progress | None, total: int) -> None:
-    """Starting over is right only when it loses no weights."""
-    reached = max(progress.step, final.step if final else 0)
-    if reached > total:
-        raise InputError(
-            f"{folder.path} has already trained {reached} steps. Raise 'steps', or set a new output."
-        )
-    if not progress.step and (saved_steps(folder.path) or (folder.path / FINAL).exists()):
-        raise InputError(
-            f"{folder.path} holds trained weights but no sound checkpoint to resume from. Set a new output; "
-            f"to start from those weights, also set model={folder.path / FINAL}."
-        )
-
-
-def _announce_resume(
-    recorded: dict[str, Any], progress: Progress, total: int, policy: Policy, display: Display
-) -> None:
-    if not progress.step:
-        display.note("The last attempt saved no checkpoint, so the run and its logs start over.")
-        return
-    display.note(f"Resuming after step {progress.step}.")
-    if recorded.get("steps") != total:
-        display.note(
-            f"The run had {recorded.get('steps')} steps. The learning rate now follows a run of {total}."
-        )
-    if recorded.get("dtype") != policy.facts()["dtype"]:
-        display.warn(f"The run was in {recorded.get('dtype')}. Another precision shifts the policy a little.")
 
 
 def marked(template: Template, ids: Sequence[int], scored: Sequence[int]) -> str:

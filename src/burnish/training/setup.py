@@ -26,7 +26,10 @@ from burnish.model.engine import is_out_of_memory
 from burnish.model.loading import Source, choose_device, choose_dtype, load_model, quiet
 from burnish.model.policy import Policy
 from burnish.model.tree import Example
+from burnish.ranks import ALONE, Ranks
 from burnish.rewards.suite import RewardSuite
+
+_PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need for its prompt and observations
 
 
 @contextmanager
@@ -43,8 +46,8 @@ def computing(folder: Path) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise RunFailed(
-            "Out of memory. Lower engine.tokens_per_pass and engine.decode_rows, which change no result, "
-            "or use a smaller model."
+            "Out of memory. Lower engine.tokens_per_pass or set engine.checkpointing=true, which change no "
+            "result. If that is not enough, use shorter sequences, LoRA or a smaller model."
         ) from error
 
 
@@ -78,14 +81,25 @@ def check_start(source: Source, recorded: dict[str, Any]) -> None:
         )
 
 
-def load_policy(config: Config, source: Source, recorded: dict[str, Any], display: Display) -> Policy:
-    """The starting policy. `recorded` is what an earlier start of this run noted."""
-    device = choose_device(config.device)
+def use_device(config: Config, ranks: Ranks = ALONE) -> torch.device:
+    device = choose_device(config.device, ranks)
     if device.type == "cpu":
         keep_freed_memory()
+    elif device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def load_policy(
+    config: Config, source: Source, recorded: dict[str, Any], display: Display, ranks: Ranks = ALONE
+) -> Policy:
+    """The starting policy. `recorded` is what an earlier start of this run noted."""
+    device = use_device(config, ranks)
     dtype = choose_dtype(config.dtype, device)
-    model = load_model(source, config.lora, dtype, config.seed).to(device)
-    policy = Policy(model, dtype, config.engine, recorded.get("matmul"))
+    model = load_model(source, config.lora, dtype, config.seed)
+    policy = Policy(model, device, dtype, config.engine, ranks, recorded.get("matmul"))
+    policy.note = display.warn
+    policy.fit_memory(config.max_new_tokens + _PROMPT_SHARE, recorded)
     if policy.fallback_reason:
         display.warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
     return policy

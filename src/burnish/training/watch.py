@@ -49,15 +49,20 @@ class Watch:
             )
 
     def after_update(self, outcome: Outcome, record: Record) -> None:
-        for finding in self._doctor.see(record):
-            self._warn(f"Step {record['step']}, {finding.code}: {finding.evidence} {finding.advice}")
         if record["skipped_update"]:
-            self._warn(f"Step {record['step']}: the gradient is not finite, so the update was skipped.")
+            self._warn(
+                f"Step {record['step']}: the loss or the gradient is not finite, so the update was skipped."
+            )
         self._streak("non-finite", record["skipped_update"])
         self._streak("no-signal", not outcome.has_signal)
         self._streak("zero-gradient", outcome.has_signal and record["grad_norm"] == 0)
         completions = self._last.completions if self._last else ()
         self._streak("cut-off", bool(completions) and not any(c.finished for c in completions))
+
+    def diagnose(self, record: Record) -> None:
+        for finding in self._doctor.see(record):
+            if finding.code != "lr-restart":  # only a resume with more steps does that, and it says so
+                self._warn(f"Step {record['step']}, {finding.code}: {finding.evidence} {finding.advice}")
 
     def stop_if_wasted(self) -> None:
         if self._config.max_wasted_steps and (waste := self._waste(self._config.max_wasted_steps)):
@@ -84,7 +89,10 @@ class Watch:
                 return None
             if sum(c.finished for c in self._last.completions) < len(self._last.completions) / 2:
                 return f"{fact} Most completions are cut off at {cap}: raise it."
-            return f"{fact} Read samples.jsonl: if all are right, use harder data; if none, easier data or another reward."
+            return (
+                f"{fact} Read samples.jsonl: if all are right, use harder data; if none, easier data or "
+                "another reward."
+            )
         if (steps := self._streaks["cut-off"]) >= limit:
             return (
                 f"Every completion was cut off at {cap} for {steps} steps in a row. Raise it, in a new run."

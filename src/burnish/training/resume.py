@@ -1,0 +1,52 @@
+"""Whether a folder's run can be carried on, and what the user is told when it is."""
+
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.errors import InputError
+from burnish.logs.display import Display
+from burnish.logs.run_folder import FINAL, RunFolder
+from burnish.training.checkpoints import Progress, saved_steps
+from burnish.training.schedule import rate_factor
+
+
+def check_resumable(folder: RunFolder, progress: Progress, final: Progress | None, total: int) -> None:
+    """Starting over is right only when it loses no weights."""
+    reached = max(progress.step, final.step if final else 0)
+    if reached > total:
+        raise InputError(
+            f"{folder.path} has already trained {reached} steps. Raise 'steps', or set a new output."
+        )
+    if not progress.step and (saved_steps(folder.path) or (folder.path / FINAL).exists()):
+        raise InputError(
+            f"{folder.path} holds trained weights but no sound checkpoint to resume from. Set a new output; "
+            f"to start from those weights, also set model={folder.path / FINAL}."
+        )
+
+
+def announce_resume(
+    config: Config, folder: RunFolder, progress: Progress, total: int, facts: dict[str, Any], display: Display
+) -> None:
+    """`facts` are what the automatic settings come to now."""
+    recorded, step = folder.recorded, progress.step
+    if not step:
+        display.note("The last attempt saved no checkpoint, so the run and its logs start over.")
+        return
+    display.note(f"Resuming after step {step}.")
+    if folder.changes:
+        display.note(f"Changed since then: {'; '.join(folder.changes)}.")
+    if (before := recorded["steps"]) != total and step < total:
+        was, now, last = (
+            config.peak_lr * rate_factor(config.optimizer, *place)
+            for place in ((min(step, before), before), (step + 1, total), (total, total))
+        )
+        display.note(
+            f"The run had {before} steps. The learning rate now follows a run of {total}: it was {was:.3g}, "
+            f"goes to {now:.3g} at step {step + 1}, and ends at {last:.3g}."
+        )
+    if recorded["dtype"] != facts["dtype"]:
+        display.warn(f"The run was in {recorded['dtype']}. Another precision shifts the policy a little.")
+    if (ranks := recorded.get("ranks", 1)) != facts["ranks"]:
+        display.note(
+            f"The number of ranks was {ranks} and is now {facts['ranks']}, which changes only rounding."
+        )

@@ -1,0 +1,66 @@
+"""A GPU against the CPU. These download nothing, and skip without a GPU.
+
+BURNISH_TEST_DEVICE=cpu tries the tests themselves, and =mps an Apple GPU.
+"""
+
+import json
+import os
+
+import jobs
+import pytest
+import tiny
+import torch
+from test_model import forest
+from test_ranks import lines, torchrun, weights
+
+import burnish
+
+DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
+
+pytestmark = pytest.mark.skipif(
+    DEVICE == "cuda" and not torch.cuda.is_available(), reason="there is no CUDA device"
+)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("llama", True), ("qwen2", False), ("gemma2", True), ("gpt2", True)]
+)
+def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dtype, tolerance):
+    policies = (
+        tiny.policy(model_folder(kind), lora, dtype, DEVICE),
+        tiny.policy(model_folder(kind), lora, fast=False),
+    )
+    assert policies[0].engine.shares_prefixes, policies[0].fallback_reason
+    for policy in policies:
+        torch.cat(policy.score(forest(), 1.0)).sum().backward()
+    assert tiny.relative_error(*(tiny.take_gradient(p.parameters.values()) for p in policies)) < tolerance
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("method", ["grpo", "dpo", "sft"])
+def test_a_run_in_bf16_resumes_and_logs_its_memory(model_folder, tmp_path, method, lora):
+    config = jobs.job(method, model_folder(), tmp_path / "run", device=DEVICE, dtype="bfloat16", lora=lora)
+    burnish.train(config, steps=2)
+    run = burnish.train(config).output
+    assert weights(run).dtype == torch.float32
+    for record in lines(run / "metrics.jsonl"):
+        assert record["grad_norm"] > 0 and record.get("sampling/sampling_logp_difference/mean", 0) < 0.03
+        if DEVICE == "cuda":
+            assert (
+                0 < record["gpu_mem_alloc_mb"] <= record["gpu_mem_peak_mb"]
+                and 0 < record["gpu_mem_share"] < 1
+            )
+
+
+@pytest.mark.skipif(DEVICE != "cpu" and torch.cuda.device_count() < 2, reason="it needs two CUDA devices")
+def test_two_devices_match_one(model_folder, tmp_path):
+    configs = [
+        jobs.job("dpo", model_folder(), tmp_path / name, device=DEVICE, dtype="float32", lora=lora)
+        for name, lora in (("lora", {}), ("full", None))
+    ]
+    (tmp_path / "jobs.json").write_text(json.dumps(configs))
+    torchrun(2, jobs.__file__, tmp_path / "jobs.json")
+    for name, config in zip(("lora", "full"), configs, strict=True):
+        alone = burnish.train(config, output=tmp_path / f"{name}-alone").output
+        assert tiny.relative_error(weights(tmp_path / name), weights(alone)) < 1e-3

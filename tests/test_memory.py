@@ -1,0 +1,118 @@
+"""The budget of a pass, running out of memory, and activation checkpointing."""
+
+import jobs
+import pytest
+import tiny
+import torch
+import yaml
+
+import burnish
+from burnish.model import policy as policies
+from burnish.model.budget import container_room, fitted
+from burnish.model.fast import FastDecoder, FastEngine
+from burnish.model.tree import Example, tree_size
+
+GB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "room"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/step/memory.max": "max",
+                "job/memory.max": 900,
+                "job/memory.current": 500,
+                "job/memory.stat": "anon 1\ninactive_file 200",
+            },
+            [600],
+        ),
+        (
+            "5:cpu:/\n4:memory:/docker/hidden",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "rss 1",
+            },
+            [400],
+        ),
+        ("0::/", {}, []),
+    ],
+)
+def test_a_containers_limit_is_found(tmp_path, groups, files, room):
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert list(container_room(tmp_path)) == room
+
+
+def test_the_budget_follows_the_free_memory():
+    budgets = [fitted(torch.device("cpu"), free * GB, 2**20, 2**25) for free in (64, 1.5, 0.25, -1)]
+    assert [(b.tokens_per_pass, b.decode_rows, b.kept_tokens) for b in budgets] == [
+        (1024, 64, 32768), (512, 16, 768), (256, 4, 128), (256, 1, 1),
+    ]  # fmt: skip
+
+
+def kept_bytes(policy, examples):
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        loss = torch.cat(policy.score(examples, 1.0)).sum()
+    loss.backward()
+    return sum(tensor.nbytes for tensor in kept), tiny.take_gradient(policy.parameters.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("llama", True), ("gemma2", True), ("gpt2", False), ("lfm2", True)]
+)
+def test_checkpointing_turns_on_when_a_pass_would_not_fit_and_changes_no_bit(
+    model_folder, monkeypatch, kind, lora
+):
+    policy, examples = tiny.policy(model_folder(kind), lora), [Example(tuple(range(300)), range(290, 300))]
+    policy.fit_memory(100, {})
+    plenty, expected = kept_bytes(policy, examples)
+    monkeypatch.setattr(policies, "free_bytes", lambda *_: plenty / 2)
+    policy.fit_memory(100, {})
+    little, gradient = kept_bytes(policy, examples)
+    assert little < plenty / 3 and torch.equal(gradient, expected)
+
+
+def test_a_resumed_run_keeps_its_budget(written, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(policies, "free_bytes", lambda *_: 0)
+        burnish.train(written, steps=1)
+    run = burnish.train(written).output
+    assert yaml.safe_load((run / "config.yaml").read_text())["run"]["tokens_per_pass"] == 256
+
+
+@pytest.mark.parametrize("method", ["grpo", "dpo", "sft"])
+def test_what_runs_out_of_memory_is_done_again_smaller_with_the_same_result(
+    model_folder, tmp_path, monkeypatch, capsys, method
+):
+    config = jobs.job(method, model_folder(), tmp_path / "tight", steps=2, eval_every=None)
+    config["data"].pop("eval")
+    expected = jobs.outcome(burnish.train(config, output=tmp_path / "roomy").output)
+    score, advance = FastEngine.score, FastDecoder.advance
+
+    def tight_score(self, examples, temperature, stats=None):
+        """It fails in the backward pass, once part of the gradient has been added."""
+        scores = score(self, examples, temperature, stats)
+        is_recomputed = "forward" in vars(self._model.model.layers[0])
+        if scores[0].requires_grad and tree_size(examples) > (120 if is_recomputed else 20):
+            scores[0].sum().backward()
+            torch.empty(2**58)
+        return scores
+
+    def tight_advance(self, parents, runs):
+        return torch.empty(2**58) if len(parents) > 4 else advance(self, parents, runs)
+
+    monkeypatch.setattr(FastEngine, "score", tight_score)
+    monkeypatch.setattr(FastDecoder, "advance", tight_advance)
+    found, shown = jobs.outcome(burnish.train(config).output), capsys.readouterr().out
+    assert found["samples"] == expected["samples"]
+    assert found["metrics"] == [pytest.approx(record, rel=1e-4, abs=1e-5) for record in expected["metrics"]]
+    assert "again with engine.tokens_per_pass=" in shown and "again with activation checkpointing" in shown
+    assert ("decode_rows=4" in shown) == (method == "grpo")
