@@ -19,10 +19,10 @@ def vowels(completion):
 
 def one_stands_out(completions, log_metric, log_extra, answer):
     """Most groups are tied, so that a rank may be left with nothing. Only some ranks log."""
-    if "6" in answer:
-        log_metric("sixes", 6)
+    if "2" in answer:
+        log_metric("twos", 2)
     log_extra("size", list(map(len, completions)))
-    return [len(text) * (gold == "6") for text, gold in zip(completions, answer, strict=True)]
+    return [len(text) * (gold in ("2", "42")) for text, gold in zip(completions, answer, strict=True)]
 
 
 def trouble(completions, trainer_state, kind):

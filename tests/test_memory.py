@@ -74,7 +74,7 @@ def test_checkpointing_turns_on_when_a_pass_would_not_fit_and_changes_no_bit(
     policy, examples = tiny.policy(model_folder(kind), lora), [Example(tuple(range(300)), range(290, 300))]
     policy.fit_memory(100, {})
     plenty, expected = kept_bytes(policy, examples)
-    monkeypatch.setattr(policies, "free_bytes", lambda *_: plenty / 2)
+    monkeypatch.setattr(policies, "free_bytes", lambda *_: plenty / 8)
     policy.fit_memory(100, {})
     little, gradient = kept_bytes(policy, examples)
     assert little < plenty / 3 and torch.equal(gradient, expected)
@@ -101,7 +101,7 @@ def test_what_runs_out_of_memory_is_done_again_smaller_with_the_same_result(
         """It fails in the backward pass, once part of the gradient has been added."""
         scores = score(self, examples, temperature, stats)
         is_recomputed = "forward" in vars(self._model.model.layers[0])
-        if scores[0].requires_grad and tree_size(examples) > (120 if is_recomputed else 20):
+        if scores[0].requires_grad and tree_size(examples) > (300 if is_recomputed else 20):
             scores[0].sum().backward()
             torch.empty(2**58)
         return scores

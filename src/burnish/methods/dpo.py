@@ -116,9 +116,10 @@ class Dpo(Method[Written]):
     def _metrics(self, sums: Tensor, reference: Tensor) -> Metrics:
         gains = sums[..., LOG_PROB] - reference
         margins = self._config.beta * (gains[:, 0] - gains[:, 1])
+        rounding = 1e-6 * self._config.beta * reference.abs().sum(1)  # or the cut would decide a tie
         metrics: Metrics = {
             "loss": self._loss(sums, reference, len(sums), sums[:, 0, TOKENS].sum().item()).item(),
-            "rewards/accuracies": (margins > 0).float().mean().item(),
+            "rewards/accuracies": (margins > rounding).float().mean().item(),
             "rewards/margins": margins.mean().item(),
         }
         for side, name in enumerate(_SIDES):

@@ -43,6 +43,10 @@ class Layout(Protocol):
         """[heads or kv heads, tokens, dim] each, to [tokens, heads, dim]. Called once per layer, in order."""
 
 
+def block_size(device: torch.device) -> int:
+    return 96 if device.type == "cpu" else 1024
+
+
 class TreeLayout:
     """Each node attends to its ancestors.
 
@@ -55,7 +59,7 @@ class TreeLayout:
     ) -> None:
         self._keep = keep  # collects each layer's keys and values, for decoding
         nodes = torch.arange(len(tree.tokens))
-        blocks = nodes.split(96 if device.type == "cpu" else 1024)
+        blocks = nodes.split(block_size(device))
         seen = [nodes[(nodes <= block[-1]) & (tree.subtree_end > block[0])] for block in blocks]
         self._query_sizes = [len(block) for block in blocks]
         self._key_sizes = [len(keys) for keys in seen]

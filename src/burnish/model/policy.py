@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
+from burnish.model.attention import block_size
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
 from burnish.model.layers import find_layers, recomputed
 from burnish.model.loading import context_length, load_weights
@@ -106,7 +107,14 @@ class Policy:
         self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
     ) -> list[Tensor]:
         """One pass of the engine, on weights that may be sharded, and within the budget."""
-        is_large = tree_size(examples, self.engine.shares_prefixes) > self.budget.kept_tokens
+        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
+        keys = (
+            self._cache_bytes
+            * max(example.scored[-1] for example in examples)
+            / (2 * block_size(self.device))
+        )
+        size = tree_size(examples, self.engine.shares_prefixes) * (1 + keys / max(self._activation_bytes, 1))
+        is_large = size > self.budget.kept_tokens
         work = partial(self.engine.score, examples, temperature, stats)
         with recomputed(self._layers if is_large and torch.is_grad_enabled() else ()):
             return self._shards.run(work) if self._shards else work()
