@@ -157,6 +157,12 @@ FAULTS = [
     ("chosen-falling", DPO, {"rewards/chosen": -2 * T}),
     ("dpo-saturated", DPO, {"loss": 0.693 * np.exp(-9 * T)}),
     ("reference-mismatch", DPO, {"rewards/chosen": 0.4 + T}),
+    ("reward-collapse", GRPO, {"reward": (0.6 + 0.8 * T) * ~LATE + 0.5 * LATE + 8 * WOBBLE}),
+    ("kl-blowup", GRPO, {"kl": np.minimum(0.001 + 200 * T, 8)}),
+    ("no-targets", SFT, {"loss": SFT["loss"] * ~LATE}),
+    ("overfitting", SFT, {"eval_mine_loss": 1 + T}),
+    ("", GRPO, {"rewards/style/mean": T > 0.2, "rewards/style/std": abs(T - 0.2) < 0.02}),  # mastered late
+    ("", DPO, {"rewards/chosen": 0.1 * (T - 6), "logps/chosen": T - 6}),  # ORPO
     ("", GRPO, {}),
     ("", GRPO, {"rewards/style/mean": np.minimum(20 * T, 1), "rewards/style/std": T < 0.04}),  # mastered
     ("", SFT, {"epoch": 3 * T}),
@@ -168,6 +174,16 @@ FAULTS = [
 @pytest.mark.parametrize(("expected", "healthy", "changes"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_each_fault_is_named_and_nothing_else(expected, healthy, changes):
     assert codes(diagnose(healthy | changes)) == set(expected.split())
+
+
+def test_a_falling_training_loss_is_not_called_learning_when_the_run_broke_or_overfits():
+    for changes in (
+        {"loss": SFT["loss"] * ~LATE},
+        {"grad_norm": np.where(LATE, np.nan, 1)},
+        {"eval_loss": 1 + T},
+    ):
+        assert diagnose(SFT | changes).verdict == "worse"
+    assert diagnose({"loss": [0.69, 0.54, 0.38, 0.27, 0.2, 0.16, 0.14]}).verdict == "learned"
 
 
 def test_every_rule_is_tested_and_documented():

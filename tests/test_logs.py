@@ -51,6 +51,18 @@ FORMS = {
     "verl jsonl": lines('{{"step": {}, "data": {{"actor/pg_loss": {}, "actor/grad_norm": {}}}}}'),
     "verl console": "{'actor': {'lr': 1e-06}, 'total_steps': 5}\n"
     + lines("\x1b[36m(Task pid=7)\x1b[0m step:{} - actor/pg_loss:{} - actor/grad_norm:np.float64({})"),
+    "verl with validation": "Initial: {'val-core/a/acc/mean@1': 0.4}\n{'data': {'response_length': 9}}\n"
+    + lines("step:{} - actor/pg_loss:{} - actor/grad_norm:{}"),
+    "ms-swift, finished": lines('{{"loss": {1}, "grad_norm": {2}, "global_step/max_steps": "{0}/1000"}}')
+    + '{"global_step": 1000, "last_model_checkpoint": "a", "log_history": [{"loss": 1}]}\n',
+    "console with settings and samples": "{'steps': 100, 'max_length': 9}\n{'prompt': 'a', 'reward': 1}\n"
+    + bars("{{'loss': {1}, 'grad_norm': {2}}}"),
+    "pandas": "step,loss,grad_norm,eval_loss\n" + lines("{0},{1},{2},NaN\n{0},NaN,NaN,7"),
+    "pandas columns": json.dumps(
+        {k: dict(enumerate(v)) for k, v in (("step", STEPS), ("loss", LOSS), ("grad_norm", NORM))}
+    ),
+    "a column for the split": "step,split,loss,grad_norm\n" + lines("{0},train,{1},{2}\n{0},eval,7,"),
+    "notebook with spaces": "Chatter\n" * 300 + "Step  Training Loss grad_norm\n" + lines("{}   {} {}"),
     "console": "Loading, {not a record}\n" + bars("{{'loss': {1}, 'grad_norm': {2}, 'epoch': 0.1}}"),
     "console, quoted": bars("{{'loss': '{1}', 'grad_norm': '{2}', 'epoch': '0.1'}}"),
     "csv": CSV,
@@ -114,6 +126,22 @@ def test_several_runs_in_a_file_are_told_apart(read):
     wandb = read('"Step","a - b - loss","c - loss"\n"1","2",""\n"2","1","5"\n')
     assert [(log.name, log["loss"].values.tolist()) for log in wandb] == [("a - b", [2, 1]), ("c", [5])]
     assert [(log.name, values(log)[0]) for log in read(CSV + CSV)] == [("log", STEPS), ("log (2)", STEPS)]
+
+
+def test_a_console_holds_one_run_after_another(read):
+    first = FORMS["console"] + "{'train_runtime': 9, 'train_loss': 1}\n{'eval_loss': 1}\n"
+    sft, grpo = read(first + bars("{{'reward': {1}}}").replace("/1000", "/2000"))
+    assert (values(sft), grpo.method, grpo.facts["max_steps"]) == ((STEPS, LOSS, NORM), "grpo", 2000)
+
+
+def test_steps_that_are_counted_within_epochs_and_tensorboards_download(read):
+    assert read("epoch,step,loss\n0,1,4\n0,2,3\n1,1,2\n1,2,(0.5)\n")[0]["loss"].at(
+        np.array([3, 4])
+    ).tolist() == [2, -0.5]
+    for content in ("Wall time,Step,Value\n" + lines("1,{},{}"), json.dumps([[1, *row[:2]] for row in ROWS])):
+        assert read(content, "run-a-tag-train_loss.txt")[0]["loss"].values.tolist() == LOSS
+        with pytest.raises(InputError, match="which metric"):
+            read(content)
 
 
 def test_a_console_without_usable_bars_counts_its_records(read):

@@ -1,5 +1,6 @@
 """A log as the rules see it: metrics that are there or else not checked, and what several rules derive."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,6 @@ from burnish.logs.log import Log, Series
 
 Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
 SUSTAINED = 5  # records in a row
-HELD_OUT = {"grpo": ("eval_accuracy", "eval_reward"), "dpo": ("eval_loss",), "sft": ("eval_loss",)}
 
 
 class NotChecked(Exception):
@@ -29,19 +29,27 @@ class Case:
     def need(self, name: str, records: int = 1) -> Series:
         series = self.log[name]
         if not series:
-            raise NotChecked(f"the log has no {name}")
+            raise NotChecked(
+                f"{name} is never finite" if self.log.metrics.get(name) else f"the log has no {name}"
+            )
         if len(series) < records:
             raise NotChecked(f"{name} has {len(series)} of the {records} records that this needs")
         return series
 
     def trend(self, name: str) -> Trend:
+        if self.stage == "before":
+            raise NotChecked("nothing has been trained")
         if name not in self._trends:
             self._trends[name] = Trend(self.need(name, MIN_RECORDS), name.startswith("eval_"))
         return self._trends[name]
 
     def direction(self, name: str) -> int | None:
         """None if that cannot be told."""
-        return self.trend(name).overall.direction if len(self.log[name]) >= MIN_RECORDS else None
+        return (
+            self.trend(name).overall.direction
+            if len(self.log[name]) >= MIN_RECORDS and self.stage != "before"
+            else None
+        )
 
     @cached_property
     def sign(self) -> int:
@@ -55,7 +63,9 @@ class Case:
 
     @cached_property
     def held_out(self) -> str | None:
-        return next((name for name in HELD_OUT.get(self.log.method, ()) if self.log[name]), None)
+        patterns = ("eval_accuracy", "eval_reward") if self.sign > 0 else ("eval_loss", r"eval_\w+_loss")
+        names = (name for pattern in patterns for name in self.log.metrics if re.fullmatch(pattern, name))
+        return next(filter(self.log.__getitem__, names), None)
 
     @cached_property
     def lead(self) -> str:

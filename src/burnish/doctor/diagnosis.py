@@ -11,7 +11,11 @@ from burnish.doctor.rules import apply_rules
 from burnish.doctor.trend import Change
 from burnish.logs.log import Log
 
-_UNDONE = ("reward-collapse", "loss-blowup", "overfitting")
+_FATAL = ("non-finite", "no-targets", "reward-collapse", "loss-blowup")  # when they are critical
+_DOUBTS = {
+    "epoch-memorisation": " Some of that is memory of rows that it saw twice.",
+    "reward-hacking": " It may have learned to game a reward, and not the task.",
+}
 
 
 def diagnose_log(log: Log) -> Diagnosis:
@@ -44,26 +48,31 @@ def _verdict(case: Case, findings: list[Finding]) -> tuple[Any, str]:
     log, compared = case.log, case.log.facts.get("comparison")
     if compared and compared["step"] == log.steps[-1] and compared["verdict"] in ("better", "worse"):
         return "learned" if compared["verdict"] == "better" else "worse", str(compared["summary"])
+    grave = {finding.code: finding for finding in reversed(findings) if finding.severity != "info"}
+    for code in _FATAL:
+        if code in grave and grave[code].severity == "critical":
+            return "worse", f"It broke down: {_clause(grave[code].evidence)}"
+    held_out = log[case.held_out or ""]
+    if "overfitting" in grave and case.sign < 0 and held_out.values[-1] > 1.05 * held_out.values[0]:
+        return "worse", f"It got worse on held-out rows: {_clause(grave['overfitting'].evidence)}"
     try:
         change = case.trend(case.lead).overall
     except NotChecked as reason:
         return "unknown", f"Whether it learned cannot be told: {reason}."
-    grave = {finding.code: finding for finding in reversed(findings) if finding.severity != "info"}
-    undone = next((grave[code] for code in _UNDONE if code in grave), None)
     facts = f"{_label(case.lead)} went {change}"
-    caveat = _held_out(case, change) + " Some of that is memory of rows that it saw twice." * (
-        "epoch-memorisation" in grave
-    )
+    caveat = _held_out(case, change) + "".join(words for code, words in _DOUBTS.items() if code in grave)
     if change.direction == -case.sign:
         return "worse", f"It got worse: {facts}."
-    if undone and undone.severity == "critical":
-        return "worse", f"It broke down. {undone.evidence[0].upper()}{undone.evidence[1:]}"
     if change.direction == 0:
         return "unclear", f"No learning can be told from noise: {facts}.{caveat}"
-    then = ", and then lost some of it" if undone else ""
+    then = ", and then lost some of it" * bool(grave.keys() & {"reward-collapse", "overfitting"})
     if "no-signal" in grave and grave["no-signal"].severity == "critical":
         then = ", and then stalled"
     return "learned", f"It learned{then}: {facts}.{caveat}"
+
+
+def _clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
 
 def _label(metric: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from burnish.doctor.case import SUSTAINED, Case, NotChecked, longest_run
 from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.logs.log import Series
 
 _LN_2 = 0.6931
 _FREEZE = (
@@ -22,7 +23,8 @@ def reference_mismatch(case: Case) -> Iterator[Finding]:
 def _kl_start(case: Case) -> Iterator[Finding]:
     kl = case.need("kl")
     step, first = int(kl.steps[0]), float(kl.values[0])
-    if step <= 1 and case.log.has_steps and first > 0.01:
+    allowed = 0.1 if "actor/ppo_kl" in case.log.metrics else 0.01  # verl's first step is several updates
+    if step <= 1 and case.log.has_steps and first > allowed:
         evidence = f"KL is {first:.2g} before any update, where it should be 0."
         yield Finding(
             "reference-mismatch",
@@ -55,6 +57,13 @@ def _dpo_start(case: Case) -> Iterator[Finding]:
     series = case.need(metric)
     if series.steps[0] > 1 or not case.log.has_steps:
         raise NotChecked("the log does not hold step 1")
+    if (
+        len(series) > 1
+        and metric == "rewards/chosen"
+        and case.log["logps/chosen"]
+        and _has_no_reference(case, series)
+    ):
+        return
     first, expected = series.values[0], _LN_2 * (metric == "loss")
     if abs(first - expected) > (0.02 if metric == "loss" else 0.05):
         evidence = f"{metric} is {first:.3g} before any update, where plain DPO gives {expected:g}."
@@ -69,13 +78,13 @@ def _is_first_record(steps: np.ndarray) -> bool:
 
 def kl_blowup(case: Case) -> Iterator[Finding]:
     kl = case.need("kl", 2)
-    usual = kl.head(0.25).median if kl.values[0] > 0.1 else min(kl.head(0.25).median, 0.1)
-    high = kl.values > max(1, 10 * usual)
+    limit = max(1, min(10 * min(kl.head(0.25).median, kl.values[0]), max(5, 2 * kl.values[0])))
+    high = kl.values > limit
     if not high.any():
         return
     recent, peak = kl.tail(0.05, 3).median, kl[kl.values == kl.values.max()]
     advice = "Lower optimizer.lr or raise beta, and go back to a checkpoint from before."
-    if recent > max(1, 10 * usual):
+    if recent > limit:
         is_learning = case.direction("reward") == 1 and recent < 10
         evidence = (
             f"KL grows from {kl.values[0]:.2g} to {recent:.3g} a token: the policy is far from where it "
@@ -183,8 +192,7 @@ def chosen_falling(case: Case) -> Iterator[Finding]:
     if len(chosen) < 3:
         raise NotChecked("rewards/chosen has fewer than 3 records")
     late = chosen.tail(0.25, 3)
-    # A loss with no reference starts far below 0, and then only a fall from there counts.
-    start = min(0.0, float(chosen.values[0])) if chosen.steps[0] <= 1 or chosen.values[0] < -1 else 0.0
+    start = min(0.0, float(chosen.values[0])) if _has_no_reference(case, chosen) else 0.0
     if late.median - start < -0.25 or (per_token and per_token.tail(0.25, 3).median < -0.25):
         rejected = case.log["rewards/rejected"]
         other = f", as the rejected ones' falls to {rejected.tail(0.25, 3).median:.2f}" if rejected else ""
@@ -197,6 +205,16 @@ def chosen_falling(case: Case) -> Iterator[Finding]:
         )
         below = chosen[chosen.values - start < -0.25] or late
         yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
+
+
+def _has_no_reference(case: Case, chosen: Series) -> bool:
+    """In ORPO or SimPO a reward is a multiple of a log-probability, so it starts well below 0."""
+    if log_probs := case.log["logps/chosen"]:
+        ratios = chosen.values / log_probs.at(chosen.steps)
+        return bool(np.ptp(ratios) < 0.02 * ratios.max())
+    return bool(
+        chosen.steps[0] <= 1 or abs(case.log["rewards/margins"].at(chosen.steps)[0]) < -chosen.values[0] / 4
+    )
 
 
 def dpo_saturated(case: Case) -> Iterator[Finding]:

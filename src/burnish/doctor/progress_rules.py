@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from burnish.doctor.case import SUSTAINED, Case, NotChecked
+from burnish.doctor.case import Case, NotChecked, final_run
 from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.trend import MIN_RECORDS, Trend
 from burnish.logs.log import Series
@@ -30,6 +30,16 @@ def no_progress(case: Case) -> Iterator[Finding]:
     advice = "Mend the other findings first. Then raise optimizer.lr or the batch, or train for longer."
     if len(rate) > 2 and (np.diff(rate.values) > 0).all():
         severity, advice = "info", "The rate is still warming up, so it is too early to tell."
+    elif metric != case.trained and case.direction(case.trained) == case.sign:
+        advice = (
+            f"The training {case.trained} improves, and that does not carry over. Use more data, or more "
+            "varied."
+        )
+    elif len(log[metric]) < 25 and change.size * case.sign > change.margin / 3:
+        severity, advice = (
+            "info",
+            "It moves the right way, but the records are too few to be sure. Log more often.",
+        )
     elif log.method == "dpo" and log["loss"] and np.abs(log["loss"].values - math.log(2)).max() < 0.002:
         advice = (
             "The loss never leaves 0.6931: nothing trains, the reference follows the policy, or each "
@@ -72,6 +82,8 @@ def reward_collapse(case: Case) -> Iterator[Finding]:
 
 def loss_blowup(case: Case) -> Iterator[Finding]:
     loss = case.need("loss", 3)
+    if case.stage == "before":
+        return
     start, late = float(loss.values[0]), loss.tail(0.1, 2).median
     if late > 2 * start > 0 and late > 2 * loss.head(0.25).values.min() + 0.5 and (start > 1 or late > 2):
         evidence = f"The loss climbs from {start:.3g} to {late:.3g}."
@@ -83,7 +95,7 @@ def loss_blowup(case: Case) -> Iterator[Finding]:
             evidence,
             "The rate is too high. Lower optimizer.lr.",
         )
-    elif len(loss) >= MIN_RECORDS:
+    elif case.direction("loss") is not None:
         gain, loss_of_it = Trend(Series(loss.steps, -loss.values)).rise_and_fall()
         if loss_of_it.direction < 0 and -loss_of_it.size > gain.size / 2:
             evidence = (
@@ -99,10 +111,10 @@ def overfitting(case: Case) -> Iterator[Finding]:
     if case.held_out is None:
         raise NotChecked("the log has no held-out metric")
     metric, trained = case.held_out, case.need(case.trained, 2)
-    series = case.need(metric, 3 if case.sign < 0 else MIN_RECORDS)
+    series = case.need(metric, 2 if case.sign < 0 else MIN_RECORDS)
     best = series[series.values * case.sign == (series.values * case.sign).max()][:1]
     if case.sign < 0:
-        has_turned = series.values[-2:].min() > 1.05 * best.values[0] > 0
+        has_turned = max(series.values[-2:].min(), series.values[-1] / 1.1) > 1.05 * best.values[0] > 0
         since = trained.steps > best.steps[0]
         still_gains = (
             since.any() and not since.all() and trained[since].tail(0.5).mean < trained[~since].tail(0.5).mean
@@ -140,7 +152,7 @@ def epoch_memorisation(case: Case) -> Iterator[Finding]:
             residuals @ residuals / max(near.sum() - 3, 1) * np.linalg.pinv(design.T @ design)[2, 2]
         )
         if -fit[2] > max(4 * error, 0.05 * abs(fit[0])):
-            span, held_out = loss[near][fresh > 0][:1].span, case.log["eval_loss"]
+            span, held_out = loss[near][fresh > 0][:1].span, case.log[case.held_out or ""]
             evidence = (
                 f"The loss steps down from {fit[0]:.2f} to {fit[0] + fit[2]:.2f} just as epoch {border + 1} "
                 "begins"
@@ -159,10 +171,9 @@ def epoch_memorisation(case: Case) -> Iterator[Finding]:
 
 def no_targets(case: Case) -> Iterator[Finding]:
     loss = case.need("loss")
-    zero = loss[loss.values == 0]
-    if zero and (
-        len(zero) == len(loss) or (len(zero) >= SUSTAINED and loss.tail(0.1).mean == 0 and loss.median == 0)
-    ):
+    zero = final_run(loss, loss.values == 0)
+    # A loss that has faded to 0 at four decimals is only memorised.
+    if len(zero) == len(loss) or (len(zero) >= 3 and loss.values[-len(zero) - 1] > 0.01):
         evidence = (
             f"The loss is exactly 0 in {len(zero):,} of {len(loss):,} records, so no token is being trained "
             "on."

@@ -89,7 +89,7 @@ def refresh_report(run: Path, warn: Callable[[str], None]) -> None:
 
 def _run(log: Log) -> dict[str, Any]:
     diagnosis = diagnose_log(log)
-    run = diagnosis.as_dict() | {"heading": heading(diagnosis), "notes": remarks(diagnosis)}
+    run: dict[str, Any] = diagnosis.as_dict() | {"heading": heading(diagnosis), "notes": remarks(diagnosis)}
     for finding in run["findings"]:
         finding["where"] = at(finding["steps"])
     return run | {"samples": some_groups(log.folder / "samples.jsonl") if log.folder else []}

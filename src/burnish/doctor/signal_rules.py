@@ -97,7 +97,7 @@ def no_signal(case: Case) -> Iterator[Finding]:
     severity: Severity = "critical" if shown.mean >= 0.9 else "warning"
     if reward and case.direction("reward") == 1 and tied.tail(0.25).mean > tied.head(0.25).mean + 0.2:
         level, best = reward.tail(0.1).mean, case.log["reward_max"]
-        if level > 0 and not (best and best.values.max() > level + 1e-6 and is_stalled):
+        if level >= 0 and not (best and best.values.max() > level + 1e-6 and is_stalled):
             severity, advice = (
                 "warning",
                 "Ties grew as the reward rose, so the prompts may be solved. Use harder ones.",
@@ -141,8 +141,8 @@ def _why_dead(case: Case, name: str) -> str | None:
         varies = tied.values < 1
     else:
         varies = spread.values > 1e-8 if spread else mean.values != np.median(mean.values)
-    # One that varied at first, and was then mastered, has done its work.
-    was_learned = mean.tail(0.25).values.min() > mean.head(0.05, 2).mean and varies[:SUSTAINED].any()
+    # One that was mastered has done its work.
+    was_learned = mean.tail(0.25).values.min() > mean.head(0.05, 2).mean
     if varies.mean() > 0.05 or was_learned:
         return None
     if varies.any():

@@ -104,14 +104,15 @@ def _noise(values: Numbers) -> tuple[float, float, float]:
     count = len(values)
     time = np.linspace(0, 1, count)
     terms = [np.ones(count), time, np.exp(-6 * time), time**2, time**3]
-    terms = terms[: 2 + (count >= 10) + (count >= 30) + (count >= 55)]
+    terms = terms[: 3 + (count >= 30) + (count >= 55)]
     residuals = _unexplained(values, terms)
     # A run that breaks at one point is not thereby noisy.
     breaks = [[time > at, np.maximum(time - at, 0)] for at in time[1:-2]] if count >= 15 else []
     best = min(breaks, key=lambda extra: np.square(_unexplained(values, terms + extra)).sum(), default=None)
     if (
         best
-        and np.square(rest := _unexplained(values, terms + best)).sum() < 0.2 * np.square(residuals).sum()
+        and np.square(rest := _unexplained(values, terms + best)).sum()
+        < max(0.2, 1 - 28 / count) * np.square(residuals).sum()
     ):
         residuals, terms = rest, terms + best
     total, used = float(np.square(residuals).sum()), len(terms)
@@ -121,7 +122,8 @@ def _noise(values: Numbers) -> tuple[float, float, float]:
     rho = (seen + used / count) / max(1 - (used + 2) / count, 0.5) + 0.7 / math.sqrt(count)
     rho = min(max(rho, 0.0), 0.85)
     spread = (1 + rho) / (1 - rho)
-    jumps = float(np.square(np.diff(values)).mean()) / 2  # a floor, since a curve can swallow a lone spike
+    # A floor, since a curve can swallow a lone spike. Steady movement is no part of it.
+    jumps = float(np.diff(values).var()) / 2
     variance = max(total / max(count - used * spread, count / 3), jumps)
     return variance, rho, max((count - used) / math.sqrt(spread), 4)
 

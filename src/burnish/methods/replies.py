@@ -47,7 +47,7 @@ def sum_replies(
     with torch.set_grad_enabled(loss is not None):
         passes = in_whole_passes(policy, groups, work)
     order = torch.tensor([index for part, _ in passes for index in part]).argsort()
-    return torch.cat([sums for _, sums in passes])[order]
+    return torch.cat([sums for _, sums in passes]).index_select(0, order)
 
 
 def per_token(sums: Tensor, column: int) -> float:

@@ -13,7 +13,7 @@ from burnish.ranks import Ranks
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, in the same memory."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined,no-any-return]
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def is_sharded(tensor: Tensor) -> bool:

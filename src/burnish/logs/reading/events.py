@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from burnish.logs.reading.table import Table, columns_of
+from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of
 
 _FLOAT, _DOUBLE = 1, 2  # TensorFlow's numbers for its types
 
@@ -25,7 +25,7 @@ def read_events(files: Iterable[bytes]) -> Table:
                     records.append({"step": step, "timestamp": time})
                 records[-1][tag] = value
         except (IndexError, struct.error, ValueError, TypeError, AttributeError):
-            notes = ["The log breaks off, as one does while it is written. Its whole records are read."]
+            notes = [BREAKS_OFF]
     return Table(columns_of(records), notes=notes)
 
 

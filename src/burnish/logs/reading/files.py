@@ -19,6 +19,7 @@ from burnish.errors import InputError, describe
 from burnish.logs.log import Log
 from burnish.logs.reading.events import is_event_file, read_events
 from burnish.logs.reading.grids import read_grid
+from burnish.logs.reading.names import is_metric, plain
 from burnish.logs.reading.records import read_records
 from burnish.logs.reading.table import Table, TooWide
 from burnish.logs.reading.tidy import tidy
@@ -115,6 +116,13 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Log]:
 
 def _read_file(path: Path) -> list[Log]:
     table = _table(path)
+    if table and list(map(plain, table.columns)) == ["wall_time", "step", "value"]:  # TensorBoard's download
+        tag = re.sub(r"^(train|eval|actor|critic)_", r"\1/", path.stem.rpartition("tag-")[2])
+        if not is_metric(tag):
+            raise InputError(
+                f"{path} does not say which metric its values are. Name it for that, as in loss{path.suffix}."
+            )
+        table.columns[tag] = table.columns.pop(list(table.columns)[2])
     logs = tidy(table, _name(path)) if table else []
     if not logs or (logs[0].method == "unknown" and not logs[0].has_steps):
         columns = f" Its columns are {', '.join(map(repr, list(table.columns)[:8]))}." if table else ""

@@ -3,15 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from burnish.errors import counted
 from burnish.logs.reading.cells import has_decimal_commas, is_empty, number
 from burnish.logs.reading.names import STEP_NAMES, is_metric, plain
-from burnish.logs.reading.table import Table
+from burnish.logs.reading.table import BREAKS_OFF, Table
 
-_HEADER_WITHIN = 200  # lines
+_HEADER_WITHIN = 5000  # lines
+_HINT = re.compile("step|iter|epoch|loss|reward|entropy|acc|kl|grad", re.I)
 _RULE = re.compile(r"^[ \t]*+\|?(?: *+:?-{3,}+:? *+\|)++(?: *+:?-{3,}+:?)?[ \t]*+$", re.MULTILINE)
 _TYPE = re.compile(r"(u?int|float|string|large_string|bool|null|timestamp|list|dict)")
 
@@ -30,28 +31,35 @@ def _is_header(names: list[str]) -> bool:
 def _separated(text: str) -> Table | None:
     lines = io.StringIO(text)
     for line in islice(lines, _HEADER_WITHIN):
-        splits = {mark: _split(line, mark) for mark in (",", "\t", ";", "|", " ") if len(line) < 130_000}
-        headers = {mark: names for mark, names in splits.items() if len(names) > 1 and _is_header(names)}
-        if " " in headers and (len(headers) > 1 or sum(map(is_metric, headers[" "])) * 4 < len(headers[" "])):
-            del headers[" "]  # only columns that are aligned, and never a sentence
-        if not headers:
+        if len(line) > 130_000 or not _HINT.search(line):
             continue
-        mark, rest = max(headers, key=lambda mark: len(headers[mark])), lines.tell()
-        rows = (
-            map(str.split, lines) if mark == " " else csv.reader(lines, delimiter=mark, skipinitialspace=True)
-        )
-        if table := _table(headers[mark], rows, text.endswith("\n"), mark):
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",\t;|"}
+        headers = {mark: names for mark, names in splits.items() if len(names) > 1 and _is_header(names)}
+        rest = lines.tell()
+        if headers:
+            mark = max(headers, key=lambda mark: len(headers[mark]))
+            table = _table(
+                headers[mark], csv.reader(lines, delimiter=mark, skipinitialspace=True), text.endswith("\n")
+            )
+        else:
+            table = _aligned(line, lines)
+        if table or headers:
             return table
         lines.seek(rest)
-        if mark != " ":
-            return None
     return None
 
 
-def _split(line: str, mark: str) -> list[str]:
-    return (
-        line.split() if mark == " " else next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
-    )
+def _aligned(header: str, lines: Iterator[str]) -> Table | None:
+    """Columns with only spaces between them. A name may hold a space too, so every row must fit exactly."""
+    names = re.sub(r"(?i)(training|validation) (loss)", r"\1_\2", header.replace(" / ", "/")).split()
+    first = next(lines, "").replace("No log", "-").split()
+    has_index = len(first) == len(names) + 1 and first[0] == "0"  # as pandas prints it
+    if len(names) < 2 or len(first) != len(names) + has_index or not _is_header(names):
+        return None
+    if not all(is_empty(cell) or number(cell) is not None for cell in first):
+        return None
+    rows = chain([first], (line.replace("No log", "-").split() for line in lines))
+    return _table(names, (row[has_index:] for row in rows if len(row) == len(first)), True)
 
 
 def _ruled(text: str) -> Table | None:
@@ -61,12 +69,12 @@ def _ruled(text: str) -> Table | None:
     width = len(re.findall("-+", rule[0]))
     head, body = text[: rule.start()].rstrip(), text[rule.end() :].strip()
     if len(names := _cells(head.rpartition("\n")[2])) == width and _is_header(names):
-        return _table(names, map(_cells, body.split("\n")), True, "|")
+        return _table(names, map(_cells, body.split("\n")), True)
     # In a viewer, cells run over several lines, and each name has its type and range below it.
     names = [_viewer_name(cell) for cell in head.removesuffix("|").split("|")[-width:]]
     cells = [cell.strip() for cell in body.removeprefix("|").split("|")]
     rows = (cells[start : start + width] for start in range(0, len(cells) - width + 1, width))
-    return _table(names, rows, True, "|") if _is_header(names) else None
+    return _table(names, rows, True) if _is_header(names) else None
 
 
 def _cells(line: str) -> list[str]:
@@ -79,14 +87,14 @@ def _viewer_name(cell: str) -> str:
     return lines[typed[-1] - 1] if typed else lines[0]
 
 
-def _table(names: list[str], lines: Iterable[list[str]], is_whole: bool, mark: str) -> Table | None:
+def _table(names: list[str], lines: Iterable[list[str]], is_whole: bool) -> Table | None:
     names = [name.strip().removeprefix("'") for name in names]
     width = max(index for index, name in enumerate(names, 1) if name)
     rows = [row for row in lines if any(row) and row[:width] != names[:width]]
     notes = []
     if rows and not is_whole and 1 < len(rows[-1]) < width:
         rows.pop()
-        notes.append("The log breaks off, as one does while it is written. Its whole records are read.")
+        notes.append(BREAKS_OFF)
     step = next((index for index, name in enumerate(names) if plain(name) in STEP_NAMES), None)
 
     def fits(row: list[str]) -> bool:

@@ -10,11 +10,12 @@ STEP_NAMES = (
 RUN_NAMES = ("run_id", "run_name", "run")
 
 _ALIASES = {
-    "loss": "training_loss train_loss actor/pg_loss policy_loss gpt_loss loss_mean",
+    "loss": "training_loss train_loss train_loss_step actor/pg_loss policy_loss gpt_loss loss_mean",
     "learning_rate": "lr actor/lr actor_lr optim/lr",
     "grad_norm": "actor/grad_norm gradient_norm optim/grad_norm",
     "epoch": "",
-    "reward": "critic/score/mean objective/scores reward_mean reward/mean mean_reward avg_reward",
+    "reward": "critic/score/mean critic/rewards/mean objective/scores reward_mean reward/mean "
+    "mean_reward avg_reward",
     "reward_std": "reward/std",
     "reward_max": "critic/score/max",
     "advantage_max": "critic/advantages/max",
@@ -44,12 +45,14 @@ _ALIASES = {
     "max_steps": "total_steps",
 }
 _OURS = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
+_NOT_MEASURES = ("learning_rate", "epoch", "beta", "timestamp", "max_steps", "step_time", "num_tokens")
 _IN_GIB = ("gpu/0/allocated_memory", "perf/max_memory_allocated_gb", "memory(gib)")
 _HELD_OUT = re.compile(r"(?:eval|val|valid|validation|test)[/_](.+)", re.I)
 _VERL_HELD_OUT = re.compile(r"val-core/.+/(acc|reward)/mean@\d+|val/test_(score)/.+")
 _REWARD = re.compile(r"rewards/(.+?)(?:/(mean|std))?|(\w*reward\w*?)_(mean|std)", re.I)
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """Without the case, the spacing and the prefix that trackers and notebooks add."""
     return _bare(name).lower().replace(" ", "_")
@@ -76,13 +79,26 @@ def unit(name: str) -> float:
     return 1024 if plain(name) in _IN_GIB else 1
 
 
+@lru_cache(maxsize=4096)
 def is_metric(name: str) -> bool:
-    """Whether it is a measure of training, as a setting such as the learning rate need not be."""
+    """Whether it is a measure of learning. A clock is not, and nor is what may be a setting."""
     ours = our_name(name).removeprefix("eval_")
-    is_setting = (
-        ours in ("learning_rate", "epoch", "beta", "timestamp", "max_steps") or "_length" in name[:11]
+    if (
+        ours in _NOT_MEASURES
+        or ours.startswith("gpu_mem")
+        or plain(name) in ("max_length", "min_length", "response_length")
+    ):
+        return False
+    return (
+        ours in _ALIASES
+        or ours.startswith("rewards/")
+        or ours == "accuracy"
+        or bool(re.fullmatch(r"eval_\w+_loss", name))
     )
-    return not is_setting and (ours in _ALIASES or ours.startswith("rewards/") or ours == "accuracy")
+
+
+def is_trained_metric(name: str) -> bool:
+    return is_metric(name) and not our_name(name).startswith("eval_")
 
 
 def _bare(name: str) -> str:

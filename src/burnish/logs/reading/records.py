@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from burnish.errors import counted
-from burnish.logs.reading.names import STEP_NAMES, is_metric, our_name, plain
-from burnish.logs.reading.table import Table, columns_of
+from burnish.logs.reading.names import STEP_NAMES, is_metric, is_trained_metric, plain
+from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of
 
 _JSON_START = re.compile(r'\[\s*+\{|\{\s*+"')
 _INSIDE = r'[^{}"]++|"(?:[^"\\\n]++|\\.)*+"|"'
@@ -25,16 +25,18 @@ _PAIR = re.compile(
     r"(?<![^\s,|])([A-Za-z][\w/@.-]*+)[:=] ?(?:[\w.]++\()?(-?(?:[\d.]++(?:e[-+]?\d++)?|nan|inf))(?![\w:/])",
     re.I,
 )
+_SAMPLE_KEYS = {"prompt", "completion", "messages", "question"}
 _BAR = re.compile(r"\| *(\d++)/(\d++) \[")
 
 
 def read_records(text: str) -> Table | None:
-    return _document(text) or _scattered(text) or _step_lines(text)
+    """A trainer that prints its steps as lines may print its settings or an evaluation as a dict."""
+    return _document(text) or max(filter(None, (_scattered(text), _step_lines(text))), key=len, default=None)
 
 
 def _document(text: str) -> Table | None:
     """One JSON value that holds all the records, perhaps with a web page around it."""
-    start = _JSON_START.search(text)
+    start = None if re.match(r"\s*+\[\s*+\[", text) else _JSON_START.search(text)
     try:
         value, end = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
     except (ValueError, RecursionError):
@@ -43,38 +45,49 @@ def _document(text: str) -> Table | None:
         return None
     facts = {}
     if isinstance(value, dict):
-        lists = {key: item for key, item in value.items() if isinstance(item, list)}
-        if len(set(map(len, lists.values()))) == 1 and any(map(is_metric, lists)):
-            return Table(lists)
+        if columns := _columns(value):
+            return Table(columns)
         facts = {key: item for key, item in value.items() if isinstance(item, int | float)}
+        lists = {key: item for key, item in value.items() if isinstance(item, list)}
         value = lists.get("log_history") or max(lists.values(), key=len, default=[])
+    if all(isinstance(row, list) and len(row) == 3 for row in value):  # TensorBoard's download
+        value = [dict(zip(("Wall time", "Step", "Value"), row, strict=True)) for row in value]
     records = [record for record in value if isinstance(record, dict)]
     is_whole = start is None or start.start() == 0 or _has_metric(records)
     return Table(columns_of(records), facts=facts) if records and is_whole else None
 
 
+def _columns(value: dict[str, Any]) -> dict[str, list[Any]]:
+    """An object of lists or, as pandas writes it, of objects by row number."""
+    columns = {
+        key: list(item.values()) if isinstance(item, dict) else item
+        for key, item in value.items()
+        if isinstance(item, list) or (isinstance(item, dict) and all(map(str.isdigit, item)))
+    }
+    return columns if len(set(map(len, columns.values()))) == 1 and any(map(is_metric, columns)) else {}
+
+
 def _scattered(text: str) -> Table | None:
     """JSON Lines, a JSON file that is cut short, or Python's dicts in a console."""
     found = list(_objects(text))
-    broken = sum(record is None for _, record in found)
-    keys = {key for _, record in found if record for key in record}
-    telling = {key for key in keys if is_metric(key) or plain(key) in (*STEP_NAMES, "train_runtime")}
-    places = [(place, record) for place, record in found if record and not telling.isdisjoint(record)]
+    objects = [(place, record) for place, record in found if record and _SAMPLE_KEYS.isdisjoint(record)]
+    keys = {key for _, record in objects for key in record}
+    telling = {key for key in keys if is_metric(key) or key == "train_runtime"}
+    steps = {key for key in keys if plain(key) in STEP_NAMES}
+    places = [(place, record) for place, record in objects if not telling.isdisjoint(record)]
+    has_steps = sum(not steps.isdisjoint(record) for _, record in places) > len(places) / 2
+    if has_steps or not places:
+        places = [(place, record) for place, record in objects if not (telling | steps).isdisjoint(record)]
     if not places:
         return None
-    records = [record for _, record in places]
-    table = Table(columns_of(records))
-    if not any(plain(key) in STEP_NAMES for key in table.columns):
-        _add_steps_from_bars(table, text, places)
-    elif not _has_metric([table.columns]) and _STEP_LINE.search(text):
-        return None  # the settings that a trainer prints before its steps
-    if broken:
+    table = Table(columns_of(record for _, record in places))
+    if telling and not has_steps:
+        _add_steps(table, text, places)
+    if broken := sum(record is None for _, record in found):
         table.notes.append(f"{counted(broken, 'record')} could not be read as JSON.")
-    last = text[text.rfind("}") + 1 :]
-    if re.search(r"""\{\s*['"]""", last) or (
-        re.match(r"\s*(\[\s*\{|\{\s*\n)", text) and "]" not in text[places[-1][0] :]
-    ):
-        table.notes.append("The log breaks off, as one does while it is written. Its whole records are read.")
+    is_open_list = re.match(r"\s*(\[\s*\{|\{\s*\n)", text) and "]" not in text[places[-1][0] :]
+    if is_open_list or re.search(r"""\{\s*['"]""", text[text.rfind("}") + 1 :]):
+        table.notes.append(BREAKS_OFF)
     return table
 
 
@@ -105,27 +118,33 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any] | None]]:
             yield start, {key: quoted or bare for key, quoted, bare in _ITEM.findall(match[0])}
 
 
-def _add_steps_from_bars(table: Table, text: str, places: list[tuple[int, dict[str, Any]]]) -> None:
-    """Trainer prints no step, but redraws its bar around each record."""
+def _add_steps(table: Table, text: str, places: list[tuple[int, dict[str, Any]]]) -> None:
+    """Trainer prints no step, but redraws its bar around each record. A run ends with its summary."""
     bars = [(match.start(), int(match[1]), int(match[2])) for match in _BAR.finditer(text)]
-    trained = [
-        place for place, record in places if any(is_metric(k) and our_name(k)[:5] != "eval_" for k in record)
-    ]
-    starts = [start for start, _, _ in bars]
-    totals = Counter(bars[index - 1][2] for place in trained if (index := bisect(starts, place)))
-    if not totals:
-        return
-    total = totals.most_common(1)[0][0]  # the others are of evaluation or loading
-    starts, counts = zip(*((start, count) for start, count, own in bars if own == total), strict=True)  # type: ignore[assignment]
+    runs: list[list[tuple[int, bool]]] = [[]]  # each record's place, and whether it is of training
+    has_ended = False
+    for place, record in places:
+        is_trained = "train_runtime" not in record and any(map(is_trained_metric, record))
+        if is_trained and has_ended:
+            runs.append([])
+        has_ended = "train_runtime" in record or (has_ended and not is_trained)
+        runs[-1].append((place, is_trained))
+    table.columns["run_id"] = [number for number, run in enumerate(runs) for _ in run]
+    fits = [_from_bars(run, bars) for run in runs]
+    if all(steps for steps, _ in fits):
+        table.columns["step"] = [step for steps, _ in fits for step in steps]
+        table.columns["max_steps"] = [total for steps, total in fits for _ in steps]
 
-    def step(place: int) -> int:
-        return int(counts[max(0, bisect(starts, place) - 1)])
 
-    if len(set(map(step, trained))) > 0.7 * len(
-        trained
-    ):  # or one stream was buffered, and the bars say nothing
-        table.columns["step"] = [step(place) for place, _ in places]
-        table.facts["max_steps"] = total
+def _from_bars(run: list[tuple[int, bool]], bars: list[tuple[int, int, int]]) -> tuple[list[int], int]:
+    """Each record's step, and the run's total. `bars` holds each one's place, count and total."""
+    trained = [place for place, is_trained in run if is_trained]
+    totals = Counter(bars[index - 1][2] for place in trained if (index := bisect(bars, (place,))))
+    total = max(totals, key=totals.__getitem__, default=0)  # the others are of evaluation or loading
+    own = [bar for bar in bars if bar[2] == total]
+    steps = {place: own[max(0, bisect(own, (place,)) - 1)][1] for place, _ in run if own}
+    # If one stream was buffered, the records come in bunches, and the bars say nothing.
+    return list(steps.values()) * (len(set(map(steps.get, trained))) > 0.7 * len(trained)), total
 
 
 def _step_lines(text: str) -> Table | None:

@@ -5,6 +5,15 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.logs.log import Numbers
+from burnish.logs.reading.cells import is_empty, numbers, seconds
+from burnish.logs.reading.names import our_name, plain
+
+BREAKS_OFF = "The log breaks off, as one does while it is written. Its whole records are read."
+
 
 @dataclass
 class Table:
@@ -15,6 +24,18 @@ class Table:
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
+
+    def find(self, *names: str) -> str | None:
+        """The column with the first of these names that is filled at all."""
+        keys = {plain(key): key for key in self.columns}
+        return next(
+            (keys[n] for n in names if n in keys and not all(map(is_empty, self.columns[keys[n]]))), None
+        )
+
+    def numbers(self, key: str) -> tuple[Numbers, NDArray[np.bool_]]:
+        cells = self.columns[key]
+        cells = list(map(seconds, cells)) if our_name(key) == "timestamp" else cells
+        return numbers(cells, self.facts.get("decimal_comma", False))
 
 
 class TooWide(Exception):
