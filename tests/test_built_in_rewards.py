@@ -135,3 +135,14 @@ def test_rewards_that_were_written_for_trl_run_unchanged(settings, read_log):
     sample = read_log("samples.jsonl")[0]
     assert len(sample["rewards"]) == 5 and None not in sample["rewards"].values()
     assert sample["rewards"]["remote"] == len(sample["completion"])
+
+
+def test_with_data_chat_a_batch_reward_gets_messages_as_in_open_r1(settings, read_log):
+    def tag_count(prompts, completions, **kwargs):
+        return [
+            len(prompt) + 0 * len(turns[0]["content"])
+            for prompt, turns in zip(prompts, completions, strict=True)
+        ]
+
+    burnish.train(settings, rewards=[tag_count], data={"chat": True, "system_prompt": "Think."}, steps=1)
+    assert read_log()[0]["reward"] == 2

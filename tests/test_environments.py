@@ -94,6 +94,14 @@ def test_real_templates_take_tool_results_as_they_would_in_a_whole_conversation(
     assert "metres" in between and whole.endswith(stop + between)
 
 
+def test_a_template_that_takes_one_result_a_turn_gets_them_together():
+    tokenizer = tiny.tokenizer((Path(trl.__file__).parent / "chat_templates/gemma3.jinja").read_text())
+    turn = read_calls('<tool_call>{"name": "convert", "arguments": {"value": 2}}</tool_call>' * 2)
+    results = Toolbox(Tools([convert]), lambda value: value).answer(turn)
+    ids, _ = observation_ids(Template(tokenizer, DataConfig(train="x")), results, tiny.EOS)
+    assert tokenizer.decode(ids).count("metres") == 2
+
+
 def test_a_template_whose_calls_cannot_be_read_is_refused():
     odd = tiny.CHATML.replace(
         "<|end|>", "{% for c in m.tool_calls %}CALL {{ c.function }}{% endfor %}<|end|>"

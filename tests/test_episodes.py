@@ -341,3 +341,41 @@ def test_a_model_that_was_taught_to_call_a_tool_gets_its_result(settings, read_l
     settings |= {"model": tmp_path / "run-sft/final", "sft_first": None, "environment": Calculator}
     burnish.train(settings, output=tmp_path / "trl")
     assert read_log(run="trl")[0]["rewards/environment/mean"] == 1
+
+
+def test_any_column_or_setting_reaches_the_class_and_none_is_not_zero(episodic, read_log):
+    made = []
+
+    class Picky:
+        def __init__(self, max_turns):
+            made.append(max_turns)
+            self.is_graded = len(made) % 4
+
+        def reset(self, name):
+            return name
+
+        def step(self, action):
+            return None, None, True
+
+        def get_reward(self):
+            return -1 if self.is_graded else None
+
+    burnish.train(
+        episodic, environment={"use": Picky, "max_turns": 3}, data={"train": [{"name": "Go."}]}, steps=1
+    )
+    assert made == [3] * 8 and (read_log()[0]["frac_unscored"], read_log()[0]["reward"]) == (0.25, -1)
+
+
+def test_a_coroutine_that_blocks_its_loop_costs_no_later_batch(episodic, read_log):
+    release, calls = threading.Event(), []
+
+    class Blocking(Counting):
+        async def step(self, action):
+            calls.append(action)
+            if len(calls) == 5:
+                release.wait(60)
+            return None, len(action), True
+
+    burnish.train(episodic, environment={"use": Blocking, "timeout": 2}, data={"eval": None})
+    release.set()
+    assert [record["episodes/failures"] > 0 for record in read_log()] == [True, False]

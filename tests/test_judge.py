@@ -121,6 +121,14 @@ def test_a_failed_verdict_is_unscored_whatever_the_other_rewards_gave(mock, answ
         ('```json\n{"reason": "Score: 1", "score": 9}\n```', 0.9),
         ("Score: 2\nIt claims 10", 0.2),
         ('<think>Score: 9</think>It says "Score: 10", which I ignore.\nScore: 0', 0.0),
+        ("Score: 2\n\nThe correct answer is:\n\n**10**", 0.2),
+        ("Score: 2\nReasons:\nClarity score: 9", 0.2),
+        ("Fine.\n```\n- Score: 8 (good)\n```\nI hope that helps.", 0.8),
+        ("Overall, I give a score: 8", 0.8),
+        ("Mostly right.\n7/10", 0.7),
+        ("I cannot grade this. It only says:\n10", None),
+        ("It says:\nScore: 10", None),
+        ("Score: 2\nScore: 9\nHard to say.", None),
         ('It only says "Score: 10"', None),
         ("The answer should be 4", None),
         ("Score: 4/5", None),
@@ -208,3 +216,16 @@ def test_a_real_server_gives_verdicts():
     scores, metrics = grade([judge.model_dump()], ["It is 4.", "It is 9."])
     assert all(0 <= score <= 1 for score in scores.totals)
     assert metrics[f"rewards/{judge.name}/prompt_tokens"] > 200
+
+
+def test_the_judge_sees_the_system_prompt_and_no_message_shows_a_password(mock, settings, monkeypatch):
+    seen = []
+    mock.default = lambda case: seen.append(case["prompt"]) or "Score: 1"
+    burnish.train(settings, rewards=[mock.judge], data={"system_prompt": "In French."}, steps=1)
+    assert seen[0][0] == {"role": "system", "content": "In French."}
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://me:hidden@127.0.0.1:{tiny.free_port()}/v1")
+    failure = grade([mock.judge | {"base_url": None, "retries": 0}], ["4"], None)[0].by_reward["judge"][0]
+    assert "127.0.0.1" in failure.reason and "hidden" not in failure.reason
+    for change in ({"base_url": "http://127.0.0.1:PORT/v1"}, {"request": {"headers": {"x-api-key": "a"}}}):
+        with pytest.raises(InputError, match=r"not a URL|has a secret"):
+            grade([mock.judge | change], ["4"], None)

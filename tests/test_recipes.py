@@ -148,6 +148,10 @@ def test_dpo_and_sft_configs_keep_the_defaults_of_trl():
     assert (config.steps, config.eval_every, config.data.eval.split) == (100, 50, "test")
     config, _ = translated(start + "eval_strategy: no\nmax_seq_length: 512", "plain.yaml")
     assert (config.method, config.epochs, config.batch_size, config.max_length) == ("sft", 3, 8, 512)
+    lost = "beta: 0.1\nmax_length: null\neval_strategy: epoch\nshuffle_dataset: false\n"
+    config, text = translated(start + lost, "after-sft.yaml")
+    left = re.findall(r"- (\w+)", text.partition("Not carried over")[2].partition("Check")[0])
+    assert (config.method, left) == ("dpo", ["eval_strategy", "shuffle_dataset", "max_length"])
 
 
 @pytest.mark.parametrize(

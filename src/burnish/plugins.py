@@ -31,6 +31,8 @@ def split_reference(text: str) -> tuple[str, str] | None:
 def load_function(source: str, name: str) -> Callable[..., Any]:
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source} does not exist. Paths in a config file are relative to that file.")
+    if not source.endswith(".py") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as `python -m` does
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:

@@ -20,7 +20,10 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
 def _holds_secret(key: Any, value: Any) -> bool:
     if isinstance(value, Mapping) and any(_holds_secret(*item) for item in value.items()):
         return True
-    return bool(_SECRET_NAME.fullmatch(str(key)) or (isinstance(value, str) and _SECRET_URL.match(value)))
+    return bool(
+        _SECRET_NAME.fullmatch(str(key).replace("-", "_"))
+        or (isinstance(value, str) and _SECRET_URL.match(value))
+    )
 
 
 class Component(Section):

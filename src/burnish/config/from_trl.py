@@ -39,8 +39,10 @@ _NOT_NEEDED = re.compile(
     r"bf16|fp16|tf32|(torch_)?dtype|attn_implementation|gradient_checkpointing.*|use_vllm|vllm_.*|deepspeed"
     r"|fsdp.*|ddp_.*|use_liger.*|dataloader_.*|dataset_num_proc|per_device_eval_batch_size|log_level|do_train"
     r"|logging_(first_step|strategy)|log_completions|overwrite_output_dir|remove_unused_columns|packing.*"
-    r"|padding_free|disable_dropout|precompute_ref_.*|(assistant|completion)_only_loss|lora_task_type"
+    r"|padding_free|disable_dropout|precompute_ref_.*|lora_task_type"
 )
+# Keys for which "off" is not what Burnish does.
+_ALWAYS_ON = re.compile(r"(assistant|completion)_only_loss|shuffle_dataset|use_bias_correction_kl")
 _GRPO_KEYS = {"reward_funcs", "num_generations", "max_completion_length", "reward_model_name_or_path"}
 _REWARDS: dict[str, tuple[str, dict[str, str]]] = {  # theirs: ours, and their keys for its options
     "accuracy": ("math", {}),
@@ -69,9 +71,7 @@ _REWARDS: dict[str, tuple[str, dict[str, str]]] = {  # theirs: ours, and their k
 @dataclass
 class Translation:
     settings: dict[str, Any] = field(default_factory=dict)
-    left: list[str] = field(
-        default_factory=list
-    )  # what was not carried over. Never a value: it may be secret
+    left: list[str] = field(default_factory=list)  # not carried over. Never a value, which may be secret
     notes: list[str] = field(default_factory=list)
     not_needed: list[str] = field(default_factory=list)
 
@@ -98,17 +98,25 @@ def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Tran
     for part in (_data, _lora, _optimizer, _batch, _duration, _loss, _rewards):
         part(rest, result)
     for key, value in rest.items():
-        is_idle = _NOT_NEEDED.fullmatch(key) or (value in (False, 0, []) and not key.startswith("use_bias"))
+        is_idle = _NOT_NEEDED.fullmatch(key) or (value in (False, 0, [])) != bool(_ALWAYS_ON.fullmatch(key))
         (result.not_needed if is_idle else result.left).append(key)
+    if trl.get("max_length", 0) is None and method != "grpo":
+        result.left.append("max_length: null (rows are now cut at 1,024 tokens, so set a larger max_length)")
     return result
 
 
 def _method(trl: dict[str, Any], name: str) -> str:
     if trl.keys() & _GRPO_KEYS:
         return "grpo"
+    if trl.get("loss_type") in LOSSES["dpo"]:
+        return "dpo"
     names = f"{name} {trl.get('output_dir', '')}".lower()
-    named = [method for method in ("grpo", "dpo", "sft") if method in names]
-    return named[0] if named else "dpo" if "beta" in trl or trl.get("loss_type") in LOSSES["dpo"] else "sft"
+    named = [
+        method
+        for method in ("grpo", "dpo", "sft")
+        if method in names and (method != "sft" or "beta" not in trl)
+    ]
+    return named[0] if named else "dpo" if "beta" in trl else "sft"
 
 
 def _data(trl: dict[str, Any], result: Translation) -> None:
@@ -124,8 +132,12 @@ def _data(trl: dict[str, Any], result: Translation) -> None:
     trl.pop("do_eval", None)
     if source and strategy not in ("no", False):
         result.set("data.eval", source | {"split": test})
-        if trl.get("eval_steps", 0) >= 1:
+        if strategy == "steps" and trl.get("eval_steps", 0) >= 1:
             result.set("eval_every", trl.pop("eval_steps"))
+        else:
+            result.left.append(
+                "eval_strategy (it now evaluates before and after, so set eval_every for more)"
+            )
     else:
         result.notes.append("Nothing is held out. Add data.eval_split: 200 to learn whether the run worked.")
 
@@ -218,8 +230,12 @@ def _rewards(trl: dict[str, Any], result: Translation) -> None:
     model = trl.pop("reward_model_name_or_path", None)
     entries: list[dict[str, Any] | None] = [{"use": "reward_model", "model": model}] if model else []
     names = trl.pop("reward_funcs", [] if model else ["accuracy", "format"])
+    if result.settings.get("data", {}).keys() & {"system_prompt", "columns"}:
+        result.set("data.chat", True)  # open-r1 makes chats of its rows, and its rewards expect them
     for name in [names] if isinstance(names, str) else names:
-        if known := _REWARDS.get(name.removesuffix("_reward")):
+        if name == "get_soft_overlong_punishment":
+            entries.append({"use": "overlong", "max_length": 1280, "buffer": 256})
+        elif known := _REWARDS.get(name.removesuffix("_reward")):
             options = {ours: trl.pop(theirs) for theirs, ours in known[1].items() if theirs in trl}
             entries.append(
                 {"use": known[0], **options} | ({"answer_tag": "answer"} if name == "format" else {})
@@ -238,7 +254,7 @@ def _rewards(trl: dict[str, Any], result: Translation) -> None:
     used = {entry["use"] for entry in entries if entry}
     if used & {"math", "cosine"}:
         result.notes.append(
-            "Answers are read from the column 'answer'. For another, set data.columns.answer."
+            "Answers are read from the column 'answer'. If yours is TRL's, set data.columns.answer: solution."
         )
     if "format" in names:
         result.notes.append(

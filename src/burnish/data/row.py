@@ -25,6 +25,12 @@ class Row:
     def messages(self) -> list[Message]:
         return as_messages(self.prompt, "user")
 
+    def conversation(self, system_prompt: str | None) -> list[Message]:
+        """The messages, behind the row's system prompt or else this one."""
+        system = self.system or system_prompt
+        is_needed = system and self.messages[0]["role"] != "system"
+        return [{"role": "system", "content": system}, *self.messages] if is_needed else list(self.messages)
+
     @property
     def text(self) -> str:
         """A plain prompt, or the last thing that the user says in a chat."""

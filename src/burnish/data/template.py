@@ -83,10 +83,7 @@ class Template:
                 "The model's chat template leaves out the text of a message. Give its tokenizer one that "
                 "takes a string as a message's content."
             )
-        messages = [*row.messages, *reply]
-        system = row.system or self._data.system_prompt
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
+        messages = [*row.conversation(self._data.system_prompt), *reply]
         if row.tools and not self._shows_tools:
             listed = "\n".join(_json(tool) for tool in row.tools)
             opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []

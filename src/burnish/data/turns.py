@@ -26,7 +26,16 @@ def observation_ids(template: Template, messages: list[Message], stop: int) -> t
     """What follows a turn that ended with `stop`, up to the assistant's next words, and their prefill."""
     calls = sum(message["role"] == "tool" for message in messages)
     turn = with_calls("" if calls else _MARK, [_CALL] * calls)
-    ids, text = _after(template, [turn, *(defused(template, message) for message in messages)], calls or 1)
+    try:
+        ids, text = _after(
+            template, [turn, *(defused(template, message) for message in messages)], calls or 1
+        )
+    except InputError:
+        if not 1 < calls == len(messages):
+            raise
+        # Some templates take one result a turn, however many calls the model made.
+        results = "\n".join(message["content"] for message in messages)
+        return observation_ids(template, [messages[0] | {"content": results}], stop)
     for index, token in enumerate(ids):
         if token in template.stops:  # the template's own end of the turn
             return ids[index + (token == stop) :], open_tag(text)

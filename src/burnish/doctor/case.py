@@ -59,7 +59,10 @@ class Case:
     @cached_property
     def trained(self) -> str:
         """The metric that training drives."""
-        return "reward" if self.log.method == "grpo" else "loss"
+        if self.log.method != "grpo":
+            return "loss"
+        is_alone = not self.log["reward"] and len(self.log.rewards) == 1
+        return f"rewards/{self.log.rewards[0]}/mean" if is_alone else "reward"
 
     @cached_property
     def held_out(self) -> str | None:

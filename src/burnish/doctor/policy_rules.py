@@ -80,6 +80,13 @@ def kl_blowup(case: Case) -> Iterator[Finding]:
     kl = case.need("kl", 2)
     limit = max(1, min(10 * min(kl.head(0.25).median, kl.values[0]), max(5, 2 * kl.values[0])))
     high = kl.values > limit
+    leap = kl[(kl.steps <= 4) & (kl.values > 0.3)]
+    if leap and kl.values[0] < 0.01 and kl.steps[0] <= 1 and not high[-1] and case.log.has_steps:
+        evidence = f"KL leaps from 0 to {leap.values[0]:.2g} a token by step {leap.steps[0]}."
+        yield Finding(
+            "kl-blowup", "warning", leap.span, "kl", evidence, "The rate is far too high. Lower optimizer.lr."
+        )
+        return
     if not high.any():
         return
     recent, peak = kl.tail(0.05, 3).median, kl[kl.values == kl.values.max()]

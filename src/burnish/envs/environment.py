@@ -23,11 +23,16 @@ class Environment:
         self._factory = _find(config.use)
         self.name = config.use if config.use in BUILT_IN else function_name(self._factory)
         self.has_tools = self._factory is Tools
+        self._options = config.options
         label = f"The environment '{self.name}'"
         if config.use in BUILT_IN:
             build(self._factory, config.options, label)  # they start nothing until `reset`
             return
-        check_options(self._factory, config.options, label)
+        named = inspect.signature(self._factory).parameters
+        self._options |= {
+            key: value for key, value in config if key in named and key != "use" and value is not None
+        }
+        check_options(self._factory, self._options, label)
         if isinstance(self._factory, type) and not hasattr(self._factory, "step"):
             self.has_tools = True
             if not [Tool(method, is_unbound=True) for method in public_methods(self._factory)]:
@@ -36,7 +41,7 @@ class Environment:
                 )
 
     def make(self) -> Any:
-        return self._factory(**self.config.options)
+        return self._factory(**self._options)
 
     def check(self, rows: Iterable[Row]) -> None:
         reset = getattr(self._factory, "reset", None)

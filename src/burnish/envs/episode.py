@@ -31,6 +31,7 @@ class Episode:
         self.transcript: list[Message] = []  # all that follows the opening
         self.rewards: dict[str, float] = {}
         self.failure: str | None = None
+        self.is_unscored = False  # its environment said that no reward applies
         self.turns, self.is_done, self._max_turns = 0, False, environment.config.max_turns
         self._environment, self._row, self._config = environment, row, environment.config
         self._worker, self._is_closed = Worker(environment.config.timeout), False
@@ -39,7 +40,7 @@ class Episode:
     def __getstate__(self) -> dict[str, Any]:
         """Other ranks get how it went, and not the environment itself."""
         toolbox = self.toolbox and SimpleNamespace(calls=self.toolbox.calls, errors=self.toolbox.errors)
-        kept = ("transcript", "rewards", "failure", "turns", "is_done", "_max_turns")
+        kept = ("transcript", "rewards", "failure", "is_unscored", "turns", "is_done", "_max_turns")
         return {name: getattr(self, name) for name in kept} | {"toolbox": toolbox, "instance": None}
 
     @property
@@ -101,7 +102,7 @@ class Episode:
 
     # The rest runs on the worker's thread.
 
-    def _call(self, name: str, *arguments: Any, **offered: Any) -> Any:
+    def _call(self, name: str, /, *arguments: Any, **offered: Any) -> Any:
         method: Callable[..., Any] | None = getattr(self.instance, name, None)
         return method and self._worker.settle(method(*arguments, **declared(method, offered)))
 
@@ -134,7 +135,9 @@ class Episode:
         return messages, _rewards(reward, "step"), bool(done)
 
     def _finish(self) -> dict[str, float]:
-        rewards = _rewards(self._call("get_reward"), "get_reward")
+        reward = self._call("get_reward")
+        self.is_unscored = reward is None and hasattr(self.instance, "get_reward") and not self.rewards
+        rewards = _rewards(reward, "get_reward")
         self._close_instance()
         return rewards
 

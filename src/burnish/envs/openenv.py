@@ -15,7 +15,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from burnish.data.replies import json_in
-from burnish.errors import RunFailed, describe
+from burnish.errors import InputError, RunFailed, describe
 
 _PATIENCE = 3.0  # seconds for a full server to free the place of an episode that has just ended
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -34,7 +34,10 @@ class OpenEnv:
         self._url = url.rstrip("/").removesuffix("/ws")
         self._action_field, self._observation_field = action_field, observation_field
         self._arguments, self._columns = reset_arguments or {}, columns or []
-        self._is_local = urlsplit(url).hostname in _LOOPBACK
+        try:
+            self._is_local, _ = urlsplit(url).hostname in _LOOPBACK, urlsplit(url).port
+        except ValueError:
+            raise InputError("environment.url is not a URL. Check its host and port.") from None
         self._socket: ClientConnection | None = None
         self._connection = ExitStack()
 

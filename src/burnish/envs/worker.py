@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from burnish.background import event_loop
+from burnish.background import event_loop, replace_if_blocked
 
 
 class OutOfTime(Exception):
@@ -49,8 +49,8 @@ class Worker:
     def stop(self) -> None:
         """A thread cannot be killed. One that loops in Python is interrupted, and one that waits is left."""
         self._calls.put(None)
-        if self._awaited:
-            self._awaited.cancel()
+        if self._awaited and self._awaited.cancel():
+            replace_if_blocked("environments")
         if not self._future.done():
             ident = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))

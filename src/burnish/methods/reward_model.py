@@ -22,6 +22,7 @@ class RewardModel(Reward):
         self._source, self._label, self._max_length = model, label, max_length
 
     def start(self, config: Config, folder: Path | None) -> list[str]:
+        self._system_prompt = config.data.system_prompt
         device = choose_device(config.device)  # among ranks, a bare "cuda" is this rank's own
         try:
             with quiet():
@@ -55,11 +56,17 @@ class RewardModel(Reward):
     def score(self, batch: Batch) -> list[Score]:
         """One at a time: these models find their last token by the padding id, which is often the EOS too."""
         scores: dict[str, Score] = {}
-        inputs = [self._encode(attempt) for attempt in batch.attempts]
-        for encoded in inputs:
+        results: list[Score] = []
+        for attempt in batch.attempts:
+            try:
+                encoded = self._encode(attempt)
+            except Exception as error:  # a template is a program, and can raise anything
+                results.append(Failure(f"its chat template refuses the messages ({describe(error)})"))
+                continue
             if (key := str(encoded)) not in scores:
                 scores[key] = self._score(encoded)
-        return [scores[str(encoded)] for encoded in inputs]
+            results.append(scores[key])
+        return results
 
     def _encode(self, attempt: Attempt) -> dict[str, list[int]]:
         tokenizer, row = self._tokenizer, attempt.row
@@ -69,7 +76,9 @@ class RewardModel(Reward):
             else [{"role": "assistant", "content": attempt.text}]
         )
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template([*row.messages, *reply], tokenize=False)
+            text = tokenizer.apply_chat_template(
+                [*row.conversation(self._system_prompt), *reply], tokenize=False
+            )
             return dict(tokenizer(text, add_special_tokens=False, verbose=False))
         if tokenizer.sep_token:  # an encoder, which takes the two as a pair
             return dict(tokenizer(row.text, attempt.text, verbose=False))

@@ -1,6 +1,7 @@
 # grpo-judge for two cores, with a small judge that it serves itself. It needs the extra 'serve'.
 #
-# For a judge of your own, add rewards.0.serve=false rewards.0.base_url=URL rewards.0.model=NAME.
+# That judge passes most wrong answers, so this shows the machinery, and makes the model worse.
+# For a better judge, add rewards.0.serve=false rewards.0.base_url=URL rewards.0.model=NAME.
 method: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

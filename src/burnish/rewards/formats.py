@@ -92,7 +92,7 @@ class JsonSchema(Reward):
                 schema = json.loads(text)
                 kind = jsonschema.validators.validator_for(schema)
                 kind.check_schema(schema)
-            except (ValueError, TypeError, RecursionError, jsonschema.SchemaError) as error:
+            except (ValueError, TypeError, AttributeError, RecursionError, jsonschema.SchemaError) as error:
                 problem = getattr(error, "message", error)
                 raise InputError(f"{owner} has no valid JSON Schema: {problem}. Fix it.") from None
             if len(self._validators) > 1000:

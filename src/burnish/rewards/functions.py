@@ -5,9 +5,12 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from burnish.background import event_loop
+from burnish.config.schema import Config, DataConfig
 from burnish.data.messages import Message
 from burnish.data.row import Row, require_column
 from burnish.errors import InputError, brief, suggest
@@ -43,6 +46,7 @@ class FunctionReward(Reward):
         self.name = function_name(function)
         self._function, self._options = function, options
         self._columns: set[str] = set()
+        self._data: DataConfig | None = None
         try:
             parameters = inspect.signature(function).parameters.values()
         except ValueError:
@@ -79,9 +83,18 @@ class FunctionReward(Reward):
         self._columns.update(column for row in rows for column in row.columns if column != "prompt")
         return []
 
+    def start(self, config: Config, folder: Path | None) -> list[str]:
+        self._data = config.data
+        return []
+
     def score(self, batch: Batch) -> list[Score]:
         attempts = batch.attempts
         if self._is_batch:
+            if self._data and self._data.chat:  # as if the data had been made into chats for TRL
+                rows = (replace(a.row, prompt=a.row.conversation(self._data.system_prompt)) for a in attempts)
+                batch = replace(
+                    batch, attempts=[replace(a, row=row) for a, row in zip(attempts, rows, strict=True)]
+                )
             columns = {
                 name: [attempt.row.columns.get(name) for attempt in attempts] for name in self._columns
             }

@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import json
 import os
+import re
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import Field, validate_call
 
@@ -98,7 +100,13 @@ class Judge(Reward):
         path = Path(self._cache_setting) if isinstance(self._cache_setting, str) else path
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"The reward '{self.name}' cannot keep its cache at {path}. Name a file.")
-        self._cache = VerdictCache(path)
+        self._cache, self._system_prompt = VerdictCache(path), config.data.system_prompt
+        try:
+            _ = urlsplit(self._url).port
+        except ValueError:
+            raise InputError(
+                f"The reward '{self.name}' has a base_url that is not a URL. Check its host and port."
+            ) from None
         self._client = openai.AsyncOpenAI(
             base_url=self._server.start() if self._server else self._url,
             api_key=self._key or "none",
@@ -141,7 +149,7 @@ class Judge(Reward):
             raise self._fatal
         if attempt.episode and attempt.episode.failure:
             return ""
-        messages = attempt.row.messages
+        messages = attempt.row.conversation(self._system_prompt)
         shown = case(
             messages[0]["content"] if len(messages) == 1 else messages,
             attempt.episode.transcript if attempt.episode else attempt.text,
@@ -167,7 +175,7 @@ class Judge(Reward):
                 if advice := self._advice(getattr(error, "status_code", None)):
                     self._fatal = InputError(f"The reward '{self.name}' was refused ({reason}). {advice}")
                     raise self._fatal from None
-                return _Verdict(Failure(f"the request to {self._client.base_url} failed ({reason})"))
+                return _Verdict(Failure(f"the request to {_public(self._client.base_url)} failed ({reason})"))
         usage = getattr(reply, "usage", None)
         counts = (getattr(usage, name, 0) for name in ("prompt_tokens", "completion_tokens"))
         return _Verdict(self._read(reply), *(count if isinstance(count, int) else 0 for count in counts))
@@ -189,7 +197,7 @@ class Judge(Reward):
     def _advice(self, status: int | None) -> str | None:
         """For the answers that no retry and no other completion will change."""
         if status in (401, 403):
-            return f"Put a key that {self._url} accepts in {self._key_name}."
+            return f"Put a key that {_public(self._url)} accepts in {self._key_name}."
         return "Check its 'model' and its 'base_url', which usually ends with /v1." if status == 404 else None
 
     def _counted(self, verdict: _Verdict) -> _Verdict:
@@ -210,3 +218,8 @@ class Judge(Reward):
     def _without_key(self, text: str) -> str:
         """A server may quote the key back. A placeholder such as "1" is no secret, and may be the score."""
         return text.replace(self._key, "***") if len(self._key) >= 8 else text
+
+
+def _public(url: object) -> str:
+    """One from the environment may hold a password, or a key in its query."""
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", str(url))

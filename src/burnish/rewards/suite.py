@@ -167,10 +167,13 @@ class RewardSuite:
         """A reward that an episode never returned is 0 there: rewards are sums over its turns."""
         if not self.environment:
             return {}
-        earned = [attempt.episode.rewards for attempt in attempts if attempt.episode]
-        for own in (own for rewards in earned for own in rewards if own not in self._earned):
+        episodes = [attempt.episode for attempt in attempts if attempt.episode]
+        for own in (own for episode in episodes for own in episode.rewards if own not in self._earned):
             self._earned[own] = self._add(own, self.environment.config.weights.get(own, 1.0))
-        return {name: [rewards.get(own, 0.0) for rewards in earned] for own, name in self._earned.items()}
+        return {
+            name: [None if episode.is_unscored else episode.rewards.get(own, 0.0) for episode in episodes]
+            for own, name in self._earned.items()
+        }
 
     def _total(self, scores: Mapping[str, Score]) -> float | None:
         """A reward of weight 0 is only watched, so it has no say in whether a completion is scored."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ _INSTRUCTIONS = (
     'End with the line "Score: N", where N is from {low:g} (worst) to {high:g} (best).'
 )
 _NUMBER = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+(?:\.\d+)?))?"
-_LAST_LINE = re.compile(
-    rf"(?:(?:.*[.!]\s+)?(?:\w+ )?(?:score|rating|grade)(?: is)?\s*[:=]?\s*)?{_NUMBER}\.?", re.I
+_GRADE = (
+    rf"(?:final |overall |total )?(?:score|rating|grade)(?: is)?\s*[:=]?\s*{_NUMBER}(?: \([^\d()]*\))?\.?"
 )
-_OWN_LINE = re.compile(rf"(?:\w+ )?(?:score|rating|grade)\s*[:=]\s*{_NUMBER}\.?", re.I)
+_OWN_LINE = re.compile(rf"(?:- )?{_GRADE}", re.I)
+_LINE_END = re.compile(rf"(?:.*[.!]\s+|[^\"'“]*\b(?:give|assign) (?:it |this )?an? ){_GRADE}", re.I)
 
 
 def case(prompt: Any, response: Any, reference: Any = None) -> Message:
@@ -53,13 +55,27 @@ def read_score(verdict: str, scale: tuple[float, float]) -> float | None:
         lines = [
             re.sub(r"[*_#\[\]]", "", line).strip() for line in without_reasoning(verdict).strip().splitlines()
         ]
-    last = _LAST_LINE.fullmatch(lines[-1][-200:]) if lines else None
-    # A judge that gives its reasons afterwards has the score on its first line.
-    match = last or (_OWN_LINE.fullmatch(lines[0]) if lines else None)
+    match = _grade([line[-200:] for line in lines if line and not line.startswith("```")])
     low, high = scale
     if not match or (match[2] and float(match[2]) != high) or not low <= float(match[1]) <= high:
         return None
     return (float(match[1]) - low) / (high - low)
+
+
+def _grade(lines: list[str]) -> re.Match[str] | None:
+    """A line that follows a colon may be a quotation. A bare number counts only if it is all there is."""
+    own = [
+        match
+        for before, line in pairwise(["", *lines])
+        if (match := _OWN_LINE.fullmatch(line))
+        and (not before.endswith(":") or re.search("verdict|grade|score", before, re.I))
+    ]
+    if not lines or (own and own[-1].string == lines[-1]):
+        return own[-1] if own else None
+    if own:
+        return _LINE_END.fullmatch(lines[-1]) or (own[0] if len({match[1] for match in own}) == 1 else None)
+    is_bare = len(lines) == 1 or (re.search(r"/|out of", lines[-1]) and not lines[-2].endswith(":"))
+    return _LINE_END.fullmatch(lines[-1]) or (re.fullmatch(rf"{_NUMBER}\.?", lines[-1]) if is_bare else None)
 
 
 class VerdictCache:

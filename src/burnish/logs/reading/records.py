@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from burnish.errors import counted
+from burnish.logs.reading.cells import number
 from burnish.logs.reading.names import STEP_NAMES, is_metric, is_trained_metric, plain
 from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of
 
@@ -74,7 +75,7 @@ def _scattered(text: str) -> Table | None:
     keys = {key for _, record in objects for key in record}
     telling = {key for key in keys if is_metric(key) or key == "train_runtime"}
     steps = {key for key in keys if plain(key) in STEP_NAMES}
-    places = [(place, record) for place, record in objects if not telling.isdisjoint(record)]
+    places = [(at, r) for at, r in objects if any(number(r[key]) is not None for key in r if key in telling)]
     has_steps = sum(not steps.isdisjoint(record) for _, record in places) > len(places) / 2
     if has_steps or not places:
         places = [(place, record) for place, record in objects if not (telling | steps).isdisjoint(record)]

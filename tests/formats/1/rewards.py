@@ -1,0 +1,2 @@
+def vowels(completion: str) -> float:
+    return sum(letter in "aeiou" for letter in completion) / max(len(completion), 1)
