@@ -11,6 +11,11 @@ from workloads import LONG_SYSTEM_PROMPT
 
 import burnish
 
+
+def letters(completion: str) -> int:
+    return sum(map(ord, completion))
+
+
 # A prompt of 800 tokens. At this temperature the model seldom finds its stop token.
 _LONG = {
     "data.system_prompt": " ".join([LONG_SYSTEM_PROMPT] * 4)[:3640],
@@ -24,7 +29,15 @@ _LONG = {
 CASES: dict[str, dict[str, Any]] = {
     "4-prompts": {"prompts_per_step": 4, "steps": 3, "beta": 0.04},
     "40-prompts": {"prompts_per_step": 40, "steps": 2, "beta": 0.04},
-    "1000-steps": {"prompts_per_step": 1, "group_size": 2, "max_new_tokens": 4, "steps": 1000, "beta": 0.04},
+    "1000-steps": {
+        "data.chat": False,
+        "rewards": [letters],
+        "prompts_per_step": 1,
+        "group_size": 2,
+        "max_new_tokens": 4,
+        "optimizer.lr": 1e-5,
+        "steps": 1000,
+    },
     "long": _LONG,
     "long-checkpointed": _LONG | {"engine.checkpointing": True},
 }

@@ -22,7 +22,9 @@ def one_stands_out(completions, log_metric, log_extra, answer):
     if "2" in answer:
         log_metric("twos", 2)
     log_extra("size", list(map(len, completions)))
-    return [len(text) * (gold in ("2", "42")) for text, gold in zip(completions, answer, strict=True)]
+    return [
+        sum(map(ord, text)) * (gold in ("2", "42")) for text, gold in zip(completions, answer, strict=True)
+    ]
 
 
 def trouble(completions, trainer_state, kind):

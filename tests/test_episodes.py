@@ -17,7 +17,7 @@ from burnish.data.row import Row
 from burnish.data.template import Template
 from burnish.data.turns import observation_ids
 from burnish.methods.grpo import Grpo
-from burnish.methods.grpo_objective import _example
+from burnish.methods.grpo_objective import as_example
 from burnish.model.plain import PlainEngine
 from burnish.rewards.base import TrainerState
 from burnish.rewards.suite import RewardSuite
@@ -79,7 +79,7 @@ def test_every_token_is_trained_in_the_context_that_it_was_sampled_in(chatty_fol
     for prompt, c, advantage in zip(
         rollout.prompts, rollout.completions, rollout.advantages.values, strict=True
     ):
-        example = _example(prompt.ids, c)
+        example = as_example(prompt.ids, c)
         assert [example.ids[p] for p in example.scored] == c.ids  # and so no observation carries loss
         (log_probs,) = plain.engine.score([example], 1.0)
         assert log_probs.tolist() == pytest.approx(c.log_probs, abs=1e-4)

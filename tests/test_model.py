@@ -9,6 +9,7 @@ import transformers
 
 from burnish.model import head, matmul
 from burnish.model.fast import FastEngine
+from burnish.model.head import Head
 from burnish.model.plain import PlainEngine
 from burnish.model.tree import Example, pack, split_passes
 
@@ -52,11 +53,11 @@ def assert_same(policy, oracle, examples, tolerance=1e-4):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", tiny.FAST)
-def test_fast_scores_and_gradients_match_the_plain_path(model_folder, kind, lora):
+def test_fast_scores_and_gradients_match_the_plain_path(monkeypatch, model_folder, kind, lora):
     product = "onednn" if matmul.has_onednn() else "torch"
     fast = tiny.policy(model_folder(kind), lora, matmul=product)
     assert isinstance(fast.engine, FastEngine), fast.fallback_reason
-    fast.engine.head.chunk_rows = 37
+    monkeypatch.setattr(Head, "chunk_rows", 37)
     assert_same(fast, tiny.policy(model_folder(kind), lora, fast=False), forest())
 
 
@@ -116,7 +117,7 @@ def test_a_prompt_is_read_once_and_nothing_is_padded(model_folder):
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_the_head_never_holds_more_than_a_chunk(model_folder, monkeypatch, lora):
     policy, rows, logits = tiny.policy(model_folder(), lora), [], head.Head.logits
-    policy.engine.head.chunk_rows = 16
+    monkeypatch.setattr(Head, "chunk_rows", 16)
     monkeypatch.setattr(
         head.Head, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden)
     )

@@ -94,7 +94,8 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
         if sampling.temperature:
             texts = [text if index % 2 else "0" for index, text in enumerate(texts)]
         ids = [[*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens] for text in texts]
-        return [Completion(row, finished=row[-1] == tiny.EOS) for row in ids]
+        for request, row in zip(requests, ids, strict=True):
+            request.on_end(Completion(row, finished=row[-1] == tiny.EOS))
 
     monkeypatch.setattr(grpo, "sample", sample)
     rows = [{"prompt": str(index), "answer": "7"} for index in range(len(script))]

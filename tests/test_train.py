@@ -37,6 +37,7 @@ def test_reward_rises(settings, model_folder, read_log, kind, changes):
         return statistics.fmean(5 <= token < 21 for token in completion_ids)
 
     settings |= {"model": model_folder(kind), "rewards": [low_ids], "steps": 40, "group_size": 16}
+    settings["max_wasted_steps"] = None  # this reward pays for never stopping
     settings["optimizer"] = {"lr": 0.03, "schedule": "constant"}
     burnish.train(settings | changes)
     rewards = [record["reward"] for record in read_log() if "reward" in record]

@@ -158,7 +158,7 @@ class Policy:
         """What `save` needs from the other ranks. All must call it."""
         return self._shards.collect() if self._shards else None
 
-    def save(self, folder: Path, collected: dict[str, Tensor] | None) -> None:
+    def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
         if self.has_lora:
             # Left to itself, peft asks the hub whether the vocabulary has changed.
