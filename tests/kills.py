@@ -27,6 +27,10 @@ CHANGES = [
     ("sft", {"save_every": 2}),
     ("grpo", {"lora": None, "updates_per_rollout": 2}),
     ("dpo", {}),
+    (
+        "grpo",
+        {"environment": {"use": jobs.Echo, "max_turns": 1}, "prompts_per_step": 1, "max_new_tokens": 20},
+    ),
     ("sft", {"lora": None, "eval_every": None}),
 ]
 
@@ -62,7 +66,7 @@ def main():
     rng, kills, runs = random.Random(options.seed), Counter(), 0
     with tempfile.TemporaryDirectory() as name:
         folder, unbroken = Path(name), {}
-        model = tiny.save_model(folder / "model", "llama")
+        model = tiny.save_model(folder / "model", "llama", eos_token_id=tiny.MANY_STOPS)
         common = {"steps": 6, "save_every": 1, "keep_checkpoints": 1, "display": "none"}
         common["engine"] = {"matmul": "torch"}  # or two runs might choose differently
         while kills["all"] < options.kills or runs < 3:

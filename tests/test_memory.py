@@ -115,4 +115,6 @@ def test_what_runs_out_of_memory_is_done_again_smaller_with_the_same_result(
     assert found["samples"] == expected["samples"]
     assert found["metrics"] == [pytest.approx(record, rel=1e-4, abs=1e-5) for record in expected["metrics"]]
     assert "again with engine.tokens_per_pass=" in shown and "again with activation checkpointing" in shown
-    assert ("decode_rows=4" in shown) == (method == "grpo")
+    burnish.train(config, steps=3)
+    assert "Memory ran out while sampling" not in capsys.readouterr().out  # the smaller budget was saved
+    assert ("decode_rows=3" in shown) == (method == "grpo")

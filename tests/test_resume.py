@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jobs
 import pytest
 import tiny
 from jobs import outcome
@@ -16,6 +17,7 @@ import burnish
 from burnish.methods.dpo import Dpo
 from burnish.methods.grpo import Grpo
 from burnish.methods.sft import Sft
+from burnish.model.policy import Policy
 from burnish.training.optimizer import Optimizer
 
 
@@ -101,15 +103,21 @@ def test_a_damaged_checkpoint_is_passed_over(settings, capsys, victim):
     assert "Resuming after step 2" in shown
 
 
-def test_a_failed_save_leaves_the_last_checkpoint_whole(settings, monkeypatch):
+@pytest.mark.parametrize("writer", ["optimizer", "tokenizer"])
+def test_a_failed_save_leaves_the_last_checkpoint_whole(settings, monkeypatch, writer):
     settings |= {"save_every": 1, "keep_checkpoints": 1}
     interrupt(settings, 2, monkeypatch)
     before = contents(settings["output"] / "checkpoint-2")
 
     def full_disk(self, path):
+        if writer == "tokenizer":
+            raise Exception("No space left on device (os error 28)")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Optimizer, "save", full_disk)
+    owner, name = (
+        (Optimizer, "save") if writer == "optimizer" else (type(tiny.tokenizer()), "save_pretrained")
+    )
+    monkeypatch.setattr(owner, name, full_disk)
     with pytest.raises(burnish.RunFailed, match="No space left"):
         burnish.train(settings)
     assert [path.name for path in settings["output"].iterdir() if path.is_dir()] == ["checkpoint-2"]
@@ -264,3 +272,30 @@ def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written,
         (run / f"checkpoint-{n}/adapter_model.safetensors").read_bytes() for n in (1, 2, 3)
     )
     assert first == second != third
+
+
+def test_a_signal_as_the_reference_is_put_away_never_saves_the_reference(settings, tmp_path, monkeypatch):
+    settings["beta"], use, calls = 0.1, Policy._use, []
+    unbroken = burnish.train(settings, output=tmp_path / "unbroken")
+
+    def signalled(self, weights):
+        calls.append(weights)
+        if len(calls) == 6:
+            signal.raise_signal(signal.SIGINT)
+        use(self, weights)
+
+    monkeypatch.setattr(Policy, "_use", signalled)
+    with pytest.raises(KeyboardInterrupt):
+        burnish.train(settings)
+    assert outcome(burnish.train(settings).output) == outcome(unbroken.output)
+
+
+def test_rewards_that_an_environment_names_now_and_then_survive_a_resume(
+    chatty_folder, tmp_path, monkeypatch
+):
+    changes = {"environment": {"use": jobs.Echo, "max_turns": 1}, "prompts_per_step": 1, "max_new_tokens": 30}
+    config = jobs.job("grpo", chatty_folder(), tmp_path / "run", **changes, eval_every=None, steps=6)
+    unbroken = burnish.train(config, output=tmp_path / "unbroken")
+    for step in range(1, 6):
+        interrupt(config, step, monkeypatch)
+    assert outcome(burnish.train(config).output) == outcome(unbroken.output)

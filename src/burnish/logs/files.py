@@ -43,18 +43,32 @@ def write_bytes(path: Path, content: bytes) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill. It takes the name `path` once all of it is on disk."""
-    partial = path.with_name(_PARTIAL + path.name)
-    shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+    partial, old = (path.with_name(f"{_PARTIAL}{kind}{path.name}") for kind in ("", "old-"))
+    for leftover in (partial, old):  # of a process that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
     try:
         yield partial
         for file in partial.rglob("*"):
             sync(file)
-        remove_folder(path)
+        if path.exists():
+            path.rename(old)
         partial.rename(path)
         sync(path.parent)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """Libraries that are written in Rust report a full disk as a bare Exception."""
+    try:
+        yield
+    except Exception as error:
+        if "(os error " in str(error):
+            raise OSError(str(error)) from error
+        raise
 
 
 def remove_folder(path: Path) -> None:

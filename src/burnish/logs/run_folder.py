@@ -54,7 +54,7 @@ class RunFolder:
 
         with ExitStack() as stack:
             ranks.on_main(lambda: stack.enter_context(self._locked()))
-            self.recorded = ranks.on_main(lambda: self.recorded)
+            self.recorded, self.changes = ranks.on_main(lambda: (self.recorded, self.changes))
             if len(set(ranks.gather(identify))) > 1:
                 raise InputError(
                     "The ranks have different settings or training rows. Give every host the same files "

@@ -51,7 +51,7 @@ class Dpo(Method[Written]):
 
     def __init__(self, config: Config, policy: Policy) -> None:
         super().__init__(config, policy)
-        self._cache = ReferenceCache(policy.dtype)
+        self._cache = ReferenceCache(policy.dtype, policy.is_sharded)
         if policy.has_lora:
             policy.freeze_reference()
 

@@ -17,8 +17,9 @@ _FILE = "reference.safetensors"
 class ReferenceCache:
     """Pairs are known by their tokens, so an entry can never be taken for another row's."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._facts = {"dtype": str(dtype)}
+    def __init__(self, dtype: torch.dtype, is_sharded: bool) -> None:
+        # Sharded weights are gathered in bf16, and so round otherwise than fp32 ones under autocast.
+        self._facts = {"dtype": str(dtype) + ", sharded" * (is_sharded and dtype != torch.float32)}
         self._sums: dict[int, list[float]] = {}
 
     def missing(self, pairs: Sequence[Written]) -> list[Written]:

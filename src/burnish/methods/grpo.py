@@ -1,9 +1,10 @@
 """GRPO: sample a group of completions per prompt, score them, and move towards the better ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from burnish.config.schema import Config
 from burnish.data.prompts import Prompt
 from burnish.data.rows import prompt_key
 from burnish.data.template import Template
+from burnish.logs.files import read_json, to_json
 from burnish.methods.advantages import compute_advantages
 from burnish.methods.base import Evaluation, Method, Outcome
 from burnish.methods.episodes import Played, Player, Seeds, episode_metrics
@@ -23,6 +25,7 @@ from burnish.rewards.suite import RewardSuite, Scores
 from burnish.sampling.sampler import Completion, Request, Sampling, sample
 
 _SEEDS = 2**31
+_EARNED = "environment_rewards.json"
 
 
 class Grpo(Method[Prompt]):
@@ -35,6 +38,16 @@ class Grpo(Method[Prompt]):
         )
         if config.beta:
             policy.freeze_reference()
+
+    def prepare(
+        self, batches: Iterable[Sequence[Prompt]], checkpoint: Path | None, note: Callable[[str], None]
+    ) -> None:
+        if checkpoint and (checkpoint / _EARNED).is_file():
+            self._rewards.expect(read_json(checkpoint / _EARNED))
+
+    def save(self, checkpoint: Path) -> None:
+        if self._player:
+            (checkpoint / _EARNED).write_text(to_json(self._rewards.earned))
 
     def backward(self, batch: Sequence[Prompt], state: TrainerState) -> Outcome:
         number, update = divmod(state.global_step, self._config.updates_per_rollout)
@@ -113,7 +126,9 @@ class Grpo(Method[Prompt]):
         def work() -> tuple[list[Played], Batch, dict[str, list[Score]]]:
             with self._timed("sample"):
                 played = with_room_to_sample(
-                    self._policy, partial(self._sample, prompts[start:end], seeds[start:end], settings)
+                    self._policy,
+                    end - start,
+                    partial(self._sample, prompts[start:end], seeds[start:end], settings),
                 )
             with self._timed("reward"):
                 given = self._rewards.measure(batch := Batch([attempt for _, _, attempt in played], state))
@@ -146,10 +161,10 @@ class Grpo(Method[Prompt]):
 
 
 def _portable(played: Played) -> Played:
-    """For other ranks: without the user's own objects, and with no view of a larger tensor."""
+    """For other ranks: without the user's own objects."""
     prompt, completion, attempt = played
-    row, candidates = replace(prompt.row, columns={}), [ids.clone() for ids in completion.candidates]
-    return replace(prompt, row=row), replace(completion, candidates=candidates), replace(attempt, row=row)
+    row = replace(prompt.row, columns={})
+    return replace(prompt, row=row), completion, replace(attempt, row=row)
 
 
 def _fixed_seed(prompt: Prompt) -> int:

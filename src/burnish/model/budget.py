@@ -28,6 +28,11 @@ class Budget:
     decode_rows: int
     kept_tokens: float = math.inf  # a larger pass keeps only each layer's input, and recomputes the rest
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The part that decides how a step rounds."""
+        return {"tokens_per_pass": self.tokens_per_pass, "decode_rows": self.decode_rows}
+
 
 def most(device: torch.device) -> Budget:
     return Budget(_TOKENS.get(device.type, _TOKENS_ELSEWHERE)[1], _ROWS.get(device.type, _ROWS_ELSEWHERE))

@@ -19,7 +19,7 @@ class Head:
     def __init__(self, layer: nn.Module | None, config: Any, product: type[Product]) -> None:
         if type(layer) is not nn.Linear:
             raise Unsupported("its output layer is not a plain linear layer")
-        self._layer, self._product = layer, product(layer.weight)
+        self._layer, self._product = layer, None if product is Product else product(layer.weight)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
         )
@@ -36,7 +36,7 @@ class Head:
 
     @property
     def product(self) -> Product:
-        return self._product if self._product.weight is self.weight else Product(self.weight)
+        return self._product or Product(self.weight)
 
     @property
     def chunk_rows(self) -> int:

@@ -45,16 +45,16 @@ def in_whole_passes(
     return _run(policy, plan, lambda part: sum(tree_size(groups[index], shared) for index in part), work)
 
 
-def with_room_to_sample(policy: Policy, work: Callable[[], R]) -> R:
+def with_room_to_sample(policy: Policy, rows: int, work: Callable[[], R]) -> R:
     """Each completion has its own random stream, so a smaller batch gives the same ones."""
     budget = policy.budget
     while True:
         try:
             return work()
         except Exception as error:
-            if not is_out_of_memory(error) or budget.decode_rows == 1:
+            if not is_out_of_memory(error) or min(budget.decode_rows, rows) <= 1:
                 raise
-        budget.decode_rows //= 2
+        budget.decode_rows = min(budget.decode_rows, rows) // 2
         policy.note(
             f"Memory ran out while sampling. Trying again with engine.decode_rows={budget.decode_rows}."
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ class Policy:
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
         self._reference: list[Tensor] | None = None
+        self._trained = [parameter.data for parameter in self.parameters.values()]
         # Kept aside and written by us: save_pretrained refuses many published ones, and peft writes none.
         self._generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()
 
@@ -89,8 +91,7 @@ class Policy:
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "fast" if self.engine.shares_prefixes else "plain",
             "matmul": self.matmul,
-            "tokens_per_pass": self.budget.tokens_per_pass,
-            "decode_rows": self.budget.decode_rows,
+            **self.budget.sizes,
         }
 
     def fit_memory(self, sampled_tokens: int, recorded: Mapping[str, Any]) -> None:
@@ -98,7 +99,14 @@ class Policy:
         trained = sum(local(parameter).nbytes for parameter in self.parameters.values())
         to_come = 4 * trained  # a gradient, AdamW's two moments and a reference
         free = min(self.ranks.gather(lambda: free_bytes(self.device, self.ranks.local_size) - to_come))
-        budget = fitted(self.device, free, self._activation_bytes, self._cache_bytes * sampled_tokens)
+        # Sharded weights are gathered to sample. The plain path gathers them to train, with their gradient.
+        whole = self.is_sharded * self.dtype.itemsize * sum(p.numel() for p in self.parameters.values())
+        to_train, to_sample = free - 3 * whole * (not self.engine.shares_prefixes), free - whole
+        sizes = self._activation_bytes, self._cache_bytes * sampled_tokens
+        budget = replace(
+            fitted(self.device, to_train, *sizes),
+            decode_rows=fitted(self.device, to_sample, *sizes).decode_rows,
+        )
         if "tokens_per_pass" in recorded and recorded["device"].startswith(self.device.type):
             budget = Budget(recorded["tokens_per_pass"], recorded["decode_rows"], budget.kept_tokens)
         self.budget = self._as_set(budget)
@@ -136,27 +144,23 @@ class Policy:
     def as_reference(self) -> Iterator[None]:
         """Compute with the frozen weights, and without gradients."""
         assert self._reference is not None, "freeze_reference comes first"
-        weights = [local(parameter) for parameter in self.parameters.values()]
+        if self.is_sharded:  # FSDP reads the memory that it was given, so the contents change places
+            enter = leave = partial(_exchange, list(map(local, self.parameters.values())), self._reference)
+        else:
+            enter, leave = partial(self._use, self._reference), partial(self._use, self._trained)
         with torch.no_grad():
-            if self.is_sharded:  # FSDP reads the memory that it was given, so the contents change places
-                _exchange(weights, self._reference)
-                try:
-                    yield
-                finally:
-                    _exchange(weights, self._reference)
-                return
-            current = [tensor.data for tensor in weights]
+            enter()
             try:
-                for tensor, frozen in zip(weights, self._reference, strict=True):
-                    tensor.data = frozen
                 yield
             finally:
-                for tensor, own in zip(weights, current, strict=True):
-                    tensor.data = own
+                leave()
 
     def collect(self) -> dict[str, Tensor] | None:
-        """What `save` needs from the other ranks. All must call it."""
-        return self._shards.collect() if self._shards else None
+        """What `save` needs from the other ranks. All must call it first."""
+        if self._shards:
+            return self._shards.collect()
+        self._use(self._trained)  # a signal may have broken into `as_reference` just as it put them back
+        return None
 
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
@@ -179,6 +183,10 @@ class Policy:
             self.model.load_state_dict(state)
         for name, parameter in self.parameters.items() if self.is_sharded else ():
             local(parameter).copy_(state[name][own_rows(len(parameter), self.ranks)])
+
+    def _use(self, weights: list[Tensor]) -> None:
+        for parameter, tensor in zip(self.parameters.values(), weights, strict=True):
+            parameter.data = tensor
 
     def _as_set(self, budget: Budget) -> Budget:
         settings = self._settings

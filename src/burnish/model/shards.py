@@ -33,7 +33,7 @@ class _Root(nn.Module):
         self.model = model
 
     def forward(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
-        return work()
+        return [score.clone() for score in work()]  # FSDP does not trust a view
 
 
 class Shards:

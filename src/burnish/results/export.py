@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from burnish.errors import RunFailed
 from burnish.logs.display import Display
-from burnish.logs.files import new_folder
+from burnish.logs.files import as_os_error, new_folder
 from burnish.model.loading import load_trained, load_weights
 from burnish.results.card import model_card
 from burnish.results.saved_run import SavedRun
@@ -40,7 +40,8 @@ def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
             model.to(getattr(torch, dtype)).save_pretrained(folder)
             del model
             shutil.copy(run.weights / "generation_config.json", folder)
-            source.tokenizer.save_pretrained(folder)
+            with as_os_error():
+                source.tokenizer.save_pretrained(folder)
             base = source.base if source.adapter else run.config.model
             (folder / "README.md").write_text(model_card(run, base, output.name), encoding="utf-8")
 

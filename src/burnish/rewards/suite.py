@@ -114,6 +114,16 @@ class RewardSuite:
     def answer_column(self) -> str:
         return next((r.column for r in self._rewards if isinstance(r, Math | Exact)), "answer")
 
+    @property
+    def earned(self) -> list[str]:
+        """The environment's names for the rewards that it has returned so far."""
+        return list(self._earned)
+
+    def expect(self, names: Iterable[str]) -> None:
+        weights = self.environment.config.weights if self.environment else {}
+        for own in (own for own in names if own not in self._earned):
+            self._earned[own] = self._add(own, weights.get(own, 1.0))
+
     def check(self, rows: Iterable[Row]) -> list[str]:
         """Raise InputError if the rows cannot be scored. Returns warnings."""
         if self.environment:
@@ -168,8 +178,7 @@ class RewardSuite:
         if not self.environment:
             return {}
         episodes = [attempt.episode for attempt in attempts if attempt.episode]
-        for own in (own for episode in episodes for own in episode.rewards if own not in self._earned):
-            self._earned[own] = self._add(own, self.environment.config.weights.get(own, 1.0))
+        self.expect(own for episode in episodes for own in episode.rewards)
         return {
             name: [None if episode.is_unscored else episode.rewards.get(own, 0.0) for episode in episodes]
             for own, name in self._earned.items()

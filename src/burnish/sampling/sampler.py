@@ -7,7 +7,7 @@ else is in the batch. In an episode, a completion that stops waits in the cache 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -50,6 +50,15 @@ class Completion:
     def length(self) -> int:
         """With the observations."""
         return len(self.ids) + sum(map(len, self.observations.values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For other ranks, the candidates are one array: a tensor is slow to pickle."""
+        flat = torch.cat(self.candidates).numpy() if self.candidates else None
+        return vars(self) | {"candidates": (flat, list(map(len, self.candidates)))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        flat, sizes = state["candidates"]
+        vars(self).update(state, candidates=list(torch.tensor(flat).split(sizes)) if sizes else [])
 
 
 class Dialogue(Protocol):

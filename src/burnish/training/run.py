@@ -67,7 +67,10 @@ def run(
         setup.use_device(config, ranks)
         for warning in rewards.start(config, folder.path):
             display.warn(warning)
-        policy = setup.load_policy(config, source, folder.recorded, display, ranks)
+        recorded = folder.recorded | progress.budget
+        if any(change.startswith("engine.") for change in folder.changes):
+            recorded.pop("tokens_per_pass", None)  # so the budget is chosen afresh
+        policy = setup.load_policy(config, source, recorded, display, ranks)
         policy.add_stop_ids(template.stops)
         introduce(config, policy, template, batches, display)
         method = setup.make_method(config, policy, template, rewards)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
 from burnish.doctor.report import refresh_report
-from burnish.logs.files import to_json, write_text
+from burnish.logs.files import as_os_error, to_json, write_text
 from burnish.logs.run_folder import FINAL
 from burnish.methods.base import Method
 from burnish.model.policy import Policy
@@ -47,6 +48,7 @@ class Saver:
                 write_text(self._folder / "trainer_state.json", text)
 
         if (progress.step, progress.owes_eval) != (self.saved.step, self.saved.owes_eval):
+            progress = replace(progress, budget=self._policy.budget.sizes)
             self._snapshot(checkpoint_path(self._folder, progress.step), progress, write)
             self.saved = progress
             self._tidy()
@@ -60,7 +62,8 @@ class Saver:
         def begin() -> Path:
             folder = stack.enter_context(snapshot(path, progress))
             self._policy.save(folder, weights)
-            self._tokenizer.save_pretrained(folder)
+            with as_os_error():
+                self._tokenizer.save_pretrained(folder)
             return folder
 
         weights = self._policy.collect()

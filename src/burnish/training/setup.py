@@ -35,6 +35,9 @@ _PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need fo
 @contextmanager
 def computing(folder: Path) -> Iterator[None]:
     """Keep other libraries quiet, and explain the failures of the machine. Files go to `folder`."""
+    # cuDNN's attention makes a new plan for each shape, and here no two passes have the same one.
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         with quiet(), torch.enable_grad():
             yield
@@ -49,6 +52,8 @@ def computing(folder: Path) -> Iterator[None]:
             "Out of memory. Lower engine.tokens_per_pass or set engine.checkpointing=true, which change no "
             "result. If that is not enough, use shorter sequences, LoRA or a smaller model."
         ) from error
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
 
 
 def make_template(config: Config, source: Source) -> Template:
