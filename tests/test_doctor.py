@@ -186,6 +186,16 @@ def test_a_falling_training_loss_is_not_called_learning_when_the_run_broke_or_ov
     assert diagnose({"loss": [0.69, 0.54, 0.38, 0.27, 0.2, 0.16, 0.14]}).verdict == "learned"
 
 
+def test_a_policy_that_breaks_in_its_first_steps_is_blamed_on_the_rate():
+    """The numbers of the quickstart at optimizer.lr=2e-2."""
+    entropy = [1.4, 2.8, 1.3, 4.7, 4.0, 3.7, 4.0, 4.2, 4.2, 4.1]
+    result = diagnose(
+        {"reward": [0.28, 0.11, 0.2, 0.1] + [0] * 6, "entropy": entropy, "learning_rate": [0.02] * 10}
+    )
+    assert (result.verdict, codes(result)) == ("worse", {"reward-collapse", "entropy-blowup"})
+    assert "the rate of 0.02 is far too high" in result.findings[0].advice
+
+
 def test_every_rule_is_tested_and_documented():
     page = (Path(__file__).parents[1] / "docs/doctor.md").read_text()
     tested = {code for fault in FAULTS for code in fault[0].split()}

@@ -137,8 +137,8 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
 def entropy_blowup(case: Case) -> Iterator[Finding]:
     entropy = case.need("entropy", MIN_RECORDS)
     start, late = entropy.head(0.05, 2).median, entropy.tail(0.1, 3).median
-    usual = min(start, entropy.head(0.5).median)
-    if late > max(3 * usual, 1.5 * start, 0.3):
+    usual = min(start, entropy.head(0.5).median, entropy.values[0] if len(entropy) < 20 else start)
+    if late > max(min(3 * usual, usual + 2), 1.5 * start, 0.3):
         calm = entropy[entropy.values < 2 * usual]
         span = calm.span[1] if calm else entropy.span[0], entropy.span[1]
         direction = case.direction("reward")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from burnish.doctor.case import Case, NotChecked, final_run
+from burnish.doctor.case import SUSTAINED, Case, NotChecked, final_run
 from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.trend import MIN_RECORDS, Trend
 from burnish.logs.log import Series
@@ -61,6 +61,9 @@ def no_progress(case: Case) -> Iterator[Finding]:
 
 
 def reward_collapse(case: Case) -> Iterator[Finding]:
+    if case.stage != "before" and (finding := _flat_on_the_floor(case)):
+        yield finding
+        return
     names = [name for name in ("reward", case.held_out) if name and len(case.log[name]) >= MIN_RECORDS]
     for metric in names or ["reward"]:
         rise, fall = case.trend(metric).rise_and_fall()
@@ -78,6 +81,28 @@ def reward_collapse(case: Case) -> Iterator[Finding]:
                 "reward-collapse", "critical", change.steps, metric, f"{metric} falls {change}.", _GO_BACK
             )
             return
+
+
+def _flat_on_the_floor(case: Case) -> Finding | None:
+    """A policy that has broken gets the least reward every time. That is plain from very few records."""
+    reward, rate = case.log["reward"], case.log["learning_rate"]
+    floor = final_run(reward, reward.values == reward.values.min(initial=np.inf))
+    before = reward[: len(reward) - len(floor)][-10:]
+    if len(floor) < SUSTAINED or not before or (before.values > floor.values[0]).mean() < 0.8:
+        return None
+    is_sudden = floor.steps[0] <= 20 and case.log.has_steps
+    entropy = case.log["entropy"].values
+    has_lurched = len(entropy) > 1 and not entropy[0] / 2 < entropy[-1] < 2 * entropy[0]
+    if len(before) < 3 and not has_lurched:  # or it may only have begun with some luck
+        return None
+    advice = _GO_BACK
+    if is_sudden and rate:
+        advice = (
+            f"That took only a few updates, so the rate of {rate.values.max():.2g} is far too high. Start "
+            "again with a tenth of it, or less."
+        )
+    evidence = f"reward falls from {before.mean:.3g} to {floor.values[0]:.3g}, and never moves again."
+    return Finding("reward-collapse", "critical", floor.span, "reward", evidence, advice)
 
 
 def loss_blowup(case: Case) -> Iterator[Finding]:

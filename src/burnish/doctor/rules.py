@@ -10,8 +10,10 @@ from burnish.doctor.findings import SEVERITIES, Finding
 
 _GRPO, _DPO, _SFT = ("grpo",), ("dpo",), ("sft",)
 
+# Within a severity, causes come before their symptoms.
 RULES = [
     Rule("non-finite", (), optimizer_rules.non_finite),
+    Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
     Rule("truncation", _GRPO, signal_rules.truncation),
     Rule("dead-reward", _GRPO, signal_rules.dead_reward),
     Rule("no-signal", _GRPO, signal_rules.no_signal),
@@ -19,7 +21,6 @@ RULES = [
     Rule("zero-gradient", (), optimizer_rules.zero_gradient),
     Rule("reference-mismatch", _GRPO + _DPO, policy_rules.reference_mismatch),
     Rule("reward-outage", _GRPO, signal_rules.reward_outage),
-    Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
     Rule("loss-blowup", _DPO + _SFT, progress_rules.loss_blowup),
     Rule("kl-blowup", _GRPO, policy_rules.kl_blowup),
     Rule("entropy-collapse", _GRPO, policy_rules.entropy_collapse),
@@ -50,6 +51,10 @@ def apply_rules(case: Case) -> tuple[list[Finding], dict[str, str]]:
                     findings += [_with_plain_steps(finding) for finding in rule.check(case)]
             except NotChecked as reason:
                 skipped[rule.code] = str(reason)
+    if any(finding.code in ("reward-collapse", "loss-blowup") for finding in findings):
+        findings = [
+            finding for finding in findings if finding.code != "no-progress"
+        ]  # whose advice is the reverse
     return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)), skipped
 
 

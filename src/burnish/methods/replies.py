@@ -39,7 +39,7 @@ def sum_replies(
         totals = [
             torch.cat([r[:, 0].contiguous().sum(0, keepdim=True), r[:, 1:].detach().sum(0)]) for r in replies
         ]
-        sums = torch.stack(totals).unflatten(0, (len(part), -1))
+        sums: Tensor = torch.stack(totals).unflatten(0, (len(part), -1))
         if loss:
             loss(part, sums).backward()
         return sums.detach().cpu()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -41,7 +42,7 @@ def number(cell: Any, decimal_comma: bool = False) -> float | None:
             return math.inf
         except (TypeError, ValueError):
             return None
-    text = cell.strip().lstrip("'").replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").replace("\u2212", "-")
     text = re.sub(r"\A\(([\d.,]+)\)\Z|\A([\d.,]+)-\Z", r"-\1\2", text)  # as accountants write it
     if decimal_comma and (_DECIMAL_COMMA.fullmatch(text) or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text)):
         text = text.replace(".", "").replace(",", ".")

@@ -100,7 +100,7 @@ def _names(parsed: Parsed, is_llama_factory: bool) -> dict[str, str]:
     rivals = defaultdict(list)
     for key in parsed:
         rivals["rewards/accuracies" if is_llama_factory and key == "accuracy" else our_name(key)].append(key)
-    names = {}
+    names: dict[str, str] = {}
     for ours, keys in rivals.items():
         owner = min(keys, key=lambda key: (plain(key) != ours.lower(), plain(key) == "critic/rewards/mean"))
         repeats = {
