@@ -18,7 +18,7 @@ def letters(completion: str) -> int:
 
 # A prompt of 800 tokens. At this temperature the model seldom finds its stop token.
 _LONG = {
-    "data.system_prompt": " ".join([LONG_SYSTEM_PROMPT] * 4)[:3640],
+    "data.system_prompt": " ".join([LONG_SYSTEM_PROMPT] * 4)[:3760],
     "prompts_per_step": 1,
     "group_size": 4,
     "max_new_tokens": 1200,
