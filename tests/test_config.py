@@ -157,6 +157,6 @@ def test_the_links_between_the_docs_lead_somewhere():
     root = Path(__file__).parents[1]
     for page in (root / "README.md", *root.glob("docs/*.md")):
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text("latin-1"), re.M)
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             assert anchor in {"", *anchors}, f"{page.name}: {name}#{anchor}"

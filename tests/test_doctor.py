@@ -196,6 +196,21 @@ def test_a_policy_that_breaks_in_its_first_steps_is_blamed_on_the_rate():
     assert "the rate of 0.02 is far too high" in result.findings[0].advice
 
 
+def test_entropy_that_falls_while_a_short_run_still_gains_is_no_warning():
+    time = np.linspace(0, 1, 20)
+    result = diagnose({"reward": 0.2 + time + 6 * WOBBLE[:20], "entropy": 1.4 * np.exp(-2.5 * time)})
+    assert (codes(result), codes(result, "info") >= {"entropy-collapse"}) == (set(), True)
+
+
+def test_a_runs_own_held_out_result_is_in_its_verdict(written):
+    result = burnish.train(written, steps=8, data={"eval_split": 2})
+    words = f"held-out loss went from {result.before['loss']:.3g} to {result.after['loss']:.3g}"
+    assert (
+        words in burnish.diagnose(result.output)[0].summary
+        and words in (result.output / "report.html").read_text()
+    )
+
+
 def test_every_rule_is_tested_and_documented():
     page = (Path(__file__).parents[1] / "docs/doctor.md").read_text()
     tested = {code for fault in FAULTS for code in fault[0].split()}

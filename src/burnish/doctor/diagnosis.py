@@ -83,6 +83,11 @@ def _held_out(case: Case, change: Change) -> str:
     if case.held_out == case.lead:
         is_apart = not change.direction and case.direction(case.trained) == case.sign
         return f" Only the training {case.trained} improved." * is_apart
+    step, name, before, after = case.log.facts.get("held_out", (None,) * 4)
+    if step == case.log.steps[-1]:
+        return (
+            f" The held-out {name} went from {before:.3g} to {after:.3g}: `burnish eval` gives its interval."
+        )
     series = case.log[case.held_out or ""]
     if len(series) > 1:
         return (

@@ -121,7 +121,12 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
     if not 0 <= late < 0.2 * early or case.direction("entropy") == 1:
         return
     later = reward.tail(0.6)
-    is_rising = len(later) >= MIN_RECORDS and Trend(later).overall.direction > 0
+    is_rising = False
+    if len(later) >= MIN_RECORDS:  # in a short log, a rise that is not yet certain counts too
+        lately, overall = Trend(later).overall, case.trend("reward").overall
+        is_rising = lately.direction > 0 or (
+            lately.size > overall.size / 6 and overall.size > overall.margin / 3
+        )
     state = " The reward is still rising." if is_rising else " The reward no longer rises." * bool(reward)
     evidence = (
         f"Entropy falls from {early:.2g} to {late:.2g} nats a token, so the model hardly explores.{state}"

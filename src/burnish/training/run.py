@@ -11,6 +11,7 @@ from burnish.data.row import Row
 from burnish.data.rows import Rows
 from burnish.data.targets import Target, Written
 from burnish.data.template import Template, add_plain_template
+from burnish.doctor.report import refresh_report
 from burnish.errors import InputError, counted, shortened
 from burnish.logs.display import Display
 from burnish.logs.records import best_metric
@@ -103,6 +104,8 @@ def run(
         if held_out.needs("after", total):
             held_out.measure("after", method, trainer.state)
         ranks.on_main(held_out.save)
+        if held_out.rows:
+            ranks.on_main(lambda: refresh_report(folder.path, display.warn))
         if ended.best:
             display.note(
                 f"The best {best_metric(config.method)[0]}, {ended.best['value']:.4g}, was at step "
