@@ -62,6 +62,7 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     shapes: Counter[tuple[str, ...]] = Counter()
     unused: dict[str, None] = {}
     total, wants_chat = 0, False
+    has_tasks = config.environment and config.environment.use != "tools"
     for place, record in read_source(
         source, role, known_columns(config.data), lambda m: voice.note(m, "dim")
     ):
@@ -72,7 +73,6 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
             too_large(place)
         digest.update(content.encode(errors="surrogatepass"))
         try:
-            has_tasks = config.environment and config.environment.use != "tools"
             row = replace(reading.episode_row(), situation=content) if has_tasks else reading.row()
         except Dropped as reason:
             tally.drop(reason, place)

@@ -1,7 +1,5 @@
 """Every rule, and running them on a log. docs/doctor.md gives each one's thresholds."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from burnish.doctor import optimizer_rules, policy_rules, progress_rules, signal_rules
@@ -48,15 +46,10 @@ def apply_rules(case: Case) -> tuple[list[Finding], dict[str, str]]:
         if not rule.methods or case.log.method in rule.methods:
             try:
                 with np.errstate(all="ignore"):
-                    findings += [_with_plain_steps(finding) for finding in rule.check(case)]
+                    findings += list(rule.check(case))
             except NotChecked as reason:
                 skipped[rule.code] = str(reason)
+    # The advice of no-progress is the reverse of theirs.
     if any(finding.code in ("reward-collapse", "loss-blowup") for finding in findings):
-        findings = [
-            finding for finding in findings if finding.code != "no-progress"
-        ]  # whose advice is the reverse
+        findings = [finding for finding in findings if finding.code != "no-progress"]
     return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)), skipped
-
-
-def _with_plain_steps(finding: Finding) -> Finding:
-    return replace(finding, steps=(int(finding.steps[0]), int(finding.steps[1])))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from burnish.config.components import REWARD_NAME
-from burnish.data.messages import Message, checked_text, read_turns
+from burnish.data.messages import Message, read_turns
 from burnish.data.row import Row
 from burnish.envs.environment import Environment, declared
 from burnish.envs.tools import Toolbox
@@ -155,7 +155,7 @@ def _messages(said: Any, method: str) -> list[Message]:
     with suppress(InputError):
         if isinstance(said, str):
             text = said.encode(errors="replace").decode()  # output that was decoded with surrogateescape
-            return [{"role": "user", "content": checked_text(text, method)}]
+            return [{"role": "user", "content": text}]
         if said and isinstance(said, list) and isinstance(messages := read_turns(said, method, False), list):
             return messages
     raise _Misuse(f"{method} gave the observation {brief(said)}. Make it a string, or a list of messages.")

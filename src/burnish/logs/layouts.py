@@ -1,6 +1,5 @@
 """Writes any log in the layouts of other trainers and trackers."""
 
-import csv
 import io
 import json
 import math
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from burnish.logs.log import Log
-from burnish.logs.records import Record, csv_columns, trainer_state
+from burnish.logs.records import Record, csv_columns, csv_text, trainer_state
 
 LAYOUTS = ("trainer-state", "step-csv", "json", "trackio")
 
@@ -99,16 +98,7 @@ def _json(value: Any, **options: Any) -> bytes:
 
 
 def _csv(rows: Sequence[Record], columns: dict[str, str]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(key)) for key in columns.values()] for row in rows)
-    return text.getvalue().encode(errors="replace")
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return csv_text(rows, columns, header=True).encode(errors="replace")
 
 
 def _parquet(rows: Sequence[Record], columns: Iterable[str]) -> bytes:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.logs.records import reward_names
+
 Numbers = NDArray[np.float64]
 
 
@@ -74,7 +76,7 @@ class Log:
     @property
     def rewards(self) -> list[str]:
         """The names of the reward functions."""
-        return [key[8:-5] for key in self.metrics if key.startswith("rewards/") and key.endswith("/mean")]
+        return reward_names(self.metrics)
 
     @property
     def has_steps(self) -> bool:

@@ -56,13 +56,18 @@ def best_metric(method: str) -> tuple[str, int]:
     return ("eval_reward", 1) if method == "grpo" else ("eval_loss", -1)
 
 
-def step_csv(records: Sequence[Record], columns: dict[str, str], header: bool) -> str:
+def csv_text(records: Sequence[Record], columns: dict[str, str], header: bool) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     if header:
-        writer.writerow(columns)
-    writer.writerows([record.get(key) for key in columns.values()] for record in records)
+        writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(record.get(key)) for key in columns.values()] for record in records)
     return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def trainer_state(history: Sequence[Record], last: Record, known: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.logs.files import sync, to_json, write_text
-from burnish.logs.records import Record, csv_columns, reward_names, step_csv
+from burnish.logs.records import Record, csv_columns, csv_text, reward_names
 
 METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv"
 
@@ -38,7 +38,7 @@ class LogWriter:
         self.history.append(json.loads(line))
         self._append(METRICS, line + "\n")
         if set(reward_names(record)) <= self._rewards.keys():
-            self._append(STEP_CSV, step_csv(self.history[-1:], self._columns, header=False))
+            self._append(STEP_CSV, csv_text(self.history[-1:], self._columns, header=False))
         else:  # an environment names its rewards as it goes
             self._rewrite_csv()
         self._send(self.history[-1])
@@ -54,7 +54,7 @@ class LogWriter:
     def _rewrite_csv(self) -> None:
         self._rewards = dict.fromkeys(name for record in self.history for name in reward_names(record))
         self._columns = csv_columns(self._config.method, self._rewards, bool(self._config.eval_every))
-        write_text(self._folder / STEP_CSV, step_csv(self.history, self._columns, header=True))
+        write_text(self._folder / STEP_CSV, csv_text(self.history, self._columns, header=True))
 
     def _append(self, name: str, text: str) -> None:
         with (self._folder / name).open("a", encoding="utf-8", newline="") as file:

@@ -8,12 +8,18 @@ import torch
 
 from burnish.model.engine import is_out_of_memory
 from burnish.model.policy import Policy
-from burnish.model.tree import Example, share_examples, share_groups, split_groups, split_passes, tree_size
+from burnish.model.tree import (
+    SMALLEST,
+    Example,
+    share_examples,
+    share_groups,
+    split_groups,
+    split_passes,
+    tree_size,
+)
 
 R = TypeVar("R")
 Part = list[int]  # the indices that one pass holds
-
-_IDLE = Example((0, 0), (1,))
 
 
 def in_passes(policy: Policy, examples: Sequence[Example], work: Callable[[Part], R]) -> list[tuple[Part, R]]:
@@ -70,7 +76,7 @@ def _run(
     count = max(policy.ranks.gather(lambda: len(parts)))
     results = [(part, work(part)) for part in parts]
     for _ in range(count - len(parts)):
-        (score,) = policy.score([_IDLE], 1.0)
+        (score,) = policy.score([SMALLEST], 1.0)
         if torch.is_grad_enabled():
             (0 * score.sum()).backward()
     return list(chain(*policy.ranks.gather(lambda: results)))

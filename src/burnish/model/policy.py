@@ -23,7 +23,7 @@ from burnish.model.loading import context_length, load_weights
 from burnish.model.matmul import PRODUCTS, fastest_product, has_onednn
 from burnish.model.probe import choose_engine
 from burnish.model.shards import Shards, local, own_rows
-from burnish.model.tree import Example, tree_size
+from burnish.model.tree import SMALLEST, Example, tree_size
 from burnish.ranks import ALONE, Ranks
 
 
@@ -63,7 +63,7 @@ class Policy:
             # The plain path calls the layers once per example, and ranks have different numbers of those.
             self._shards = Shards(model, self._layers * self.engine.shares_prefixes, device, dtype, ranks)
             with torch.no_grad():
-                self.score([Example((0, 0), (1,))], 1.0)  # FSDP settles its tensors in its first pass
+                self.score([SMALLEST], 1.0)  # FSDP settles its tensors in its first pass
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad
         }

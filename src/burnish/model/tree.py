@@ -29,6 +29,9 @@ class Example:
         return self.ids[: self.scored[-1]]
 
 
+SMALLEST = Example((0, 0), (1,))  # for a pass that must happen and has nothing to score
+
+
 @dataclass(frozen=True)
 class Tree:
     tokens: Tensor  # [nodes]

@@ -56,8 +56,7 @@ class Cluster(Ranks):
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"WORLD_SIZE is set, but the ranks cannot meet ({describe(error)}). Start them with "
-                "torchrun, "
-                "or unset it to train in one process."
+                "torchrun, or unset it to train in one process."
             ) from error
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

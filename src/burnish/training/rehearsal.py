@@ -52,10 +52,8 @@ def rehearse(
         policy = setup.load_policy(config, source, {}, display)
         introduce(config, policy, template, batches, display, example=False)
         method = setup.make_method(config, policy, template, rewards)
-        optimizer, watch = (
-            Optimizer(policy.parameters, config.optimizer),
-            Watch(config, total, [], display.warn),
-        )
+        optimizer = Optimizer(policy.parameters, config.optimizer)
+        watch = Watch(config, total, [], display.warn)
 
         tried: list[records.Record] = []
         for number in range(max(2, math.ceil(_ROWS / size))):

@@ -231,9 +231,8 @@ def _burnish_run(folder: Path) -> dict[str, Any] | None:
         stored = json.loads((folder / "comparison.json").read_bytes())
         facts["comparison"] = {key: stored[key] for key in ("step", "verdict", "summary")}
     with suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
-        before, after = (
-            json.loads((folder / "eval.json").read_bytes())[when] for when in ("before", "after")
-        )
+        results = json.loads((folder / "eval.json").read_bytes())
+        before, after = results["before"], results["after"]
         name = next(name for name in ("accuracy", "reward", "loss") if name in before["metrics"])
         facts["held_out"] = after["step"], name, float(before["metrics"][name]), float(after["metrics"][name])
     return facts

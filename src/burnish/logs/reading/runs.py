@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from burnish.logs.reading.cells import is_empty
-from burnish.logs.reading.names import RUN_NAMES, STEP_NAMES, is_metric, our_name
+from burnish.logs.reading.names import RUN_NAMES, STEP_NAMES, is_trained_metric
 from burnish.logs.reading.steps import find_steps, trained_rows
 from burnish.logs.reading.table import Table, columns_of
 
@@ -75,7 +75,7 @@ def _by_split(table: Table) -> Table:
         return table
     columns = dict(table.columns)
     for key, cells in table.columns.items():
-        if is_metric(key) and not our_name(key).startswith("eval_") and f"eval_{key}" not in columns:
+        if is_trained_metric(key) and f"eval_{key}" not in columns:
             for name, is_wanted in ((key, False), (f"eval_{key}", True)):
                 columns[name] = [
                     cell if flag == is_wanted else None for cell, flag in zip(cells, held_out, strict=True)
