@@ -12,8 +12,11 @@ import tiny
 import torch
 from test_model import forest
 from test_ranks import lines, torchrun, weights
+from test_sampling import STOPS, drawn, requests, rescored
 
 import burnish
+from burnish.model import cache
+from burnish.sampling.sampler import Sampling, sample
 
 DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
 
@@ -35,6 +38,38 @@ def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dty
     for policy in policies:
         torch.cat(policy.score(forest(), 1.0)).sum().backward()
     assert tiny.relative_error(*(tiny.take_gradient(p.parameters.values()) for p in policies)) < tolerance
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_replayed_decoding_gives_the_cpus_plain_scores(
+    model_folder, monkeypatch, kind, dtype, tolerance, lora
+):
+    monkeypatch.setattr(cache, "_REPACK_STEADY", (4, 0.25))  # so that it records many graphs
+    policy = tiny.policy(model_folder(kind), lora, dtype, DEVICE, sampler_copy=True)
+    oracle = tiny.policy(model_folder(kind), lora, fast=False)
+    assert policy.facts()["graphs"] == (DEVICE == "cuda")
+    for seed in (1, 2):  # a graph must not outlive the weights that it was recorded with
+        completions = sample(policy, requests(), Sampling(40, STOPS))
+        assert (drawn(completions) - rescored(oracle, requests(), completions, 1.0)).abs().mean() < tolerance
+        for each in (policy, oracle):
+            tiny.jolt(each.parameters.values(), 0.03, seed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("mixtral", {"num_local_experts": 4}),
+    ],
+)
+def test_a_model_that_waits_for_the_host_still_decodes(tmp_path, kind, changes):
+    folder = tiny.save_model(tmp_path, kind, **changes)
+    policy, oracle = tiny.policy(folder, False, device=DEVICE), tiny.policy(folder, False, fast=False)
+    completions = sample(policy, requests(), Sampling(20, STOPS))
+    assert (drawn(completions) - rescored(oracle, requests(), completions, 1.0)).abs().max() < 1e-3
+    assert torch.randn(2, device=DEVICE).isfinite().all()  # a failed recording can leave this broken
 
 
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])

@@ -116,10 +116,10 @@ def test_a_prompt_is_read_once_and_nothing_is_padded(model_folder):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_the_head_never_holds_more_than_a_chunk(model_folder, monkeypatch, lora):
-    policy, rows, logits = tiny.policy(model_folder(), lora), [], head.Head.logits
+    policy, rows, chunk = tiny.policy(model_folder(), lora), [], head.Head.chunk
     monkeypatch.setattr(Head, "chunk_rows", 16)
     monkeypatch.setattr(
-        head.Head, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden)
+        head.Head, "chunk", lambda self, raw, *rest: rows.append(len(raw)) or chunk(self, raw, *rest)
     )
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape[-1:]) or t, lambda t: t):

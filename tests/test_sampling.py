@@ -9,6 +9,7 @@ import torch
 from burnish.errors import RunFailed
 from burnish.model import cache
 from burnish.model.head import log_distribution
+from burnish.model.matmul import MATMULS, Matmul, has_onednn
 from burnish.model.tree import Example
 from burnish.sampling.draw import candidate_ids, draw
 from burnish.sampling.sampler import Request, Sampling, sample
@@ -33,10 +34,16 @@ def drawn(completions):
     return torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
 
 
+@pytest.mark.parametrize("copy", [True, False], ids=["copy", "no-copy"])
 @pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.HYBRID])
-def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(model_folder, monkeypatch, kind):
-    monkeypatch.setattr(cache, "_SPARE_SLOTS", 10)  # so that it repacks often
-    policy, plain = tiny.policy(model_folder(kind)), tiny.policy(model_folder(kind), fast=False)
+def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
+    model_folder, monkeypatch, kind, copy
+):
+    monkeypatch.setattr(cache, "_REPACK", (1, 0.75))  # so that it repacks often
+    policy, plain = (
+        tiny.policy(model_folder(kind), sampler_copy=copy),
+        tiny.policy(model_folder(kind), fast=False),
+    )
     plain.engine.use_cache = False
     settings = Sampling(24, STOPS, temperature=0.6)
     completions = sample(policy, requests(), settings)
@@ -65,13 +72,60 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
         ] == together[::-1]
 
 
-def test_sampling_follows_an_update_at_once(model_folder):
-    policy = tiny.policy(model_folder())
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("matmul", ["torch", *["onednn"] * has_onednn()])
+def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
+    policy = tiny.policy(model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True)
     before = sample(policy, requests(), Sampling(6, STOPS))
     tiny.jolt(policy.parameters.values(), 0.5, seed=3)
     after = sample(policy, requests(), Sampling(6, STOPS))
     assert [c.ids for c in after] != [c.ids for c in before]
     assert (drawn(after) - rescored(policy, requests(), after, 1.0)).abs().max() < 1e-4
+
+
+def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder, monkeypatch):
+    outputs = []
+
+    def linear(x, weight, bias):
+        outputs.append(len(weight))
+        return torch.nn.functional.linear(x, weight, bias)
+
+    monkeypatch.setitem(MATMULS, "torch", Matmul(linear, MATMULS["torch"].pack))
+    policy = tiny.policy(model_folder(), matmul="torch", sampler_copy=True)
+    before = {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
+    sample(policy, requests(), Sampling(2, STOPS))
+    assert outputs[-9:] == [32 + 16 + 16, 32, 48 + 48, 32] * 2 + [tiny.VOCABULARY]
+    assert before == {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
+    """Merged into bf16 weights, a small adapter would vanish. So then no copy is made."""
+    with_copy, without = (
+        sample(
+            tiny.policy(model_folder(), lora, torch.bfloat16, sampler_copy=copy),
+            requests(),
+            Sampling(1, STOPS),
+        )
+        for copy in (True, False)
+    )
+    torch.testing.assert_close(drawn(with_copy), drawn(without), atol=0 if lora else 0.02, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_plans_that_are_padded_for_a_gpu_give_the_same_and_seldom_change_shape(model_folder, kind):
+    policy, shapes = tiny.policy(model_folder(kind)), []
+    expected = sample(policy, requests(), Sampling(40, STOPS))
+
+    def replay(work, inputs, scope):
+        shapes.append((scope, *(tensor.shape for tensor in inputs)))
+        return work(*inputs)
+
+    policy.engine.replay = replay
+    completions = sample(policy, requests(), Sampling(40, STOPS))
+    assert [c.ids for c in completions] == [c.ids for c in expected]
+    torch.testing.assert_close(drawn(completions), drawn(expected))
+    assert len(shapes) == 39 and len(set(shapes)) <= 5
 
 
 def test_greedy_is_what_generate_gives(model_folder):
@@ -85,7 +139,7 @@ def test_greedy_is_what_generate_gives(model_folder):
 
 
 def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
-    policy, read = tiny.policy(model_folder()), []
+    policy, read = tiny.policy(model_folder(), sampler_copy=False), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
     completions = sample(policy, requests(), Sampling(20, STOPS))
     assert read[0] == 7 + 1 + 1 + 1

@@ -126,6 +126,8 @@ class EngineConfig(Section):
     tokens_per_pass: Count | None = None
     decode_rows: Count | None = None
     checkpointing: bool | Literal["auto"] = "auto"
+    sampler_copy: bool | Literal["auto"] = "auto"
+    graphs: bool = True
 
 
 class Config(Section):

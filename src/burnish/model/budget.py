@@ -27,11 +27,16 @@ class Budget:
     tokens_per_pass: int
     decode_rows: int
     kept_tokens: float = math.inf  # a larger pass keeps only each layer's input, and recomputes the rest
+    sampler_copy: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
         """The part that decides how a step rounds."""
-        return {"tokens_per_pass": self.tokens_per_pass, "decode_rows": self.decode_rows}
+        return {
+            "tokens_per_pass": self.tokens_per_pass,
+            "decode_rows": self.decode_rows,
+            "sampler_copy": self.sampler_copy,
+        }
 
 
 def most(device: torch.device) -> Budget:

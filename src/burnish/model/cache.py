@@ -7,6 +7,7 @@ therefore copies no keys, and a lane's branches read their prompt together in on
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,34 +16,50 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.model.attention import Scoring, additive, weigh
 from burnish.model.tree import Tree
 
-_SPARE_SLOTS = 192  # room to grow between two repacks
+States = list[tuple[Tensor, Tensor]]  # each layer's keys and values, [lanes, kv heads, slots, dim]
+
+# Steps of room to grow between two repacks, and the share of live lanes at which the rest are dropped.
+_REPACK = (32, 0.75)
+_REPACK_STEADY = (128, 0.25)
+
+
+class Plan(NamedTuple):
+    """Where a pass's new tokens go, and what they see. Each lane has `width` rows of queries."""
+
+    positions: Tensor  # [tokens]
+    places: Tensor  # [3, tokens] its lane, its row there, and its slot
+    sources: Tensor  # [lanes, width] the token of each row. One that is not needed repeats the first
+    sees: Tensor  # [tokens, slots] the slots of its branch
+    slot_positions: Tensor  # [lanes, slots]
 
 
 class LaneCache:
-    """A `Layout` for new tokens on the live branches. Call `extend` before each forward pass."""
+    def __init__(self, tree: Tree, states: list[tuple[Tensor, Tensor]], steady: bool = False) -> None:
+        """One lane, with one branch, for each path of a tree. `states` are the tree's keys and values.
 
-    def __init__(self, tree: Tree, states: list[tuple[Tensor, Tensor]]) -> None:
-        """One lane, with one branch, for each path of a tree. `states` are the tree's keys and values."""
-        self._device = states[0][0].device
-        self._states = [(key[None], value[None]) for key, value in states]  # [lanes, kv heads, slots, dim]
+        If `steady`, plans are padded so that their shapes seldom change.
+        """
+        self._device, self._steady, self._width = states[0][0].device, steady, 1
+        self._spare_steps, self._least_live = _REPACK_STEADY if steady else _REPACK
+        self.states: States = [(key[None], value[None]) for key, value in states]
         self._positions = tree.positions[None]  # [lanes, slots]
         self._lanes = list(range(len(tree.paths)))  # of each branch
         self._depth = torch.tensor([len(path) - 1 for path in tree.paths])  # of each branch's last token
-        self._gather([0] * len(tree.paths), tree.paths, 0)
+        self._gather([0] * len(tree.paths), tree.paths, self._spare_steps)
         self._sees = torch.arange(self._positions.shape[1]) <= self._depth[:, None]  # [branches, slots]
 
-    def extend(self, parents: Sequence[int], counts: Sequence[int]) -> Tensor:
+    def extend(self, parents: Sequence[int], counts: Sequence[int]) -> Plan:
         """Replace the branches by a child of each of `parents`, which may repeat or leave some out.
 
-        Each child gains its count of tokens. Returns their positions, child after child.
+        Each child gains its count of tokens, which the plan lists child after child.
         """
         self._lanes = [self._lanes[parent] for parent in parents]
         self._sees, self._depth = self._sees[list(parents)], self._depth[list(parents)]
         branches = [branch for branch, count in enumerate(counts) for _ in range(count)]  # of each new token
         needed = Counter(self._lanes[branch] for branch in branches)
         is_full = any(self._used[lane] + count > self._sees.shape[1] for lane, count in needed.items())
-        if is_full or len(set(self._lanes)) <= 0.75 * len(self._used):
-            self._repack(max(needed.values()))
+        if is_full or len(set(self._lanes)) <= self._least_live * len(self._used):
+            self._repack(max(needed.values()) + self._spare_steps * max(Counter(self._lanes).values()))
 
         taken: Counter[int] = Counter()
         lanes = [self._lanes[branch] for branch in branches]
@@ -56,39 +73,17 @@ class LaneCache:
         self._depth += torch.tensor(counts)
         self._sees[branches, slots] = True
         self._positions[lanes, slots] = positions
-        # [new tokens, slots]: how far back each slot lies, or below 0 if the token does not see it.
-        self._distance = torch.where(self._sees[branches], positions[:, None] - self._positions[lanes], -1)
-        self._lane, self._rank, self._slot = torch.tensor([lanes, ranks, slots], device=self._device)
-        self._width, self._length = max(ranks) + 1, max(self._used)
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
-        self._layer = 0
-        return positions
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        keys, values = self._states[self._layer]
-        self._layer += 1
-        keys[self._lane, :, self._slot] = key.transpose(0, 1)
-        values[self._lane, :, self._slot] = value.transpose(0, 1)
-        # Heads that share keys become extra query rows: [lanes, kv heads, tokens, sharers, dim].
-        sharers = len(query) // len(key)
-        queries = query.new_zeros(len(keys), len(key), self._width, sharers, query.shape[-1])
-        queries[self._lane, :, self._rank] = query.transpose(0, 1).unflatten(1, (-1, sharers))
-        mask = self._mask(scoring.window, sharers, query.dtype)
-        keys, values = keys[:, :, : self._length], values[:, :, : self._length]
-        output = weigh(queries.flatten(2, 3), keys, values, mask, scoring)
-        return output.reshape(*queries.shape[:-1], -1)[self._lane, :, self._rank].flatten(1, 2)
-
-    def _mask(self, window: int | None, sharers: int, dtype: torch.dtype) -> Tensor:
-        if (window, sharers) not in self._masks:
-            sees = self._distance >= 0
-            if window:
-                sees &= self._distance < window
-            # Rows that no branch fills see everything, so that no softmax is over nothing.
-            shape = (len(self._used), self._width, self._length)
-            visible = torch.ones(shape, dtype=torch.bool, device=self._device)
-            visible[self._lane, self._rank] = sees[:, : self._length].to(self._device)
-            self._masks[window, sharers] = additive(visible, dtype).repeat_interleave(sharers, 1)[:, None]
-        return self._masks[window, sharers]
+        places, width, length = torch.tensor([lanes, ranks, slots]), max(ranks) + 1, max(self._used)
+        tokens = torch.arange(len(lanes))
+        if self._steady and max(counts) == 1:  # the first token is repeated, to the same effect
+            width = self._width = max(self._width, 1 << (width - 1).bit_length())
+            tokens = torch.nn.functional.pad(tokens, (0, len(self._used) * width - len(tokens)))
+            length = self._sees.shape[1]
+        sources = torch.zeros(len(self._used), width, dtype=torch.long)
+        sources[places[0], places[1]] = torch.arange(len(lanes))
+        sees = self._sees[:, :length].index_select(0, torch.tensor(branches)[tokens])
+        return Plan(positions[tokens], places[:, tokens], sources, sees, self._positions[:, :length])
 
     def _repack(self, room: int) -> None:
         """Drop the lanes and slots that no live branch sees, and make room."""
@@ -103,11 +98,46 @@ class LaneCache:
     def _gather(self, lanes: list[int], slots: list[Tensor], room: int) -> Tensor:
         """Build new lanes from the given slots of the old ones. Returns the old slot behind each new one."""
         self._used = [len(kept) for kept in slots]
-        source = torch.nn.functional.pad(pad_sequence(slots, batch_first=True), (0, room + _SPARE_SLOTS))
+        room += -(max(self._used) + room) % 16  # a GPU's attention wants the rows of a mask aligned
+        source = torch.nn.functional.pad(pad_sequence(slots, batch_first=True), (0, room))
         old = torch.tensor(lanes)[:, None]
         self._positions = self._positions[old, source]
         lane, slot = old[:, None].to(self._device), source[:, None].to(self._device)
-        for layer, (keys, values) in enumerate(self._states):  # in turn, so only one layer is held twice
+        for layer, (keys, values) in enumerate(self.states):  # in turn, so only one layer is held twice
             head = torch.arange(keys.shape[1], device=self._device)[:, None]
-            self._states[layer] = keys[lane, head, slot], values[lane, head, slot]
+            self.states[layer] = keys[lane, head, slot], values[lane, head, slot]
+        self.scope = object()  # stands for these tensors
         return source
+
+
+class LaneLayout:
+    """A `Layout` for the tokens of a plan, which is on the device. It stores their keys and values."""
+
+    def __init__(self, states: States, plan: Plan) -> None:
+        self._layers, self._plan = iter(states), plan
+        self._lane, self._row, self._slot = plan.places
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = next(self._layers)
+        keys[self._lane, :, self._slot] = key.transpose(0, 1)
+        values[self._lane, :, self._slot] = value.transpose(0, 1)
+        # Heads that share keys become extra query rows: [lanes, kv heads, width * sharers, dim].
+        (lanes, width), heads, dim = self._plan.sources.shape, key.shape[0], query.shape[-1]
+        queries = query.transpose(0, 1).index_select(0, self._plan.sources.view(-1))
+        queries = queries.reshape(lanes, width, heads, -1).transpose(1, 2).reshape(lanes, heads, -1, dim)
+        mask = self._mask(scoring.window, query.shape[0] // heads, query.dtype)
+        length = mask.shape[-1]
+        output = weigh(queries, keys.narrow(2, 0, length), values.narrow(2, 0, length), mask, scoring)
+        return torch.unflatten(output, 2, (width, -1))[self._lane, :, self._row].flatten(1, 2)
+
+    def _mask(self, window: int | None, sharers: int, dtype: torch.dtype) -> Tensor:
+        if (window, sharers) not in self._masks:
+            plan = self._plan
+            distance = plan.positions[:, None] - plan.slot_positions[self._lane]
+            visible = plan.sees & (distance >= 0)
+            if window:
+                visible &= distance < window
+            rows = plan.sources[..., None].expand(-1, -1, sharers).flatten(1)
+            self._masks[window, sharers] = additive(visible, dtype)[rows][:, None]
+        return self._masks[window, sharers]

@@ -1,6 +1,8 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, cast
 
@@ -8,11 +10,15 @@ import torch
 from torch import Tensor
 
 from burnish.model.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported
-from burnish.model.cache import LaneCache
+from burnish.model.cache import LaneCache, LaneLayout, Plan, States
 from burnish.model.engine import autocast
 from burnish.model.head import Head
-from burnish.model.matmul import PRODUCTS, speed_up_linears
-from burnish.model.tree import Example, Ids, pack
+from burnish.model.linears import find_linears, forwarding
+from burnish.model.matmul import MATMULS
+from burnish.model.norms import fused_norms
+from burnish.model.replay import Replay
+from burnish.model.sampler_copy import Group, copied, find_groups
+from burnish.model.tree import SMALLEST, Example, Ids, pack
 
 _RUN = 32  # tokens that a branch gains in one pass, which bounds the attention masks
 
@@ -25,21 +31,30 @@ class FastEngine:
     def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
         config = model.config.get_text_config()
         _check_layers(model, config)
-        self.head = Head(model.get_output_embeddings(), config, PRODUCTS[matmul])
+        self.head = Head(model.get_output_embeddings(), config, dtype, MATMULS[matmul])
         self._model, self._dtype = model, dtype
         self._own_attention = model.config._attn_implementation
         model.set_attn_implementation(IMPLEMENTATION)
         if config._attn_implementation != IMPLEMENTATION:
             raise Unsupported("its attention cannot be replaced")
-        is_cpu_fp32 = self.device.type == "cpu" and dtype == torch.float32
-        self._undo = speed_up_linears(model.base_model, PRODUCTS[matmul]) if is_cpu_fp32 else lambda: None
+        self._linears = find_linears(model.base_model, MATMULS[matmul])
+        # fp32 weights that compute in bf16 are left to autocast.
+        forwards: dict[Any, Any] = {
+            linear.layer: linear
+            for linear in (*self._linears, self.head.linear)
+            if linear.weight.dtype == dtype and (linear.layer is not linear.base or matmul != "torch")
+        }
+        self._changes = ExitStack()
+        self._changes.enter_context(forwarding(forwards | fused_norms(model.base_model)))
+        self._groups: list[Group] = []
+        self.replay: Replay | None = None
 
     @property
     def device(self) -> torch.device:
         return cast(torch.device, self._model.device)
 
     def release(self) -> None:
-        self._undo()
+        self._changes.close()
         self._model.set_attn_implementation(self._own_attention)
 
     def score(
@@ -69,6 +84,30 @@ class FastEngine:
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
         return list(log_probs.index_select(0, order).split(sizes))
 
+    @torch.inference_mode()
+    def use_graphs(self) -> None:
+        """Replay decode steps as CUDA graphs from now on, if this model's can be recorded."""
+        replay, decoder = Replay(self.device), FastDecoder(self)
+        decoder.start([SMALLEST.ids])
+        inputs = torch.zeros(1, dtype=torch.long), *decoder.cache.extend([0], [1])
+        if replay.can_record(partial(self.decode, decoder.cache.states), inputs):
+            self.replay = replay
+
+    def copy_bytes(self) -> int:
+        """The size of `sampler_copy`. It is 0 under LoRA in bf16, where merging would round updates away."""
+        if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
+            return 0
+        return self._dtype.itemsize * sum(
+            layer.weight.numel() for layer in (*self._linears, self.head.linear)
+        )
+
+    def sampler_copy(self) -> AbstractContextManager[None]:
+        if not self.copy_bytes():
+            return nullcontext()
+        with torch.inference_mode(False):  # or changes to a tensor are not counted
+            self._groups = self._groups or find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
+        return copied([*self._groups, [self.head.linear]], self._dtype)
+
     def decoder(self) -> "FastDecoder":
         return FastDecoder(self)
 
@@ -84,6 +123,10 @@ class FastEngine:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
+    def decode(self, states: States, tokens: Tensor, *parts: Tensor) -> Tensor:
+        plan = Plan(*parts)
+        return self.hidden(tokens, plan.positions, LaneLayout(states, plan))
+
 
 class FastDecoder:
     def __init__(self, engine: FastEngine) -> None:
@@ -95,20 +138,31 @@ class FastDecoder:
         hidden = self._engine.hidden(
             tree.tokens, tree.positions, TreeLayout(tree, self._engine.device, states)
         )
-        self._cache = LaneCache(tree, states)
+        self.cache = LaneCache(tree, states, steady=self._engine.replay is not None)
         return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
 
     def advance(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        if max(map(len, runs)) == 1:
+            return self._engine.head.logits(self._read(parents, runs))
         last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
         for start in range(0, max(map(len, runs)), _RUN):
             pieces = [run[start : start + _RUN] for run in runs]
-            counts = list(map(len, pieces))
-            positions = self._cache.extend(range(len(runs)) if start else parents, counts)
-            hidden = self._engine.hidden(torch.tensor(list(chain(*pieces))), positions, self._cache)
-            last |= {
-                branch: hidden[end - 1] for branch, end in enumerate(accumulate(counts)) if counts[branch]
-            }
+            hidden, ends = (
+                self._read(range(len(runs)) if start else parents, pieces),
+                accumulate(map(len, pieces)),
+            )
+            last |= {branch: hidden[end - 1] for branch, end in enumerate(ends) if pieces[branch]}
         return self._engine.head.logits(torch.stack(list(last.values())))
+
+    def _read(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        """The hidden state of each token of the runs."""
+        engine, tokens = self._engine, list(chain(*runs))
+        plan = self.cache.extend(parents, list(map(len, runs)))
+        inputs = torch.tensor(tokens + tokens[:1] * (len(plan.positions) - len(tokens))), *plan
+        work = partial(engine.decode, self.cache.states)
+        if engine.replay and max(map(len, runs)) == 1:
+            return engine.replay(work, inputs, self.cache.scope)[: len(tokens)]
+        return work(*(tensor.to(engine.device) for tensor in inputs))[: len(tokens)]
 
 
 def _check_layers(model: Any, config: Any) -> None:

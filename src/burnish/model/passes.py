@@ -58,12 +58,16 @@ def with_room_to_sample(policy: Policy, rows: int, work: Callable[[], R]) -> R:
         try:
             return work()
         except Exception as error:
-            if not is_out_of_memory(error) or min(budget.decode_rows, rows) <= 1:
+            if not is_out_of_memory(error) or (
+                min(budget.decode_rows, rows) <= 1 and not budget.sampler_copy
+            ):
                 raise
-        budget.decode_rows = min(budget.decode_rows, rows) // 2
-        policy.note(
-            f"Memory ran out while sampling. Trying again with engine.decode_rows={budget.decode_rows}."
-        )
+        if budget.sampler_copy:
+            budget.sampler_copy, change = False, "sampler_copy=false"
+        else:
+            budget.decode_rows = min(budget.decode_rows, rows) // 2
+            change = f"decode_rows={budget.decode_rows}"
+        policy.note(f"Memory ran out while sampling. Trying again with engine.{change}.")
 
 
 def _run(

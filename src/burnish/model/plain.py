@@ -43,7 +43,7 @@ class PlainEngine:
             log_probs = log_distribution(logits, temperature, example.candidates)
             scores.append(log_probs.gather(1, ids[scored, None])[:, 0])
             if stats is not None:
-                stats.append(token_stats(logits, log_probs, scores[-1]))
+                stats.append(token_stats(logits.mean(-1), log_probs, scores[-1]))
         return scores
 
     def decoder(self) -> "PlainDecoder":

@@ -18,9 +18,10 @@ from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
 from burnish.model.attention import block_size
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
+from burnish.model.fast import FastEngine
 from burnish.model.layers import find_layers, recomputed
 from burnish.model.loading import context_length, load_weights
-from burnish.model.matmul import PRODUCTS, fastest_product, has_onednn
+from burnish.model.matmul import MATMULS, fastest_matmul, has_onednn
 from burnish.model.probe import choose_engine
 from burnish.model.shards import Shards, local, own_rows
 from burnish.model.tree import SMALLEST, Example, tree_size
@@ -64,6 +65,9 @@ class Policy:
             self._shards = Shards(model, self._layers * self.engine.shares_prefixes, device, dtype, ranks)
             with torch.no_grad():
                 self.score([SMALLEST], 1.0)  # FSDP settles its tensors in its first pass
+        self._fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
+        if self._fast and device.type == "cuda" and settings.graphs:
+            self._fast.use_graphs()
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
@@ -91,6 +95,7 @@ class Policy:
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "fast" if self.engine.shares_prefixes else "plain",
             "matmul": self.matmul,
+            "graphs": bool(self._fast and self._fast.replay),
             **self.budget.sizes,
         }
 
@@ -103,12 +108,12 @@ class Policy:
         whole = self.is_sharded * self.dtype.itemsize * sum(p.numel() for p in self.parameters.values())
         to_train, to_sample = free - 3 * whole * (not self.engine.shares_prefixes), free - whole
         sizes = self._activation_bytes, self._cache_bytes * sampled_tokens
-        budget = replace(
-            fitted(self.device, to_train, *sizes),
-            decode_rows=fitted(self.device, to_sample, *sizes).decode_rows,
-        )
+        copy = self._fast.copy_bytes() if self._fast else 0
+        budget = replace(fitted(self.device, to_train, *sizes), sampler_copy=0 < copy <= to_sample / 3)
+        to_sample -= copy * self._as_set(budget).sampler_copy
+        budget.decode_rows = fitted(self.device, to_sample, *sizes).decode_rows
         if "tokens_per_pass" in recorded and recorded["device"].startswith(self.device.type):
-            budget = Budget(recorded["tokens_per_pass"], recorded["decode_rows"], budget.kept_tokens)
+            budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
         self.budget = self._as_set(budget)
 
     def score(
@@ -126,6 +131,10 @@ class Policy:
         work = partial(self.engine.score, examples, temperature, stats)
         with recomputed(self._layers if is_large and torch.is_grad_enabled() else ()):
             return self._shards.run(work) if self._shards else work()
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Decoding is quicker in here. The weights must not change meanwhile."""
+        return self._fast.sampler_copy() if self._fast and self.budget.sampler_copy else nullcontext()
 
     def whole(self) -> AbstractContextManager[None]:
         """In here, each rank may use the engine by itself, without gradients."""
@@ -195,6 +204,7 @@ class Policy:
             settings.tokens_per_pass or budget.tokens_per_pass,
             settings.decode_rows or budget.decode_rows,
             kept,
+            budget.sampler_copy if settings.sampler_copy == "auto" else settings.sampler_copy,
         )
 
 
@@ -212,4 +222,4 @@ def _choose_matmul(settings: EngineConfig, applies: bool, last: str | None) -> s
         raise InputError("This build of torch has no oneDNN. Set engine.matmul=auto.")
     if settings.matmul != "auto":
         return settings.matmul
-    return last if last in PRODUCTS and has_onednn() else fastest_product()
+    return last if last in MATMULS and has_onednn() else fastest_matmul()

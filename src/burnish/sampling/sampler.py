@@ -87,8 +87,9 @@ def sample(
 ) -> list[Completion]:
     """One completion per request. Put requests with the same prompt next to each other."""
     completions = []
-    for batch in _batches(requests, policy.budget.decode_rows, 2 * policy.budget.tokens_per_pass):
-        completions += _decode(policy.engine.decoder(), batch, settings, watch)
+    with policy.sampling():
+        for batch in _batches(requests, policy.budget.decode_rows, 2 * policy.budget.tokens_per_pass):
+            completions += _decode(policy.engine.decoder(), batch, settings, watch)
     return completions
 
 

@@ -1,0 +1,37 @@
+"""RMS norms as one kernel on a GPU, where `transformers` spends eight and keeps fp32 copies for the gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def fused_norms(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """A forward function for each norm that is named, built and behaves like Llama's."""
+    return {
+        norm: partial(_rms_norm, norm)
+        for norm in model.modules()
+        if type(norm).__name__.endswith("RMSNorm") and _is_plain(norm)
+    }
+
+
+@torch.no_grad()
+def _is_plain(norm: Any) -> bool:
+    if [name for name, _ in norm.named_parameters()] != ["weight"] or not hasattr(norm, "variance_epsilon"):
+        return False
+    weight = norm.weight
+    if weight.ndim != 1 or not weight.is_cuda:
+        return False
+    x = torch.linspace(-1, 3, len(weight), device=weight.device)[None, None]
+    return torch.allclose(norm(x), F.rms_norm(x, weight.shape, weight.float(), norm.variance_epsilon), 1e-4)
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    weight = norm.weight
+    if x.dtype != weight.dtype:  # the kernel wants them alike
+        return type(norm).forward(norm, x)  # type: ignore[no-any-return]
+    with torch.autocast("cuda", enabled=False):
+        return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
