@@ -1,61 +1,89 @@
-"""A workload on Burnish, through its public API and with its default engine settings."""
+"""A workload on Burnish, through its public API. Its matrix products are counted on the way."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import workloads as spec
 from workloads import Step, Workload
 
 import burnish
+from burnish.methods.base import Method
+from burnish.model.matmul import MATMULS
 
 
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
-    burnish.train(
-        "quickstart",
-        model=spec.MODEL,
-        data={"eval": None, "system_prompt": workload.system_prompt},
-        output=output,
-        device="cpu",
-        seed=seed,
-        steps=workload.steps,
-        lora={"rank": spec.RANK, "alpha": spec.ALPHA},
-        optimizer={"lr": spec.LR, "schedule": "linear"},
-        prompts_per_step=spec.PROMPTS,
-        group_size=spec.GROUP,
-        max_new_tokens=workload.max_new_tokens,
-        beta=workload.beta,
-    )
-    return [
-        Step(
-            total=record["step_time"],
-            sample=record["time/sample"],
-            reference=record.get("time/reference", 0.0),
-            completion_tokens=round(record["completions/mean_length"] * spec.PROMPTS * spec.GROUP),
-        )
-        for record in _records(output)
-    ]
+    settings = {
+        "data": {"eval": None, "system_prompt": workload.system_prompt},
+        "optimizer": {"lr": spec.LR, "schedule": "linear"},
+        "prompts_per_step": spec.PROMPTS,
+        "group_size": spec.GROUP,
+        "max_new_tokens": workload.max_new_tokens,
+        "save_every": spec.MARKS[0],
+        "keep_checkpoints": None,
+    }
+    return _train("quickstart", settings, workload, seed, output)
 
 
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
-    burnish.train(
-        {
-            "method": "dpo",
-            "model": spec.MODEL,
-            "data": {"train": spec.preference_pairs(workload.steps)},
-            "output": output,
-            "device": "cpu",
-            "seed": seed,
-            "steps": workload.steps,
-            "lora": {"rank": spec.RANK, "alpha": spec.ALPHA},
-            "optimizer": {"lr": spec.DPO_LR},
-            "batch_size": spec.PAIRS,
-            "max_length": spec.MAX_LENGTH,
-            "beta": workload.beta,
-        }
-    )
-    return [Step(record["step_time"], 0.0, record["time/reference"], 0) for record in _records(output)]
+    config = {"method": "dpo", "data": {"train": spec.preference_pairs(workload.steps, seed)}}
+    settings = {"optimizer": {"lr": spec.DPO_LR}, "batch_size": spec.PAIRS, "max_length": spec.MAX_LENGTH}
+    return _train(config, settings, workload, seed, output)
 
 
-def _records(output: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int, output: Path) -> list[Step]:
+    with _counting() as flops:
+        burnish.train(
+            config,
+            model=spec.MODEL,
+            output=output,
+            device="cpu",
+            seed=seed,
+            steps=workload.steps,
+            lora={"rank": spec.RANK, "alpha": spec.ALPHA},
+            beta=workload.beta,
+            engine=workload.engine,
+            **settings,
+        )
+    records = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return [
+        Step(
+            total=record["step_time"],
+            sample=record.get("time/sample", 0.0),
+            reference=record.get("time/reference", 0.0),
+            completion_tokens=round(record.get("completions/mean_length", 0) * spec.PROMPTS * spec.GROUP),
+            flops=counts,
+        )
+        for record, counts in zip(records, flops, strict=False)
+    ]
+
+
+@contextmanager
+def _counting() -> Iterator[list[dict[str, float]]]:
+    """The operations of each step, by phase. Attention and LoRA's small products are left out."""
+    steps: list[dict[str, float]] = [{}]
+    total, timed = Counter[str](), Method._timed
+
+    def counted(linear: Any, x: Any, weight: Any, bias: Any) -> Any:
+        y = linear(x, weight, bias)
+        total["flops"] += 2 * x.numel() * y.shape[-1]
+        return y
+
+    @contextmanager
+    def phase(method: Any, name: str) -> Iterator[None]:
+        total.clear()
+        with timed(method, name):
+            yield
+        steps[-1][name] = total["flops"]
+        if name == "gradient":
+            steps.append({})
+
+    matmuls = {name: replace(each, linear=partial(counted, each.linear)) for name, each in MATMULS.items()}
+    with patch.dict(MATMULS, matmuls), patch.object(Method, "_timed", phase):
+        yield steps

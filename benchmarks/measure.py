@@ -8,20 +8,21 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from workloads import MODEL, Workload
+from workloads import MARKS, MODEL, Workload
 
 from burnish.recipes import word_problems
 
 
-def held_out_accuracy(adapter: Path, max_new_tokens: int) -> float:
+def held_out_accuracy(adapter: Path | None, max_new_tokens: int) -> float:
     """Greedy accuracy by plain `peft` and `transformers`, so that neither trainer marks its own work."""
     import torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model = PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
     rows = word_problems.held_out()
     chats = [[{"role": "user", "content": row["question"]}] for row in rows]
     inputs = tokenizer.apply_chat_template(
@@ -37,19 +38,41 @@ def held_out_accuracy(adapter: Path, max_new_tokens: int) -> float:
     return sum(right) / len(right)
 
 
+def peak_flops() -> float:
+    """The best rate of a large fp32 product, by either of the libraries that torch has."""
+    import torch
+
+    from burnish.model.matmul import MATMULS, has_onednn
+
+    x, seconds = torch.randn(2048, 2048), []
+    for name in ("torch", "onednn")[: 1 + has_onednn()]:
+        matmul = MATMULS[name]
+        weight = matmul.pack(x)
+        for _ in range(8):
+            start = time.perf_counter()
+            matmul.linear(x, weight, None)
+            seconds.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(seconds)
+
+
 def main(trainer: str, settings: str, seed: str, folder: str) -> None:
     workload, output = Workload(**json.loads(settings)), Path(folder)
-    start = time.perf_counter()
+    start = time.time()
     run = getattr(importlib.import_module(f"{trainer}_side"), workload.method)
     steps = run(workload, int(seed), output / "run")
     result = {
         "steps": [asdict(step) for step in steps],
-        "wall": time.perf_counter() - start,
+        "wall": time.time() - start,
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         * (1 if sys.platform == "darwin" else 1024),
     }
+    result["peak_flops"] = peak_flops()
     if workload.whole_run:
-        result["accuracy"] = held_out_accuracy(output / "run" / "final", workload.max_new_tokens)
+        marks = {step: output / "run" / f"checkpoint-{step}" for step in MARKS if step < workload.steps}
+        result["curve"] = [  # the step, the seconds until it was saved, and the accuracy
+            (step, path.stat().st_mtime - start, held_out_accuracy(path, workload.max_new_tokens))
+            for step, path in (marks | {workload.steps: output / "run" / "final"}).items()
+        ]
     (output / "result.json").write_text(json.dumps(result))
 
 

@@ -8,12 +8,15 @@ import tempfile
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from workloads import MODEL, PREFERENCES, WORKLOADS, Workload
+from workloads import LEAN, MODEL, PREFERENCES, WORKLOADS, Workload
 
 Measurement = dict[str, Any]
+PHASES = ("sample", "reference", "gradient")
+COLUMNS = ("Workload", "Trainer", "Step (s)", "Sample", "Reference", "Update", "Tokens", "Peak (GB)", "Speed")
 
 
 def measure(trainer: str, workload: Workload, seed: int) -> Measurement:
@@ -26,34 +29,69 @@ def measure(trainer: str, workload: Workload, seed: int) -> Measurement:
         return json.loads((Path(folder) / "result.json").read_text())
 
 
-def per_step(result: Measurement, key: str) -> float:
-    return sum(step[key] for step in result["steps"]) / len(result["steps"])
+def figures(result: Measurement) -> dict[str, float]:
+    """One run's means over its steps."""
+    steps = result["steps"]
+    means = {
+        key: sum(step[key] for step in steps) / len(steps)
+        for key in ("total", "sample", "reference", "completion_tokens")
+    }
+    means["gradient"] = means["total"] - means["sample"] - means["reference"]
+    flops = {phase: sum(step["flops"].get(phase, 0) for step in steps) / len(steps) for phase in PHASES}
+    flops["total"] = sum(flops.values())
+    shares = {
+        f"{key}/share": count / (means[key] or 1) / result["peak_flops"] for key, count in flops.items()
+    }
+    return means | shares | {"wall": result["wall"], "gigabytes": result["peak_bytes"] / 1e9}
 
 
-def per_token(result: Measurement) -> float:
-    """Where nothing is sampled, both trainers do the same work, and this is the time per step."""
-    return per_step(result, "total") / (per_step(result, "completion_tokens") or 1)
+def cost(workload: Workload, run: dict[str, float]) -> float:
+    """What is compared. Where nothing is sampled, both trainers do the same work in a step."""
+    return run["wall"] if workload.whole_run else run["total"] / (run["completion_tokens"] or 1)
 
 
-def table_row(label: str, result: Measurement) -> str:
-    total, sample, reference = (per_step(result, key) for key in ("total", "sample", "reference"))
-    tokens = per_step(result, "completion_tokens")
+def table_row(label: str, workload: Workload, results: list[Measurement], peers: list[Measurement]) -> str:
+    """Medians over the seeds, but the highest peak. Each run is compared with the peer's run beside it."""
+    runs = list(map(figures, results))
+    middle = {key: median(run[key] for run in runs) for key in runs[0]}
     cells = [
-        *(f"{seconds:.1f}" for seconds in (total, sample, reference, total - sample - reference)),
-        f"{tokens:.0f}" if tokens else "",
-        f"{1000 * per_token(result):.1f}" if tokens else "",
-        f"{result['wall']:.0f}",
-        f"{result['peak_bytes'] / 1e9:.1f}",
-        f"{result['accuracy']:.2f}" if "accuracy" in result else "",
+        f"{middle[key]:.1f}" * bool(middle[key])
+        + f" ({middle[f'{key}/share']:.0%})" * bool(middle[f"{key}/share"])
+        for key in ("total", *PHASES)
+    ]
+    ratios = [
+        cost(workload, figures(peer)) / cost(workload, run) for run, peer in zip(runs, peers, strict=False)
+    ]
+    cells += [
+        f"{middle['completion_tokens']:,.0f}" * bool(middle["completion_tokens"]),
+        f"{max(run['gigabytes'] for run in runs):.1f}",
+        f"**{median(ratios):.1f}x** ({min(ratios):.1f} to {max(ratios):.1f})" if ratios else "",
     ]
     return f"| {label} | {' | '.join(cells)} |"
+
+
+def compare(name: str, workload: Workload, seeds: list[int], records: list[Measurement]) -> list[str]:
+    """The trainers take turns, so that a machine whose speed drifts treats them alike."""
+    sides = {"Burnish": ("burnish", workload), "TRL": ("trl", workload)}
+    if not workload.whole_run:
+        sides["Burnish, least memory"] = "burnish", replace(workload, engine=LEAN)
+    results: dict[str, list[Measurement]] = {label: [] for label in sides}
+    for seed in seeds:
+        for label, side in sides.items():
+            results[label].append(result := measure(*side, seed))
+            records.append({"workload": name, "trainer": label, "seed": seed, **result})
+            print(table_row(f"seed {seed}: {name} | {label}", workload, [result], []), file=sys.stderr)
+    peers = results.pop("TRL")
+    rows = [table_row(f"`{name}` | {label}", workload, runs, peers) for label, runs in results.items()]
+    return [*rows, table_row(f"`{name}` | TRL", workload, peers, [])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
+    parser.add_argument("--save", type=Path, metavar="FILE.json", help="every run's figures, for curves.py")
     parser.add_argument(
         "--tune", type=int, nargs="+", metavar="SIZE", help="time TRL alone, at these micro-batch sizes"
     )
@@ -62,34 +100,25 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])  # before any clock starts
-    print(
-        ", ".join(f"{name} {version(name)}" for name in ("burnish", "trl", "torch", "transformers")),
-        end="\n\n",
-    )
-    columns = ["Run", "Step (s)", "Sample", "Reference", "Update", "Tokens a step", "ms a token", "Wall (s)"]
-    columns += ["Peak (GB)", "Accuracy"]
-    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
-    ratios = []
+    print(", ".join(f"{name} {version(name)}" for name in ("burnish", "trl", "torch", "transformers")) + "\n")
+    print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
+    records: list[Measurement] = []
     for name in options.workloads or WORKLOADS:
         workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
         if workload.method == "dpo" and not PREFERENCES.is_file():
-            ratios.append(f"{name}: not run. Set BURNISH_BENCH_PAIRS to hh-rlhf's harmless-base test.jsonl")
-            continue
-        if options.tune:
+            print("dpo is not run. Set BURNISH_BENCH_PAIRS to hh-rlhf's harmless-base test.jsonl")
+        elif options.tune:
             for size in options.tune:
                 trial = replace(workload, trl_micro_batch=size, steps=options.steps or 2, whole_run=False)
-                print(table_row(f"`{name}`, TRL at {size}", measure("trl", trial, options.seed)), flush=True)
-            continue
-        ours = measure("burnish", workload, options.seed)
-        print(table_row(f"`{name}`, Burnish", ours), flush=True)
-        peer = measure("trl", workload, options.seed)
-        print(table_row(f"`{name}`, TRL", peer), flush=True)
-        unit = "completion token" if workload.method == "grpo" else "step"
-        ratio = f"{name}: {per_token(peer) / per_token(ours):.1f}x TRL's speed per {unit}"
-        ratios.append(
-            ratio + (f", {peer['wall'] / ours['wall']:.1f}x in wall time" if workload.whole_run else "")
-        )
-    print("", *ratios, sep="\n")
+                result = measure("trl", trial, options.seeds[0])
+                print(table_row(f"`{name}` | TRL at {size}", trial, [result], []), flush=True)
+        else:
+            print(*compare(name, workload, options.seeds, records), sep="\n", flush=True)
+            if options.save:
+                options.save.write_text(json.dumps(records))
+    if records:
+        peak = median(record["peak_flops"] for record in records) / 1e9
+        print(f"\nIn brackets: the share of the matrix-product peak, which was {peak:.0f} GFLOPS.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from workloads import (
     FINISH_WEIGHT,
     GROUP,
     LR,
+    MARKS,
     MAX_LENGTH,
     MODEL,
     PAIRS,
@@ -72,7 +73,7 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     clock = StepClock()
     trainer = DPOTrainer(
         model=MODEL,
-        train_dataset=Dataset.from_list(preference_pairs(workload.steps)),
+        train_dataset=Dataset.from_list(preference_pairs(workload.steps, seed)),
         peft_config=adapter(),
         callbacks=[clock],
         args=DPOConfig(**common(workload, seed, output, PAIRS), learning_rate=DPO_LR, max_length=MAX_LENGTH),
@@ -118,6 +119,11 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
                 spent["reference"] += time.perf_counter() - start
             return result
 
+    class Marks(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+            if workload.whole_run and state.global_step in MARKS:
+                model.save_pretrained(output / f"checkpoint-{state.global_step}", save_embedding_layers=False)
+
     system = [{"role": "system", "content": workload.system_prompt}] if workload.system_prompt else []
     rows = [
         {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
@@ -129,7 +135,7 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
         reward_funcs=reward,
         train_dataset=Dataset.from_list(rows),
         peft_config=adapter(),
-        callbacks=[clock],
+        callbacks=[clock, Marks()],
         args=GRPOConfig(
             **common(workload, seed, output, PROMPTS * GROUP),
             num_generations=GROUP,

@@ -3,13 +3,15 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 3e-4
 FINISH_WEIGHT = 0.2
+MARKS = (5, 10, 20)  # the steps after which a whole run is measured, besides its last
+LEAN = {"checkpointing": True, "sampler_copy": False}  # Burnish's engine settings for the least memory
 PAIRS, MAX_LENGTH, DPO_LR = 16, 1024, 1e-5
 PREFERENCES = Path(
     os.environ.get(
@@ -40,6 +42,7 @@ class Workload:
     trl_micro_batch: int  # the fastest that `run.py --tune` found
     system_prompt: str | None = None
     method: str = "grpo"
+    engine: dict[str, Any] = field(default_factory=dict)  # Burnish's
     whole_run: bool = False  # compare wall time and accuracy, not time per completion token
 
 
@@ -51,14 +54,14 @@ WORKLOADS = {
 }
 
 
-def preference_pairs(steps: int) -> list[dict[str, Any]]:
-    """The first rows as chat messages. They make exactly one epoch, so both trainers see the same pairs."""
+def preference_pairs(steps: int, seed: int) -> list[dict[str, Any]]:
+    """Some rows as chat messages. They make exactly one epoch, so both trainers see the same pairs."""
     pairs: list[dict[str, Any]] = []
     for line in PREFERENCES.read_text(encoding="utf-8").splitlines():
         chosen, rejected = (_messages(json.loads(line)[side]) for side in ("chosen", "rejected"))
         if chosen[:-1] == rejected[:-1] and chosen[-1]["content"] and rejected[-1]["content"]:
             pairs.append({"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]})
-    return pairs[: steps * PAIRS]
+    return pairs[seed * steps * PAIRS :][: steps * PAIRS]
 
 
 def _messages(transcript: str) -> list[dict[str, str]]:
@@ -77,3 +80,4 @@ class Step:
     sample: float
     reference: float
     completion_tokens: int
+    flops: dict[str, float] = field(default_factory=dict)  # Burnish's, in products with the model's weights

@@ -6,10 +6,13 @@ import pytest
 import tiny
 import torch
 
+from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.errors import RunFailed
 from burnish.model import cache
 from burnish.model.head import log_distribution
-from burnish.model.matmul import MATMULS, Matmul, has_onednn
+from burnish.model.loading import load_model, open_source
+from burnish.model.matmul import MATMULS, Matmul, fits_half, has_onednn
+from burnish.model.policy import Policy
 from burnish.model.tree import Example
 from burnish.sampling.draw import candidate_ids, draw
 from burnish.sampling.sampler import Request, Sampling, sample
@@ -81,6 +84,24 @@ def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
     after = sample(policy, requests(), Sampling(6, STOPS))
     assert [c.ids for c in after] != [c.ids for c in before]
     assert (drawn(after) - rescored(policy, requests(), after, 1.0)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("targets", [None, ["v_proj"]], ids=["all", "some"])
+def test_weights_that_were_published_in_bf16_are_read_in_half_the_bytes(model_folder, monkeypatch, targets):
+    if not fits_half(torch.ones(1)):
+        pytest.skip("this build of torch has no FBGEMM")
+    packed, half = [], MATMULS["half"]
+    monkeypatch.setitem(MATMULS, "half", Matmul(half.linear, lambda w: packed.append(len(w)) or half.pack(w)))
+    model = load_model(
+        open_source(model_folder("qwen2")), LoraConfig(targets=targets), torch.bfloat16, 0
+    ).float()
+    model.get_output_embeddings().weight.data += 1e-6  # fp16 would lose this, so the head is left out
+    policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True))
+    for seed in (1, 2):
+        tiny.jolt(policy.parameters.values(), 0.05, seed)
+        completions = sample(policy, requests(), Sampling(12, STOPS))
+        assert (drawn(completions) - rescored(policy, requests(), completions, 1.0)).abs().max() < 2e-5
+    assert packed == [64, 32, 96, 32] * 2
 
 
 def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder, monkeypatch):

@@ -36,6 +36,7 @@ class Grpo(Method[Prompt]):
         self._sampling = Sampling(
             config.max_new_tokens, template.stops, config.temperature, config.top_k, config.top_p
         )
+        policy.prepare_to_sample()
         if config.beta:
             policy.freeze_reference()
 

@@ -88,15 +88,19 @@ class TreeLayout:
         masks = self._masks(scoring.window, query.dtype)
         outputs = []
         for q, k, v, mask in zip(query.split(self._query_sizes), keys, values, masks, strict=True):
-            k, v = (states.transpose(0, 1)[:, None].expand(-1, q.shape[2], -1, -1) for states in (k, v))
+            k, v = (states.transpose(0, 1)[:, None] for states in (k, v))
             outputs.append(weigh(q.permute(1, 2, 0, 3), k, v, mask, scoring).permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
 
 def weigh(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Masked attention on [batch, heads, tokens, dim]."""
+    """Masked attention on [batch, heads, tokens, dim]. Keys and values may have one head for all."""
     if scoring.softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
+        if not query.is_cpu:  # only there does a kernel take both a mask and shared heads
+            key, value = (states.expand(-1, query.shape[1], -1, -1) for states in (key, value))
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, scale=scoring.scale, enable_gqa=query.is_cpu
+        )
     scores = query @ key.mT * (scoring.scale or query.shape[-1] ** -0.5)
     scores = torch.tanh(scores / scoring.softcap) * scoring.softcap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

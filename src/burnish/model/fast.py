@@ -1,7 +1,7 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, chain
 from typing import Any, cast
@@ -17,7 +17,7 @@ from burnish.model.linears import find_linears, forwarding
 from burnish.model.matmul import MATMULS
 from burnish.model.norms import fused_norms
 from burnish.model.replay import Replay
-from burnish.model.sampler_copy import Group, copied, find_groups
+from burnish.model.sampler_copy import SamplerCopy, find_groups
 from burnish.model.tree import SMALLEST, Example, Ids, pack
 
 _RUN = 32  # tokens that a branch gains in one pass, which bounds the attention masks
@@ -46,7 +46,6 @@ class FastEngine:
         }
         self._changes = ExitStack()
         self._changes.enter_context(forwarding(forwards | fused_norms(model.base_model)))
-        self._groups: list[Group] = []
         self.replay: Replay | None = None
 
     @property
@@ -94,19 +93,17 @@ class FastEngine:
             self.replay = replay
 
     def copy_bytes(self) -> int:
-        """The size of `sampler_copy`. It is 0 under LoRA in bf16, where merging would round updates away."""
+        """The most that `sampler_copy` takes, or 0 for none: bf16 would round a merged LoRA away."""
         if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
             return 0
         return self._dtype.itemsize * sum(
             layer.weight.numel() for layer in (*self._linears, self.head.linear)
         )
 
-    def sampler_copy(self) -> AbstractContextManager[None]:
-        if not self.copy_bytes():
-            return nullcontext()
+    def sampler_copy(self) -> SamplerCopy:
         with torch.inference_mode(False):  # or changes to a tensor are not counted
-            self._groups = self._groups or find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
-        return copied([*self._groups, [self.head.linear]], self._dtype)
+            groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
+        return SamplerCopy([*groups, [self.head.linear]], self._dtype)
 
     def decoder(self) -> "FastDecoder":
         return FastDecoder(self)

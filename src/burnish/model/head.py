@@ -62,7 +62,7 @@ class Head:
         slope: bool,
         stats: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        """Target log-probs and, if `slope`, their gradient by `raw`, the layer's output [rows, vocabulary]."""
+        """Target log-probs and, if `slope`, their gradient by the `raw` output [rows, vocabulary]."""
         logits = self._shaped(raw)
         cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
         mean_logits = None if stats is None else logits.mean(-1)

@@ -1,4 +1,4 @@
-"""Two ways to multiply fp32 matrices on a CPU.
+"""Ways to multiply fp32 matrices on a CPU.
 
 torch sends them to a BLAS that, on some processors, reaches half of oneDNN's rate. Which is faster is
 measured, not assumed.
@@ -26,11 +26,18 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
+def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, weight)
+    return y if bias is None else y.add_(bias)
+
+
 MATMULS = {
     "torch": Matmul(F.linear, lambda weight: weight.T.contiguous().T if weight.is_cpu else weight),
     "onednn": Matmul(
         _onednn_linear, lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
     ),
+    # FBGEMM stores the weights in fp16 and computes in fp32. It takes only packed ones.
+    "half": Matmul(_half_linear, lambda weight: torch.ops.quantized.linear_prepack_fp16(weight, None)),
 }
 
 
@@ -45,13 +52,27 @@ def has_onednn() -> bool:
         return False
 
 
+def fits_half(weight: Tensor) -> bool:
+    """Whether fp16 holds it to within fp32's own rounding, as it does weights published in 16 bits."""
+    return weight.is_cpu and _has_half() and (weight.half() - weight).abs_().max().item() <= 2**-25
+
+
+@cache
+def _has_half() -> bool:
+    try:
+        half = MATMULS["half"]
+        return bool(half.linear(torch.ones(1, 3), half.pack(torch.ones(2, 3)), None).eq(3).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
 @cache
 def fastest_matmul() -> str:
     """Time a step in miniature both ways: decoding on more weights than a core's cache holds, and a pass."""
     if not has_onednn():
         return "torch"
     few, many, weight = torch.ones(12, 768), torch.ones(384, 768), torch.ones(1024, 768)
-    packed = {name: [matmul.pack(weight) for _ in range(16)] for name, matmul in MATMULS.items()}
+    packed = {name: [MATMULS[name].pack(weight) for _ in range(16)] for name in ("torch", "onednn")}
 
     def seconds(name: str) -> float:
         start, linear = time.perf_counter(), MATMULS[name].linear

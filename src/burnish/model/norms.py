@@ -1,4 +1,4 @@
-"""RMS norms as one kernel on a GPU, where `transformers` spends eight and keeps fp32 copies for the gradient."""
+"""RMS norms in one call, which on a GPU is one kernel. `transformers` spends eight."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ def _is_plain(norm: Any) -> bool:
     if [name for name, _ in norm.named_parameters()] != ["weight"] or not hasattr(norm, "variance_epsilon"):
         return False
     weight = norm.weight
-    if weight.ndim != 1 or not weight.is_cuda:
+    if weight.ndim != 1:
         return False
     x = torch.linspace(-1, 3, len(weight), device=weight.device)[None, None]
     return torch.allclose(norm(x), F.rms_norm(x, weight.shape, weight.float(), norm.variance_epsilon), 1e-4)
@@ -33,5 +33,7 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     weight = norm.weight
     if x.dtype != weight.dtype:  # the kernel wants them alike
         return type(norm).forward(norm, x)  # type: ignore[no-any-return]
-    with torch.autocast("cuda", enabled=False):
+    if x.dtype == torch.float32:
+        return torch.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+    with torch.autocast(x.device.type, enabled=False):  # or it may go through fp32
         return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)

@@ -23,6 +23,7 @@ from burnish.model.layers import find_layers, recomputed
 from burnish.model.loading import context_length, load_weights
 from burnish.model.matmul import MATMULS, fastest_matmul, has_onednn
 from burnish.model.probe import choose_engine
+from burnish.model.sampler_copy import SamplerCopy
 from burnish.model.shards import Shards, local, own_rows
 from burnish.model.tree import SMALLEST, Example, tree_size
 from burnish.ranks import ALONE, Ranks
@@ -66,6 +67,7 @@ class Policy:
             with torch.no_grad():
                 self.score([SMALLEST], 1.0)  # FSDP settles its tensors in its first pass
         self._fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
+        self._copy: SamplerCopy | None = None
         if self._fast and device.type == "cuda" and settings.graphs:
             self._fast.use_graphs()
         self.parameters: dict[str, Tensor] = {
@@ -132,9 +134,17 @@ class Policy:
         with recomputed(self._layers if is_large and torch.is_grad_enabled() else ()):
             return self._shards.run(work) if self._shards else work()
 
+    def prepare_to_sample(self) -> None:
+        """Make the sampler's copy, or drop it, as the budget says."""
+        if self._fast and self.budget.sampler_copy and self._fast.copy_bytes():
+            self._copy = self._copy or self._fast.sampler_copy()
+        else:
+            self._copy = None
+
     def sampling(self) -> AbstractContextManager[None]:
         """Decoding is quicker in here. The weights must not change meanwhile."""
-        return self._fast.sampler_copy() if self._fast and self.budget.sampler_copy else nullcontext()
+        self.prepare_to_sample()
+        return self._copy.applied() if self._copy else nullcontext()
 
     def whole(self) -> AbstractContextManager[None]:
         """In here, each rank may use the engine by itself, without gradients."""

@@ -1,7 +1,8 @@
-"""A copy of the linear layers that is made for one round of sampling, and dropped after it.
+"""A second copy of the linear layers, laid out for sampling.
 
-A decode step is many products with few rows, so their number and the weights' layout decide its time. In
-the copy LoRA is merged, layers that read the same input are one product, and weights are packed.
+A decode step is many products with few rows, so its time goes on calls and on reading weights. In the copy,
+layers that take the same input are one product, and the weights are packed. Whatever trains is copied anew
+for each round of sampling, so nothing can be stale.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,9 +10,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.model.linears import Linear, forwarding
+from burnish.model.matmul import MATMULS, fits_half
 
 Group = list[Linear]
 
@@ -35,38 +37,76 @@ def find_groups(linears: Sequence[Linear], run: Callable[[], object]) -> list[Gr
     return groups
 
 
-def copied(groups: Sequence[Group], dtype: torch.dtype) -> AbstractContextManager[None]:
-    """In here the layers compute with the copy, and without gradients."""
-    forwards: dict[torch.nn.Module, Callable[[Tensor], Tensor]] = {}
-    for group in groups:
-        joint = _Joint(group, dtype)
-        forwards |= {linear.layer: partial(joint.forward, index) for index, linear in enumerate(group)}
-    return forwarding(forwards)
+class SamplerCopy:
+    """Frozen weights that fit fp16 are packed once, with LoRA beside them. Into others it is merged."""
+
+    @torch.no_grad()
+    def __init__(self, groups: Sequence[Group], dtype: torch.dtype) -> None:
+        self._groups, self._dtype = groups, dtype
+        self._halves = [
+            MATMULS["half"].pack(torch.cat([linear.weight for linear in group]))
+            if all(not linear.weight.requires_grad and fits_half(linear.weight) for linear in group)
+            and dtype == torch.float32
+            else None
+            for group in groups
+        ]
+
+    @torch.no_grad()
+    def applied(self) -> AbstractContextManager[None]:
+        """In here the layers compute with the weights as they are now, and without gradients."""
+        forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+        for group, half in zip(self._groups, self._halves, strict=True):
+            product = _merged(group, self._dtype) if half is None else _beside(group, half)
+            if len(group) == 1:
+                forwards[group[0].layer] = product
+            else:
+                joint = _Joint(product, [len(linear.weight) for linear in group])
+                forwards |= {linear.layer: partial(joint.part, index) for index, linear in enumerate(group)}
+        return forwarding(forwards)
+
+
+def _merged(group: Group, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    matmul, bias = group[0].matmul, _bias(group, dtype)
+    weight = matmul.pack(torch.cat([linear.merged().to(dtype) for linear in group]))
+    return lambda x: matmul.linear(x.to(dtype), weight, bias)
+
+
+def _beside(group: Group, half: Tensor) -> Callable[[Tensor], Tensor]:
+    product, bias = MATMULS["half"].linear, _bias(group, torch.float32)
+    if not any(linear.adapter for linear in group):
+        return lambda x: product(x, half, bias)
+    adapters = [linear.adapter or (linear.weight[:0], linear.weight[:, :0], 0.0) for linear in group]
+    down = torch.cat([scale * down for down, _, scale in adapters]).T.contiguous()
+    up = torch.block_diag(*(up.T for _, up, _ in adapters))  # type: ignore[no-untyped-call]
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        return product(rows, half, bias).addmm_(rows.mm(down), up).view(*x.shape[:-1], -1)
+
+    return forward
+
+
+def _bias(group: Group, dtype: torch.dtype) -> Tensor | None:
+    if all(linear.base.bias is None for linear in group):
+        return None
+    biases = [
+        linear.weight.new_zeros(len(linear.weight)) if linear.base.bias is None else linear.base.bias
+        for linear in group
+    ]
+    return torch.cat(biases).to(dtype)
 
 
 class _Joint:
-    @torch.no_grad()
-    def __init__(self, group: Group, dtype: torch.dtype) -> None:
-        self._linear, self._dtype = group[0].matmul.linear, dtype
-        self._sizes = [len(linear.weight) for linear in group]
-        weights = [linear.merged().to(dtype) for linear in group]
-        self._weight = group[0].matmul.pack(torch.cat(weights) if len(group) > 1 else weights[0])
-        self._bias = None
-        if any(linear.base.bias is not None for linear in group):
-            biases = [
-                weight.new_zeros(len(weight)) if linear.base.bias is None else linear.base.bias.to(dtype)
-                for linear, weight in zip(group, weights, strict=True)
-            ]
-            self._bias = torch.cat(biases)
+    """One product that answers for several layers."""
+
+    def __init__(self, product: Callable[[Tensor], Tensor], sizes: list[int]) -> None:
+        self._product, self._sizes = product, sizes
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}  # those of `_input` that have not been asked for yet
 
-    def forward(self, index: int, x: Tensor) -> Tensor:
+    def part(self, index: int, x: Tensor) -> Tensor:
         if x is not self._input or index not in self._outputs:
-            y = self._linear(x.to(self._dtype), self._weight, self._bias)
-            if len(self._sizes) == 1:
-                return y
-            self._outputs = dict(enumerate(torch.split_with_sizes_copy(y, self._sizes, -1)))  # type: ignore[arg-type, func-returns-value]
+            self._outputs = dict(enumerate(self._product(x).split_with_sizes(self._sizes, -1)))
         y = self._outputs.pop(index)
         self._input = x if self._outputs else None
-        return y
+        return y.contiguous()
