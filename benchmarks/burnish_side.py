@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import turns
 import workloads as spec
 from workloads import Step, Workload
 
 import burnish
 from burnish.methods.base import Method
 from burnish.model.matmul import MATMULS
+from burnish.training.loop import Trainer
 
 
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
@@ -32,13 +34,17 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
 
 
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
-    config = {"method": "dpo", "data": {"train": spec.preference_pairs(workload.steps, seed)}}
+    config = {"method": "dpo", "data": {"train": spec.preference_pairs(workload.steps)}}
     settings = {"optimizer": {"lr": spec.DPO_LR}, "batch_size": spec.PAIRS, "max_length": spec.MAX_LENGTH}
     return _train(config, settings, workload, seed, output)
 
 
 def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int, output: Path) -> list[Step]:
-    with _counting() as flops:
+    def in_turn(trainer: Trainer, step: int, take: Any = Trainer._take_step) -> None:
+        turns.wait()
+        take(trainer, step)
+
+    with _counting() as flops, patch.object(Trainer, "_take_step", in_turn):
         burnish.train(
             config,
             model=spec.MODEL,

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, replace
@@ -12,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from turns import run_in_turns
 from workloads import LEAN, MODEL, PREFERENCES, WORKLOADS, Workload
 
 Measurement = dict[str, Any]
@@ -19,14 +19,18 @@ PHASES = ("sample", "reference", "gradient")
 COLUMNS = ("Workload", "Trainer", "Step (s)", "Sample", "Reference", "Update", "Tokens", "Peak (GB)", "Speed")
 
 
-def measure(trainer: str, workload: Workload, seed: int) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(__file__).with_name("measure.py")
-        command = [sys.executable, str(script), trainer, json.dumps(asdict(workload)), str(seed), folder]
-        process = subprocess.run(command, capture_output=True, text=True)
-        if process.returncode:
-            sys.exit(f"{trainer} failed:\n{process.stdout}{process.stderr}")
-        return json.loads((Path(folder) / "result.json").read_text())
+def measure(sides: list[tuple[str, Workload]], seed: int) -> list[Measurement]:
+    """Each trainer's result. They take their steps in turn."""
+    script = str(Path(__file__).with_name("measure.py"))
+    with tempfile.TemporaryDirectory() as name:
+        folders = [Path(name, str(index)) for index in range(len(sides))]
+        run_in_turns(
+            [
+                [sys.executable, script, trainer, json.dumps(asdict(workload)), str(seed), str(folder)]
+                for (trainer, workload), folder in zip(sides, folders, strict=True)
+            ]
+        )
+        return [json.loads((folder / "result.json").read_text()) for folder in folders]
 
 
 def figures(result: Measurement) -> dict[str, float]:
@@ -51,7 +55,7 @@ def cost(workload: Workload, run: dict[str, float]) -> float:
 
 
 def table_row(label: str, workload: Workload, results: list[Measurement], peers: list[Measurement]) -> str:
-    """Medians over the seeds, but the highest peak. Each run is compared with the peer's run beside it."""
+    """Medians, but the highest peak. Each run is compared with the peer's run beside it."""
     runs = list(map(figures, results))
     middle = {key: median(run[key] for run in runs) for key in runs[0]}
     cells = [
@@ -71,16 +75,18 @@ def table_row(label: str, workload: Workload, results: list[Measurement], peers:
 
 
 def compare(name: str, workload: Workload, seeds: list[int], records: list[Measurement]) -> list[str]:
-    """The trainers take turns, so that a machine whose speed drifts treats them alike."""
+    """Whole runs are repeated for each seed. Otherwise, each step counts as a run."""
     sides = {"Burnish": ("burnish", workload), "TRL": ("trl", workload)}
-    if not workload.whole_run:
+    if workload.whole_run:
+        runs = [[measure([side], seed)[0] for side in sides.values()] for seed in seeds]
+        results = dict(zip(sides, map(list, zip(*runs, strict=True)), strict=True))
+    else:
         sides["Burnish, least memory"] = "burnish", replace(workload, engine=LEAN)
-    results: dict[str, list[Measurement]] = {label: [] for label in sides}
-    for seed in seeds:
-        for label, side in sides.items():
-            results[label].append(result := measure(*side, seed))
-            records.append({"workload": name, "trainer": label, "seed": seed, **result})
-            print(table_row(f"seed {seed}: {name} | {label}", workload, [result], []), file=sys.stderr)
+        results = {
+            label: [result | {"steps": [step]} for step in result["steps"]]
+            for label, result in zip(sides, measure(list(sides.values()), seeds[0]), strict=True)
+        }
+    records += [{"workload": name, "trainer": label, **run} for label in sides for run in results[label]]
     peers = results.pop("TRL")
     rows = [table_row(f"`{name}` | {label}", workload, runs, peers) for label, runs in results.items()]
     return [*rows, table_row(f"`{name}` | TRL", workload, peers, [])]
@@ -89,7 +95,7 @@ def compare(name: str, workload: Workload, seeds: list[int], records: list[Measu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of quickstart's runs")
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
     parser.add_argument("--save", type=Path, metavar="FILE.json", help="every run's figures, for curves.py")
     parser.add_argument(
@@ -110,8 +116,8 @@ def main() -> None:
         elif options.tune:
             for size in options.tune:
                 trial = replace(workload, trl_micro_batch=size, steps=options.steps or 2, whole_run=False)
-                result = measure("trl", trial, options.seeds[0])
-                print(table_row(f"`{name}` | TRL at {size}", trial, [result], []), flush=True)
+                results = measure([("trl", trial)], options.seeds[0])
+                print(table_row(f"`{name}` | TRL at {size}", trial, results, []), flush=True)
         else:
             print(*compare(name, workload, options.seeds, records), sep="\n", flush=True)
             if options.save:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import turns
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
@@ -37,6 +38,7 @@ class StepClock(TrainerCallback):
         self.spent: Counter[str] = Counter()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        turns.wait()
         self.spent.clear()
         self.start = time.perf_counter()
 
@@ -73,7 +75,7 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     clock = StepClock()
     trainer = DPOTrainer(
         model=MODEL,
-        train_dataset=Dataset.from_list(preference_pairs(workload.steps, seed)),
+        train_dataset=Dataset.from_list(preference_pairs(workload.steps)),
         peft_config=adapter(),
         callbacks=[clock],
         args=DPOConfig(**common(workload, seed, output, PAIRS), learning_rate=DPO_LR, max_length=MAX_LENGTH),

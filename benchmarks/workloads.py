@@ -54,14 +54,14 @@ WORKLOADS = {
 }
 
 
-def preference_pairs(steps: int, seed: int) -> list[dict[str, Any]]:
-    """Some rows as chat messages. They make exactly one epoch, so both trainers see the same pairs."""
+def preference_pairs(steps: int) -> list[dict[str, Any]]:
+    """The first rows as chat messages. They make exactly one epoch, so both trainers see the same pairs."""
     pairs: list[dict[str, Any]] = []
     for line in PREFERENCES.read_text(encoding="utf-8").splitlines():
         chosen, rejected = (_messages(json.loads(line)[side]) for side in ("chosen", "rejected"))
         if chosen[:-1] == rejected[:-1] and chosen[-1]["content"] and rejected[-1]["content"]:
             pairs.append({"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]})
-    return pairs[seed * steps * PAIRS :][: steps * PAIRS]
+    return pairs[: steps * PAIRS]
 
 
 def _messages(transcript: str) -> list[dict[str, str]]:

@@ -77,7 +77,7 @@ def _beside(group: Group, half: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda x: product(x, half, bias)
     adapters = [linear.adapter or (linear.weight[:0], linear.weight[:, :0], 0.0) for linear in group]
     down = torch.cat([scale * down for down, _, scale in adapters]).T.contiguous()
-    up = torch.block_diag(*(up.T for _, up, _ in adapters))  # type: ignore[no-untyped-call]
+    up = torch.block_diag(*(up.T for _, up, _ in adapters))
 
     def forward(x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
