@@ -10,6 +10,7 @@ import transformers
 from burnish.model import head, matmul
 from burnish.model.fast import FastEngine
 from burnish.model.head import Head
+from burnish.model.passes import in_passes
 from burnish.model.plain import PlainEngine
 from burnish.model.tree import Example, pack, split_passes
 
@@ -43,6 +44,14 @@ def scores_and_gradient(policy, examples, temperature=0.7):
     return scores.detach().cpu(), tiny.take_gradient(policy.parameters.values())
 
 
+def passes_and_gradient(policy, examples):
+    def work(part):
+        scores = policy.score([examples[index] for index in part], 0.7)
+        sum((index - 3.5) * score.sum() for index, score in zip(part, scores, strict=True)).backward()
+
+    return in_passes(policy, examples, work), tiny.take_gradient(policy.parameters.values())
+
+
 def assert_same(policy, oracle, examples, tolerance=1e-4):
     (scores, gradient), (expected, expected_gradient) = (
         scores_and_gradient(p, examples) for p in (policy, oracle)
@@ -59,6 +68,33 @@ def test_fast_scores_and_gradients_match_the_plain_path(monkeypatch, model_folde
     assert isinstance(fast.engine, FastEngine), fast.fallback_reason
     monkeypatch.setattr(Head, "chunk_rows", 37)
     assert_same(fast, tiny.policy(model_folder(kind), lora, fast=False), forest())
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_passes_read_their_common_opening_once_and_give_the_plain_gradient(
+    model_folder, kind, lora, checkpointing
+):
+    fast = tiny.policy(model_folder(kind), lora, tokens_per_pass=40, checkpointing=checkpointing)
+    examples, read = forest(), []
+    fast.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, out: read.append(ids[0][0].tolist())
+    )
+    assert len(passes_and_gradient(fast, examples)[0]) > 3
+    assert read[0] == list(examples[0].ids[:9]) and all(ids[:9] != read[0] for ids in read[1:])
+    oracle = tiny.policy(model_folder(kind), lora, fast=False)
+    assert tiny.relative_error(*(passes_and_gradient(p, examples)[1] for p in (fast, oracle))) < 1e-4
+
+
+def test_an_opening_stops_short_of_what_is_scored_and_survives_a_layer_that_runs_twice(model_folder):
+    examples = [Example((*range(10, 40), n, n), range(4, 32)) for n in range(50, 54)]
+    policies = [tiny.policy(model_folder(), False, tokens_per_pass=1, fast=fast) for fast in (True, False)]
+    for _ in range(2):
+        assert tiny.relative_error(*(passes_and_gradient(p, examples)[1] for p in policies)) < 1e-4
+        for policy in policies:
+            layers = policy.model.get_decoder().layers
+            layers[1] = layers[0]
 
 
 def test_torch_products_match_too(model_folder):

@@ -4,10 +4,10 @@ The model computes queries, keys and values as always. Which keys a query sees i
 that is passed to its forward call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +33,18 @@ class Unsupported(Exception):
 class Scoring:
     """How one layer turns query-key products into weights."""
 
+    layer: torch.nn.Module
     scale: float | None
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
+
+
+class States(NamedTuple):
+    """A layer's keys and values, [kv heads, tokens, dim] each."""
+
+    layer: torch.nn.Module
+    key: Tensor
+    value: Tensor
 
 
 class Layout(Protocol):
@@ -55,11 +64,13 @@ class TreeLayout:
     """
 
     def __init__(
-        self, tree: Tree, device: torch.device, keep: list[tuple[Tensor, Tensor]] | None = None
+        self, tree: Tree, device: torch.device, keep: list[States] | None = None, known: Sequence[States] = ()
     ) -> None:
-        self._keep = keep  # collects each layer's keys and values, for decoding
+        """`keep` collects the layers' states. `known` has those of the first nodes, which are skipped."""
+        self._keep, self._known = keep, {states.layer: states for states in known}
+        self.start = known[0].key.shape[1] if known else 0
         nodes = torch.arange(len(tree.tokens))
-        blocks = nodes.split(block_size(device))
+        blocks = nodes[self.start :].split(block_size(device))
         seen = [nodes[(nodes <= block[-1]) & (tree.subtree_end > block[0])] for block in blocks]
         self._query_sizes = [len(block) for block in blocks]
         self._key_sizes = [len(keys) for keys in seen]
@@ -78,13 +89,15 @@ class TreeLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._keep is not None:
-            self._keep.append((key, value))
+            self._keep.append(States(scoring.layer, key, value))
         # Tokens first, as the projections wrote them: gathers and splits then move whole rows.
         query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv heads, sharers, dim]
-        keys, values = (
-            states.transpose(0, 1).index_select(0, self._keys).split(self._key_sizes)
-            for states in (key, value)
-        )
+        key, value = key.transpose(0, 1), value.transpose(0, 1)
+        if self._known:
+            known = self._known[scoring.layer]
+            key = torch.cat([known.key.transpose(0, 1).to(key.dtype), key])
+            value = torch.cat([known.value.transpose(0, 1).to(value.dtype), value])
+        keys, values = (states.index_select(0, self._keys).split(self._key_sizes) for states in (key, value))
         masks = self._masks(scoring.window, query.dtype)
         outputs = []
         for q, k, v, mask in zip(query.split(self._query_sizes), keys, values, masks, strict=True):
@@ -128,7 +141,9 @@ def _attention(
             raise Unsupported(f"its attention uses '{name}'")
     if query.dtype != value.dtype:  # autocast leaves rotated queries and keys in fp32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    return layout.attend(query[0], key[0], value[0], Scoring(scaling, softcap, attention_mask))[None], None
+    return layout.attend(query[0], key[0], value[0], Scoring(module, scaling, softcap, attention_mask))[
+        None
+    ], None
 
 
 def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:

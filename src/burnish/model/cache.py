@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from burnish.model.attention import Scoring, additive, weigh
+from burnish.model.attention import Scoring, States, additive, weigh
 from burnish.model.tree import Tree
 
-States = list[tuple[Tensor, Tensor]]  # each layer's keys and values, [lanes, kv heads, slots, dim]
+Lanes = list[tuple[Tensor, Tensor]]  # each layer's keys and values, [lanes, kv heads, slots, dim]
 
 # Steps of room to grow between two repacks, and the share of live lanes at which the rest are dropped.
 _REPACK = (32, 0.75)
@@ -34,14 +34,14 @@ class Plan(NamedTuple):
 
 
 class LaneCache:
-    def __init__(self, tree: Tree, states: list[tuple[Tensor, Tensor]], steady: bool = False) -> None:
+    def __init__(self, tree: Tree, states: list[States], steady: bool = False) -> None:
         """One lane, with one branch, for each path of a tree. `states` are the tree's keys and values.
 
         If `steady`, plans are padded so that their shapes seldom change.
         """
-        self._device, self._steady, self._width = states[0][0].device, steady, 1
+        self._device, self._steady, self._width = states[0].key.device, steady, 1
         self._spare_steps, self._least_live = _REPACK_STEADY if steady else _REPACK
-        self.states: States = [(key[None], value[None]) for key, value in states]
+        self.states: Lanes = [(key[None], value[None]) for _, key, value in states]
         self._positions = tree.positions[None]  # [lanes, slots]
         self._lanes = list(range(len(tree.paths)))  # of each branch
         self._depth = torch.tensor([len(path) - 1 for path in tree.paths])  # of each branch's last token
@@ -113,7 +113,7 @@ class LaneCache:
 class LaneLayout:
     """A `Layout` for the tokens of a plan, which is on the device. It stores their keys and values."""
 
-    def __init__(self, states: States, plan: Plan) -> None:
+    def __init__(self, states: Lanes, plan: Plan) -> None:
         self._layers, self._plan = iter(states), plan
         self._lane, self._row, self._slot = plan.places
         self._masks: dict[tuple[int | None, int], Tensor] = {}

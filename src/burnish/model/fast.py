@@ -1,7 +1,7 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, chain
 from typing import Any, cast
@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from burnish.model.attention import IMPLEMENTATION, Layout, TreeLayout, Unsupported
-from burnish.model.cache import LaneCache, LaneLayout, Plan, States
+from burnish.model.attention import IMPLEMENTATION, Layout, States, TreeLayout, Unsupported
+from burnish.model.cache import LaneCache, LaneLayout, Lanes, Plan
 from burnish.model.engine import autocast
 from burnish.model.head import Head
 from burnish.model.linears import find_linears, forwarding
@@ -46,6 +46,7 @@ class FastEngine:
         }
         self._changes = ExitStack()
         self._changes.enter_context(forwarding(forwards | fused_norms(model.base_model)))
+        self._opening: list[States] = []
         self.replay: Replay | None = None
 
     @property
@@ -60,13 +61,14 @@ class FastEngine:
         self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
     ) -> list[Tensor]:
         tree = pack([example.context for example in examples])
-        hidden = self.hidden(tree.tokens, tree.positions, TreeLayout(tree, self.device))
+        layout = TreeLayout(tree, self.device, known=self._opening)
+        hidden = self.hidden(tree.tokens[layout.start :], tree.positions[layout.start :], layout)
         # A token is predicted at the node before it. Examples that agree so far share that row of the head.
         rows: dict[tuple[int, int], int] = {}
         candidates: list[Tensor] = []
         wanted: list[int] = []
         for example, path in zip(examples, tree.paths, strict=True):
-            nodes = path.tolist()
+            nodes = (path - layout.start).tolist()
             for index, position in enumerate(example.scored):
                 edge = nodes[position - 1], example.ids[position]
                 if example.candidates is not None and edge not in rows:
@@ -82,6 +84,37 @@ class FastEngine:
             stats += torch.cat(chunks)[order].split(sizes)
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
         return list(log_probs.index_select(0, order).split(sizes))
+
+    def read(self, ids: Ids) -> list[States]:
+        tree, states = pack([ids]), list[States]()
+        self.hidden(tree.tokens, tree.positions, TreeLayout(tree, self.device, states))
+        return list(states)  # a layer that is recomputed adds to the list again
+
+    @contextmanager
+    def opened_with(self, states: list[States]) -> Iterator[None]:
+        """In here every example begins with the ids that were `read` into `states`, and scores none of them.
+
+        The passes' gradients gather on those keys and values, and go back through the opening at the end.
+        """
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor.detach().float().requires_grad_(tensor.requires_grad)
+
+        ends = [States(layer, cut(key), cut(value)) for layer, key, value in states]
+        is_looped = len({layer for layer, _, _ in states}) < len(states)  # then each pass reads it after all
+        self._opening = [] if is_looped else ends
+        try:
+            yield
+        finally:
+            self._opening = []
+        pairs = [
+            (tensor, end.grad.to(tensor.dtype))
+            for own, cuts in zip(states, ends, strict=True)
+            for tensor, end in zip(own[1:], cuts[1:], strict=True)
+            if end.grad is not None
+        ]
+        if pairs:
+            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
 
     @torch.inference_mode()
     def use_graphs(self) -> None:
@@ -120,7 +153,7 @@ class FastEngine:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def decode(self, states: States, tokens: Tensor, *parts: Tensor) -> Tensor:
+    def decode(self, states: Lanes, tokens: Tensor, *parts: Tensor) -> Tensor:
         plan = Plan(*parts)
         return self.hidden(tokens, plan.positions, LaneLayout(states, plan))
 
@@ -131,7 +164,7 @@ class FastDecoder:
 
     def start(self, prompts: Sequence[Ids]) -> Tensor:
         tree = pack(prompts)
-        states: list[tuple[Tensor, Tensor]] = []
+        states: list[States] = []
         hidden = self._engine.hidden(
             tree.tokens, tree.positions, TreeLayout(tree, self._engine.device, states)
         )

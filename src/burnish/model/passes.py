@@ -1,6 +1,7 @@
 """Runs a step's passes: shared among the ranks by tokens, cut to fit, and cut smaller if they do not."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -11,6 +12,8 @@ from burnish.model.policy import Policy
 from burnish.model.tree import (
     SMALLEST,
     Example,
+    Ids,
+    common_opening,
     share_examples,
     share_groups,
     split_groups,
@@ -20,6 +23,7 @@ from burnish.model.tree import (
 
 R = TypeVar("R")
 Part = list[int]  # the indices that one pass holds
+Plan = tuple[Ids, list[Part]]  # the opening that the passes share, if any, and the passes
 
 
 def in_passes(policy: Policy, examples: Sequence[Example], work: Callable[[Part], R]) -> list[tuple[Part, R]]:
@@ -30,10 +34,11 @@ def in_passes(policy: Policy, examples: Sequence[Example], work: Callable[[Part]
     shared, ranks = policy.engine.shares_prefixes, policy.ranks
     own = share_examples(examples, ranks.size, shared)[ranks.rank]
 
-    def plan() -> list[Part]:
-        parts = split_passes([examples[index] for index in own], policy.budget.tokens_per_pass, shared)
+    def split(skipped: int, budget: int) -> list[Part]:
+        parts = split_passes([examples[index].after(skipped) for index in own], budget, shared)
         return [[own[place] for place in part] for part in parts]
 
+    plan = partial(_plan, policy, [examples[index] for index in own], split)
     return _run(policy, plan, lambda part: tree_size([examples[index] for index in part], shared), work)
 
 
@@ -44,10 +49,13 @@ def in_whole_passes(
     shared, ranks = policy.engine.shares_prefixes, policy.ranks
     own = share_groups(groups, ranks.size, shared)[ranks.rank]
 
-    def plan() -> list[Part]:
-        parts = split_groups([groups[index] for index in own], policy.budget.tokens_per_pass, shared)
+    def split(skipped: int, budget: int) -> list[Part]:
+        parts = split_groups(
+            [[each.after(skipped) for each in groups[index]] for index in own], budget, shared
+        )
         return [[own[place] for place in part] for part in parts]
 
+    plan = partial(_plan, policy, [example for index in own for example in groups[index]], split)
     return _run(policy, plan, lambda part: sum(tree_size(groups[index], shared) for index in part), work)
 
 
@@ -70,13 +78,22 @@ def with_room_to_sample(policy: Policy, rows: int, work: Callable[[], R]) -> R:
         policy.note(f"Memory ran out while sampling. Trying again with engine.{change}.")
 
 
+def _plan(policy: Policy, examples: list[Example], split: Callable[[int, int], list[Part]]) -> Plan:
+    """What all the passes would begin with, such as a system prompt, is read once if that is worth a pass."""
+    budget = policy.budget.tokens_per_pass
+    parts, opening = split(0, budget), common_opening(examples) if policy.shares_openings else ()
+    if len(opening) * (len(parts) - 1) < budget / 8:
+        return (), parts
+    return opening, split(len(opening), max(budget - len(opening), budget // 2))
+
+
 def _run(
-    policy: Policy, plan: Callable[[], list[Part]], size: Callable[[Part], int], work: Callable[[Part], R]
+    policy: Policy, plan: Callable[[], Plan], size: Callable[[Part], int], work: Callable[[Part], R]
 ) -> list[tuple[Part, R]]:
     if not policy.is_sharded:
         return list(chain(*policy.ranks.gather(lambda: _retrying(policy, plan, size, work))))
     # Sharded ranks compute each layer together, so one that has fewer passes makes up the number.
-    parts = plan()
+    _, parts = plan()
     count = max(policy.ranks.gather(lambda: len(parts)))
     results = [(part, work(part)) for part in parts]
     for _ in range(count - len(parts)):
@@ -87,15 +104,17 @@ def _run(
 
 
 def _retrying(
-    policy: Policy, plan: Callable[[], list[Part]], size: Callable[[Part], int], work: Callable[[Part], R]
+    policy: Policy, plan: Callable[[], Plan], size: Callable[[Part], int], work: Callable[[Part], R]
 ) -> list[tuple[Part, R]]:
     """A backward pass that fails leaves part of a gradient, so all the passes start again."""
     budget = policy.budget
     while True:
-        results = []
+        results, (opening, parts) = [], plan()
+        part = max(parts, key=len, default=[])  # which takes the blame if the opening does not fit
         try:
-            for part in plan():
-                results.append((part, work(part)))
+            with policy.opening(opening):
+                for part in parts:
+                    results.append((part, work(part)))
             return results
         except Exception as error:
             if not is_out_of_memory(error):

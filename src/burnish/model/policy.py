@@ -25,7 +25,7 @@ from burnish.model.matmul import MATMULS, fastest_matmul, has_onednn
 from burnish.model.probe import choose_engine
 from burnish.model.sampler_copy import SamplerCopy
 from burnish.model.shards import Shards, local, own_rows
-from burnish.model.tree import SMALLEST, Example, tree_size
+from burnish.model.tree import SMALLEST, Example, Ids, tree_size
 from burnish.ranks import ALONE, Ranks
 
 
@@ -122,17 +122,21 @@ class Policy:
         self, examples: Sequence[Example], temperature: float, stats: list[Tensor] | None = None
     ) -> list[Tensor]:
         """One pass of the engine, on weights that may be sharded, and within the budget."""
-        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
-        keys = (
-            self._cache_bytes
-            * max(example.scored[-1] for example in examples)
-            / (2 * block_size(self.device))
-        )
-        size = tree_size(examples, self.engine.shares_prefixes) * (1 + keys / max(self._activation_bytes, 1))
-        is_large = size > self.budget.kept_tokens
         work = partial(self.engine.score, examples, temperature, stats)
-        with recomputed(self._layers if is_large and torch.is_grad_enabled() else ()):
+        size = tree_size(examples, self.engine.shares_prefixes)
+        with self._within_budget(size, max(example.scored[-1] for example in examples)):
             return self._shards.run(work) if self._shards else work()
+
+    @property
+    def shares_openings(self) -> bool:
+        return self._fast is not None
+
+    def opening(self, ids: Ids) -> AbstractContextManager[None]:
+        """Read these ids once for all the passes in here. Every example must begin with them."""
+        if not ids or not self._fast:
+            return nullcontext()
+        with self._within_budget(len(ids) + self.budget.tokens_per_pass // 2, len(ids)):
+            return self._fast.opened_with(self._fast.read(ids))
 
     def prepare_to_sample(self) -> None:
         """Make the sampler's copy, or drop it, as the budget says."""
@@ -202,6 +206,12 @@ class Policy:
             self.model.load_state_dict(state)
         for name, parameter in self.parameters.items() if self.is_sharded else ():
             local(parameter).copy_(state[name][own_rows(len(parameter), self.ranks)])
+
+    def _within_budget(self, tokens: int, depth: int) -> AbstractContextManager[None]:
+        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
+        keys = self._cache_bytes * depth / (2 * block_size(self.device))
+        is_large = tokens * (1 + keys / max(self._activation_bytes, 1)) > self.budget.kept_tokens
+        return recomputed(self._layers if is_large and torch.is_grad_enabled() else ())
 
     def _use(self, weights: list[Tensor]) -> None:
         for parameter, tensor in zip(self.parameters.values(), weights, strict=True):

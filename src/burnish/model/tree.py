@@ -28,6 +28,10 @@ class Example:
         """What the model must read. The last scored token is only predicted."""
         return self.ids[: self.scored[-1]]
 
+    def after(self, count: int) -> "Example":
+        """Without its first tokens."""
+        return Example(self.ids[count:], [position - count for position in self.scored], self.candidates)
+
 
 SMALLEST = Example((0, 0), (1,))  # for a pass that must happen and has nothing to score
 
@@ -132,6 +136,12 @@ def share_groups(groups: Sequence[Sequence[Example]], ranks: int, shared: bool =
         shares[rank].append(index)
         loads[rank] += sizes[index]
     return shares
+
+
+def common_opening(examples: Sequence[Example]) -> Ids:
+    """What all begin with, short of any token whose output is wanted."""
+    prompts = [example.ids[: example.scored[0] - 1] for example in examples] or [()]
+    return min(prompts)[: _shared_length(min(prompts), max(prompts))]
 
 
 def tree_size(examples: Sequence[Example], shared: bool = True) -> int:
