@@ -86,6 +86,8 @@ def compare(name: str, workload: Workload, seeds: list[int], records: list[Measu
             label: [result | {"steps": [step]} for step in result["steps"]]
             for label, result in zip(sides, measure(list(sides.values()), seeds[0]), strict=True)
         }
+    peak = max(run["peak_flops"] for runs in results.values() for run in runs)  # noise only lowers it
+    results = {label: [run | {"peak_flops": peak} for run in runs] for label, runs in results.items()}
     records += [{"workload": name, "trainer": label, **run} for label in sides for run in results[label]]
     peers = results.pop("TRL")
     rows = [table_row(f"`{name}` | {label}", workload, runs, peers) for label, runs in results.items()]

@@ -11,7 +11,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 3e-4
 FINISH_WEIGHT = 0.2
 MARKS = (5, 10, 20)  # the steps after which a whole run is measured, besides its last
-LEAN = {"checkpointing": True, "sampler_copy": False}  # Burnish's engine settings for the least memory
+LEAN = {"checkpointing": True, "sampler_copy": False, "tokens_per_pass": 256}  # Burnish in the least memory
 PAIRS, MAX_LENGTH, DPO_LR = 16, 1024, 1e-5
 PREFERENCES = Path(
     os.environ.get(

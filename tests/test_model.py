@@ -87,6 +87,27 @@ def test_passes_read_their_common_opening_once_and_give_the_plain_gradient(
     assert tiny.relative_error(*(passes_and_gradient(p, examples)[1] for p in (fast, oracle))) < 1e-4
 
 
+def test_the_reference_remembers_its_opening_and_the_policy_does_not(model_folder):
+    policy, examples, read = tiny.policy(model_folder(), tokens_per_pass=40), forest(), []
+
+    @torch.no_grad()
+    def scores():
+        passes = in_passes(policy, examples, lambda part: policy.score([examples[i] for i in part], 1.0))
+        return torch.cat([score for _, results in passes for score in results])
+
+    start = scores()
+    policy.freeze_reference()
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, out: read.append(ids[0][0].tolist())
+    )
+    for seed in (1, 2):
+        tiny.jolt(policy.parameters.values(), 0.05, seed)
+        with policy.as_reference():
+            assert torch.equal(scores(), start)
+        assert not torch.allclose(scores(), start)
+    assert read.count(list(examples[0].ids[:9])) == 1 + 2
+
+
 def test_an_opening_stops_short_of_what_is_scored_and_survives_a_layer_that_runs_twice(model_folder):
     examples = [Example((*range(10, 40), n, n), range(4, 32)) for n in range(50, 54)]
     policies = [tiny.policy(model_folder(), False, tokens_per_pass=1, fast=fast) for fast in (True, False)]

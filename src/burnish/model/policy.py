@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
-from burnish.model.attention import block_size
+from burnish.model.attention import States, block_size
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
 from burnish.model.fast import FastEngine
 from burnish.model.layers import find_layers, recomputed
@@ -74,6 +74,7 @@ class Policy:
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
         self._reference: list[Tensor] | None = None
+        self._is_reference, self._reference_opening = False, dict[Ids, list[States]]()
         self._trained = [parameter.data for parameter in self.parameters.values()]
         # Kept aside and written by us: save_pretrained refuses many published ones, and peft writes none.
         self._generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()
@@ -135,6 +136,10 @@ class Policy:
         """Read these ids once for all the passes in here. Every example must begin with them."""
         if not ids or not self._fast:
             return nullcontext()
+        if self._is_reference:  # its weights never change, and from step to step the opening seldom does
+            if ids not in self._reference_opening:
+                self._reference_opening = {ids: self._fast.read(ids)}
+            return self._fast.opened_with(self._reference_opening[ids])
         with self._within_budget(len(ids) + self.budget.tokens_per_pass // 2, len(ids)):
             return self._fast.opened_with(self._fast.read(ids))
 
@@ -162,6 +167,7 @@ class Policy:
     def freeze_reference(self) -> None:
         """Keep the weights as they are now. Under LoRA that is a copy of the adapter alone."""
         self._reference = [local(parameter).detach().clone() for parameter in self.parameters.values()]
+        self._reference_opening = {}
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -174,8 +180,10 @@ class Policy:
         with torch.no_grad():
             enter()
             try:
+                self._is_reference = True
                 yield
             finally:
+                self._is_reference = False
                 leave()
 
     def collect(self) -> dict[str, Tensor] | None:
