@@ -64,7 +64,7 @@ def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int,
             sample=record.get("time/sample", 0.0),
             reference=record.get("time/reference", 0.0),
             completion_tokens=round(record.get("completions/mean_length", 0) * spec.PROMPTS * spec.GROUP),
-            flops=counts,
+            flops={} if workload.engine.get("checkpointing") else counts,  # recomputing is no useful work
         )
         for record, counts in zip(records, flops, strict=False)
     ]

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import turns
 from datasets import Dataset
@@ -73,12 +74,19 @@ def adapter() -> LoraConfig:
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
     clock = StepClock()
+    pairs = preference_pairs(workload.steps)
+    order = np.random.default_rng([seed, 0]).permutation(len(pairs))  # Burnish's, so that each step is alike
     trainer = DPOTrainer(
         model=MODEL,
-        train_dataset=Dataset.from_list(preference_pairs(workload.steps)),
+        train_dataset=Dataset.from_list([pairs[index] for index in order]),
         peft_config=adapter(),
         callbacks=[clock],
-        args=DPOConfig(**common(workload, seed, output, PAIRS), learning_rate=DPO_LR, max_length=MAX_LENGTH),
+        args=DPOConfig(
+            **common(workload, seed, output, PAIRS),
+            learning_rate=DPO_LR,
+            max_length=MAX_LENGTH,
+            train_sampling_strategy="sequential",
+        ),
     )
 
     def tick(sign: int) -> Any:

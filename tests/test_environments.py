@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
@@ -22,6 +23,8 @@ from burnish.envs.openenv import OpenEnv
 from burnish.envs.sysadmin import Sysadmin
 from burnish.envs.sysadmin_novice import REPAIRS
 from burnish.envs.tools import Tool, Toolbox, Tools
+from burnish.rewards.base import Attempt
+from burnish.rewards.suite import RewardSuite
 
 
 def convert(value: float, unit: Literal["m", "km"] = "m", schema: str = "") -> dict:
@@ -226,3 +229,10 @@ def test_training_on_an_openenv_server(server, settings, chatty_folder, read_log
     ):
         with pytest.raises(InputError, match=message):
             burnish.train(settings, environment=environment | change, output=tmp_path / "bad")
+
+
+def test_an_episode_without_a_reward_is_no_zero_even_before_any_reward_has_been_seen():
+    suite = RewardSuite([], tiny.config(environment="sysadmin").environment)
+    episodes = [SimpleNamespace(rewards={}, failure=None, is_unscored=flag) for flag in (True, False)]
+    attempts = [Attempt(None, "", episode=episode) for episode in episodes]
+    assert suite.combine(attempts, {}).totals == [None, 0.0]

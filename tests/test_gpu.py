@@ -49,6 +49,8 @@ def test_replayed_decoding_gives_the_cpus_plain_scores(
     monkeypatch.setattr(cache, "_REPACK_STEADY", (4, 0.25))  # so that it records many graphs
     policy = tiny.policy(model_folder(kind), lora, dtype, DEVICE, sampler_copy=True)
     oracle = tiny.policy(model_folder(kind), lora, fast=False)
+    policy.note = pytest.fail  # which would say that graphs or the copy are not used
+    policy.prepare_to_sample()
     assert policy.facts()["graphs"] == (DEVICE == "cuda")
     for seed in (1, 2):  # a graph must not outlive the weights that it was recorded with
         completions = sample(policy, requests(), Sampling(40, STOPS))

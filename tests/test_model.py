@@ -1,6 +1,8 @@
 """The fast path against the model's own forward pass."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import tiny
@@ -78,6 +80,7 @@ def test_passes_read_their_common_opening_once_and_give_the_plain_gradient(
 ):
     fast = tiny.policy(model_folder(kind), lora, tokens_per_pass=40, checkpointing=checkpointing)
     examples, read = forest(), []
+    assert fast.longest_opening > 9
     fast.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, out: read.append(ids[0][0].tolist())
     )
@@ -108,14 +111,26 @@ def test_the_reference_remembers_its_opening_and_the_policy_does_not(model_folde
     assert read.count(list(examples[0].ids[:9])) == 1 + 2
 
 
-def test_an_opening_stops_short_of_what_is_scored_and_survives_a_layer_that_runs_twice(model_folder):
+@pytest.mark.parametrize("looped", [False, True])
+def test_an_opening_stops_short_of_what_is_scored_and_of_a_layer_that_runs_twice(model_folder, looped):
     examples = [Example((*range(10, 40), n, n), range(4, 32)) for n in range(50, 54)]
-    policies = [tiny.policy(model_folder(), False, tokens_per_pass=1, fast=fast) for fast in (True, False)]
-    for _ in range(2):
-        assert tiny.relative_error(*(passes_and_gradient(p, examples)[1] for p in policies)) < 1e-4
-        for policy in policies:
-            layers = policy.model.get_decoder().layers
-            layers[1] = layers[0]
+    policies = [tiny.policy(model_folder(), False, tokens_per_pass=8, fast=fast) for fast in (True, False)]
+    for policy in policies * looped:
+        layers = policy.model.get_decoder().layers
+        layers[1] = layers[0]
+    assert (policies[0].longest_opening > 4) != looped
+    assert tiny.relative_error(*(passes_and_gradient(p, examples)[1] for p in policies)) < 1e-4
+
+
+def test_a_recomputed_opening_gives_the_same_bits_and_is_freed_without_a_backward_pass(model_folder):
+    kept, recomputed = (
+        tiny.policy(model_folder(), tokens_per_pass=40, checkpointing=c) for c in (False, True)
+    )
+    assert torch.equal(*(passes_and_gradient(p, forest())[1] for p in (kept, recomputed)))
+    with recomputed._within_budget(1, 1):
+        key = weakref.ref(recomputed.engine.read((5, 6, 7))[-1].key)
+    gc.collect()
+    assert key() is None
 
 
 def test_torch_products_match_too(model_folder):

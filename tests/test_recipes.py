@@ -3,15 +3,19 @@
 import csv
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
 
 import burnish
 from burnish import InputError
+from burnish.api import _check
 from burnish.config import from_trl
 from burnish.config.load import load_config, split_stages
+from burnish.doctor.findings import Finding
 from burnish.recipes import recipe_files
 from burnish.rewards.suite import RewardSuite
 
@@ -73,6 +77,18 @@ def test_sft_first_runs_once_and_is_the_reference(settings, written, read_log, t
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"] == str(
         tmp_path / "run-sft/final"
     )
+
+
+def test_a_check_also_returns_what_it_finds_in_the_warm_up(settings, written):
+    settings["sft_first"] = {"data": written["data"], "steps": 2}
+    with patch("burnish.api._check") as check:
+        fault = Finding("no-targets", "critical", (1, 1), "loss", "Nothing is trained on.", "Look.")
+        check.side_effect = lambda *arguments: replace(
+            _check(*arguments), findings=[fault][check.call_count - 1 :]
+        )
+        assert [f.evidence for f in burnish.check(settings).findings] == [
+            "In sft_first: Nothing is trained on."
+        ]
 
 
 OPEN_R1 = """

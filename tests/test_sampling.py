@@ -10,6 +10,7 @@ from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.errors import RunFailed
 from burnish.model import cache
 from burnish.model.head import log_distribution
+from burnish.model.linears import Linear
 from burnish.model.loading import load_model, open_source
 from burnish.model.matmul import MATMULS, Matmul, fits_half, has_onednn
 from burnish.model.policy import Policy
@@ -47,7 +48,7 @@ def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
         tiny.policy(model_folder(kind), sampler_copy=copy),
         tiny.policy(model_folder(kind), fast=False),
     )
-    plain.engine.use_cache = False
+    plain.engine.use_cache, policy.note = False, pytest.fail
     settings = Sampling(24, STOPS, temperature=0.6)
     completions = sample(policy, requests(), settings)
     assert {completion.finished for completion in completions} == {True, False}
@@ -79,6 +80,7 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
 @pytest.mark.parametrize("matmul", ["torch", *["onednn"] * has_onednn()])
 def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
     policy = tiny.policy(model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True)
+    policy.note = pytest.fail  # which would say that the copy is not used
     before = sample(policy, requests(), Sampling(6, STOPS))
     tiny.jolt(policy.parameters.values(), 0.5, seed=3)
     after = sample(policy, requests(), Sampling(6, STOPS))
@@ -97,11 +99,21 @@ def test_weights_that_were_published_in_bf16_are_read_in_half_the_bytes(model_fo
     ).float()
     model.get_output_embeddings().weight.data += 1e-6  # fp16 would lose this, so the head is left out
     policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True))
+    policy.note = pytest.fail
     for seed in (1, 2):
         tiny.jolt(policy.parameters.values(), 0.05, seed)
         completions = sample(policy, requests(), Sampling(12, STOPS))
         assert (drawn(completions) - rescored(policy, requests(), completions, 1.0)).abs().max() < 2e-5
     assert packed == [64, 32, 96, 32] * 2
+
+
+def test_a_copy_that_decodes_otherwise_is_not_used(model_folder, monkeypatch):
+    monkeypatch.setattr(Linear, "merged", lambda linear: linear.weight)
+    policy, notes = tiny.policy(model_folder(), sampler_copy=True), []
+    policy.note = notes.append
+    completions = sample(policy, requests(), Sampling(6, STOPS))
+    assert (drawn(completions) - rescored(policy, requests(), completions, 1.0)).abs().max() < 1e-4
+    assert len(notes) == 1 and "without its copy" in notes[0]
 
 
 def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder, monkeypatch):

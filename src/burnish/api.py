@@ -11,6 +11,7 @@ from burnish.config.load import ConfigSource, load_config, split_stages
 from burnish.config.schema import Config
 from burnish.config.starter import write_recipe, write_translation
 from burnish.data.held_out import load_data
+from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
 from burnish.doctor.report import REPORT, refresh_report
 from burnish.errors import InputError, brief
@@ -105,11 +106,17 @@ def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
     warnings: list[str] = []
     first, settings = split_stages(load_config(config, overrides, warnings.append))
     display = _display(settings.display, warnings)
+    findings = []
     if first and not Path(settings.model).is_dir():
-        _check(first, display)
+        findings = [
+            replace(f, evidence=f"In sft_first: {f.evidence}") for f in _check(first, display).findings
+        ]
         display.note("\nsft_first has not run, so what follows is for the model before it.", "bold")
         settings = settings.model_copy(update={"model": first.model})
-    return _check(settings, display)
+    result = _check(settings, display)
+    return replace(
+        result, findings=sorted(result.findings + findings, key=lambda f: -SEVERITIES.index(f.severity))
+    )
 
 
 def _check(settings: Config, display: Display) -> Preflight:

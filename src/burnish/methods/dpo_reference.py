@@ -20,6 +20,8 @@ class ReferenceCache:
     def __init__(self, dtype: torch.dtype, is_sharded: bool) -> None:
         # Sharded weights are gathered in bf16, and so round otherwise than fp32 ones under autocast.
         self._facts = {"dtype": str(dtype) + ", sharded" * (is_sharded and dtype != torch.float32)}
+        if dtype != torch.float32:
+            self._facts["rounding"] = "2"  # raised by any change to how the engine rounds in bf16
         self._sums: dict[int, list[float]] = {}
 
     def missing(self, pairs: Sequence[Written]) -> list[Written]:

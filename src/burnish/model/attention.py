@@ -67,7 +67,7 @@ class TreeLayout:
         self, tree: Tree, device: torch.device, keep: list[States] | None = None, known: Sequence[States] = ()
     ) -> None:
         """`keep` collects the layers' states. `known` has those of the first nodes, which are skipped."""
-        self._keep, self._known = keep, {states.layer: states for states in known}
+        self.keep, self._known = keep, {states.layer: states for states in known}
         self.start = known[0].key.shape[1] if known else 0
         nodes = torch.arange(len(tree.tokens))
         blocks = nodes[self.start :].split(block_size(device))
@@ -88,8 +88,8 @@ class TreeLayout:
         self._masks: Callable[[int | None, torch.dtype], list[Tensor]] = cache(masks)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if self._keep is not None:
-            self._keep.append(States(scoring.layer, key, value))
+        if self.keep is not None:
+            self.keep.append(States(scoring.layer, key, value))
         # Tokens first, as the projections wrote them: gathers and splits then move whole rows.
         query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv heads, sharers, dim]
         key, value = key.transpose(0, 1), value.transpose(0, 1)

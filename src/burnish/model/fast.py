@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from typing import Any, cast
 
@@ -87,8 +87,17 @@ class FastEngine:
 
     def read(self, ids: Ids) -> list[States]:
         tree, states = pack([ids]), list[States]()
-        self.hidden(tree.tokens, tree.positions, TreeLayout(tree, self.device, states))
-        return list(states)  # a layer that is recomputed adds to the list again
+        layout = TreeLayout(tree, self.device, states)
+        self.hidden(tree.tokens, tree.positions, layout)
+        layout.keep = None  # the graph holds the layout for recomputing, which must not hold the graph
+        return states
+
+    @cached_property
+    @torch.no_grad()
+    def shares_openings(self) -> bool:
+        """States are found by their layer, so none may attend twice."""
+        layers = [states.layer for states in self.read(SMALLEST.ids)]
+        return len(set(layers)) == len(layers)
 
     @contextmanager
     def opened_with(self, states: list[States]) -> Iterator[None]:
@@ -101,8 +110,7 @@ class FastEngine:
             return tensor.detach().float().requires_grad_(tensor.requires_grad)
 
         ends = [States(layer, cut(key), cut(value)) for layer, key, value in states]
-        is_looped = len({layer for layer, _, _ in states}) < len(states)  # then each pass reads it after all
-        self._opening = [] if is_looped else ends
+        self._opening = ends
         try:
             yield
         finally:
@@ -126,7 +134,7 @@ class FastEngine:
             self.replay = replay
 
     def copy_bytes(self) -> int:
-        """The most that `sampler_copy` takes, or 0 for none: bf16 would round a merged LoRA away."""
+        """What `sampler_copy` takes at most, or 0 for none: bf16 would round a merged LoRA away."""
         if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
             return 0
         return self._dtype.itemsize * sum(

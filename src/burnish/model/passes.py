@@ -23,7 +23,7 @@ from burnish.model.tree import (
 
 R = TypeVar("R")
 Part = list[int]  # the indices that one pass holds
-Plan = tuple[Ids, list[Part]]  # the opening that the passes share, if any, and the passes
+Cut = tuple[Ids, list[Part]]  # the opening that the passes share, if any, and the passes
 
 
 def in_passes(policy: Policy, examples: Sequence[Example], work: Callable[[Part], R]) -> list[tuple[Part, R]]:
@@ -78,17 +78,17 @@ def with_room_to_sample(policy: Policy, rows: int, work: Callable[[], R]) -> R:
         policy.note(f"Memory ran out while sampling. Trying again with engine.{change}.")
 
 
-def _plan(policy: Policy, examples: list[Example], split: Callable[[int, int], list[Part]]) -> Plan:
+def _plan(policy: Policy, examples: list[Example], split: Callable[[int, int], list[Part]]) -> Cut:
     """What all the passes would begin with, such as a system prompt, is read once if that is worth a pass."""
     budget = policy.budget.tokens_per_pass
-    parts, opening = split(0, budget), common_opening(examples) if policy.shares_openings else ()
+    parts, opening = split(0, budget), common_opening(examples)[: policy.longest_opening]
     if len(opening) * (len(parts) - 1) < budget / 8:
         return (), parts
     return opening, split(len(opening), max(budget - len(opening), budget // 2))
 
 
 def _run(
-    policy: Policy, plan: Callable[[], Plan], size: Callable[[Part], int], work: Callable[[Part], R]
+    policy: Policy, plan: Callable[[], Cut], size: Callable[[Part], int], work: Callable[[Part], R]
 ) -> list[tuple[Part, R]]:
     if not policy.is_sharded:
         return list(chain(*policy.ranks.gather(lambda: _retrying(policy, plan, size, work))))
@@ -104,7 +104,7 @@ def _run(
 
 
 def _retrying(
-    policy: Policy, plan: Callable[[], Plan], size: Callable[[Part], int], work: Callable[[Part], R]
+    policy: Policy, plan: Callable[[], Cut], size: Callable[[Part], int], work: Callable[[Part], R]
 ) -> list[tuple[Part, R]]:
     """A backward pass that fails leaves part of a gradient, so all the passes start again."""
     budget = policy.budget
@@ -119,7 +119,7 @@ def _retrying(
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if len(part) > 1 and budget.tokens_per_pass > 1:
+            if (len(part) > 1 or opening) and budget.tokens_per_pass > 1:
                 budget.tokens_per_pass = max(1, min(budget.tokens_per_pass, size(part)) // 2)
                 change = f"engine.tokens_per_pass={budget.tokens_per_pass}"
             elif torch.is_grad_enabled() and policy.could_recompute and size(part) <= budget.kept_tokens:

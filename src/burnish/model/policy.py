@@ -21,10 +21,10 @@ from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, 
 from burnish.model.fast import FastEngine
 from burnish.model.layers import find_layers, recomputed
 from burnish.model.loading import context_length, load_weights
-from burnish.model.matmul import MATMULS, fastest_matmul, has_onednn
+from burnish.model.matmul import fastest_matmul, has_onednn
 from burnish.model.probe import choose_engine
-from burnish.model.sampler_copy import SamplerCopy
 from burnish.model.shards import Shards, local, own_rows
+from burnish.model.shortcuts import Shortcuts
 from burnish.model.tree import SMALLEST, Example, Ids, tree_size
 from burnish.ranks import ALONE, Ranks
 
@@ -59,6 +59,9 @@ class Policy:
         self._cache_bytes = cache_bytes(causal_lm.config, dtype)
         self._activation_bytes = activation_bytes(partial(self.engine.score, temperature=1.0))
         self.could_recompute = bool(self._layers) and settings.checkpointing is not False
+        self._fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
+        self._shortcuts = self._fast and Shortcuts(self._fast, dtype, settings.graphs)
+        self._copy_bytes = self._fast.copy_bytes() if self._fast else 0
         self.budget = self._as_set(most(device))
         self._shards = None
         if self.is_sharded:
@@ -66,10 +69,6 @@ class Policy:
             self._shards = Shards(model, self._layers * self.engine.shares_prefixes, device, dtype, ranks)
             with torch.no_grad():
                 self.score([SMALLEST], 1.0)  # FSDP settles its tensors in its first pass
-        self._fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
-        self._copy: SamplerCopy | None = None
-        if self._fast and device.type == "cuda" and settings.graphs:
-            self._fast.use_graphs()
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
@@ -111,10 +110,13 @@ class Policy:
         whole = self.is_sharded * self.dtype.itemsize * sum(p.numel() for p in self.parameters.values())
         to_train, to_sample = free - 3 * whole * (not self.engine.shares_prefixes), free - whole
         sizes = self._activation_bytes, self._cache_bytes * sampled_tokens
-        copy = self._fast.copy_bytes() if self._fast else 0
-        budget = replace(fitted(self.device, to_train, *sizes), sampler_copy=0 < copy <= to_sample / 3)
-        to_sample -= copy * self._as_set(budget).sampler_copy
-        budget.decode_rows = fitted(self.device, to_sample, *sizes).decode_rows
+        has_room = self._copy_bytes <= to_sample / 3
+        copy = self._copy_bytes * self._as_set(replace(self.budget, sampler_copy=has_room)).sampler_copy
+        budget = replace(
+            fitted(self.device, to_train - copy / 2 * self.has_lora, *sizes),  # frozen weights stay packed
+            decode_rows=fitted(self.device, to_sample - copy, *sizes).decode_rows,
+            sampler_copy=has_room,
+        )
         if "tokens_per_pass" in recorded and recorded["device"].startswith(self.device.type):
             budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
         self.budget = self._as_set(budget)
@@ -129,31 +131,36 @@ class Policy:
             return self._shards.run(work) if self._shards else work()
 
     @property
-    def shares_openings(self) -> bool:
-        return self._fast is not None
+    def longest_opening(self) -> int:
+        """Its keys and values, with fp32 copies and gradients, may take as much memory as half a pass."""
+        if not self._fast or not self._fast.shares_openings:
+            return 0
+        token = self._cache_bytes * (1 + 8 / self.dtype.itemsize)
+        return int(self.budget.tokens_per_pass / 2 * self._activation_bytes / token)
 
-    def opening(self, ids: Ids) -> AbstractContextManager[None]:
+    @contextmanager
+    def opening(self, ids: Ids) -> Iterator[None]:
         """Read these ids once for all the passes in here. Every example must begin with them."""
         if not ids or not self._fast:
-            return nullcontext()
+            yield
+            return
+        states = self._reference_opening.get(ids) if self._is_reference else None
+        if not states:
+            with self._within_budget(len(ids) + self.budget.tokens_per_pass // 2, len(ids)):
+                states = self._fast.read(ids)
         if self._is_reference:  # its weights never change, and from step to step the opening seldom does
-            if ids not in self._reference_opening:
-                self._reference_opening = {ids: self._fast.read(ids)}
-            return self._fast.opened_with(self._reference_opening[ids])
-        with self._within_budget(len(ids) + self.budget.tokens_per_pass // 2, len(ids)):
-            return self._fast.opened_with(self._fast.read(ids))
+            self._reference_opening = {ids: states}
+        with self._fast.opened_with(states):
+            yield
 
     def prepare_to_sample(self) -> None:
-        """Make the sampler's copy, or drop it, as the budget says."""
-        if self._fast and self.budget.sampler_copy and self._fast.copy_bytes():
-            self._copy = self._copy or self._fast.sampler_copy()
-        else:
-            self._copy = None
+        if self._shortcuts:
+            self._shortcuts.prepare(self.budget, self.note)
 
     def sampling(self) -> AbstractContextManager[None]:
         """Decoding is quicker in here. The weights must not change meanwhile."""
         self.prepare_to_sample()
-        return self._copy.applied() if self._copy else nullcontext()
+        return self._shortcuts.applied() if self._shortcuts else nullcontext()
 
     def whole(self) -> AbstractContextManager[None]:
         """In here, each rank may use the engine by itself, without gradients."""
@@ -232,7 +239,8 @@ class Policy:
             settings.tokens_per_pass or budget.tokens_per_pass,
             settings.decode_rows or budget.decode_rows,
             kept,
-            budget.sampler_copy if settings.sampler_copy == "auto" else settings.sampler_copy,
+            bool(self._copy_bytes)
+            and (budget.sampler_copy if settings.sampler_copy == "auto" else settings.sampler_copy),
         )
 
 
@@ -250,4 +258,4 @@ def _choose_matmul(settings: EngineConfig, applies: bool, last: str | None) -> s
         raise InputError("This build of torch has no oneDNN. Set engine.matmul=auto.")
     if settings.matmul != "auto":
         return settings.matmul
-    return last if last in MATMULS and has_onednn() else fastest_matmul()
+    return last if last in ("onednn", "torch") and has_onednn() else fastest_matmul()

@@ -1,6 +1,8 @@
 """Chooses an engine at start-up, by checking each against the model's own forward pass."""
 
 import random
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -47,6 +49,17 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
             engine.release()
     plain.use_cache = _disagreement(plain, examples, expected, _TOLERANCE[dtype]) is None
     return plain, reason
+
+
+@torch.no_grad()
+def decoding_fault(
+    engine: FastEngine, dtype: torch.dtype, changes: Callable[[], AbstractContextManager[None]]
+) -> str | None:
+    """How decoding under these `changes` departs from scoring without them, if it does."""
+    examples = _examples(len(engine.head.linear.weight))
+    expected = torch.stack(engine.score(examples, 1.0))
+    with changes():
+        return _disagreement(engine, examples, expected, _TOLERANCE[dtype])
 
 
 def _examples(vocabulary: int) -> list[Example]:

@@ -27,7 +27,11 @@ class Replay:
             if key != self._seen:  # it may never come again, and libraries must have run once
                 self._seen = key
                 return work(*moved)
-            self._record(work, moved)
+            try:
+                self._record(work, moved)
+            except torch.OutOfMemoryError:  # while it records, the allocator cannot free what it has cached
+                torch.cuda.empty_cache()
+                return work(*moved)
             self._recorded = key
         else:
             for kept, tensor in zip(self._inputs, inputs, strict=True):

@@ -154,7 +154,7 @@ class RewardSuite:
         earned = self._environment_scores([attempt for attempt in attempts if not _failure(attempt)])
         given = given | {name: _spread(scores, attempts) for name, scores in earned.items()}
         totals = [
-            None if _failure(attempt) else self._total({name: given[name][index] for name in given})
+            None if _failure(attempt) else self._total(attempt, {name: given[name][index] for name in given})
             for index, attempt in enumerate(attempts)
         ]
         lost = [Failure(reason) for reason in map(_failure, attempts) if reason]
@@ -184,13 +184,14 @@ class RewardSuite:
             for own, name in self._earned.items()
         }
 
-    def _total(self, scores: Mapping[str, Score]) -> float | None:
+    def _total(self, attempt: Attempt, scores: Mapping[str, Score]) -> float | None:
         """A reward of weight 0 is only watched, so it has no say in whether a completion is scored."""
         counted = [(self._weights[name], score) for name, score in scores.items() if self._weights[name]]
         if any(isinstance(score, Failure) for _, score in counted):
             return None
         parts = [weight * score for weight, score in counted if isinstance(score, float)]
-        return math.fsum(parts) if parts else 0.0 if self.environment and not counted else None
+        has_earned_nothing = attempt.episode and not attempt.episode.is_unscored and not counted
+        return math.fsum(parts) if parts else 0.0 if has_earned_nothing else None
 
 
 def _failure(attempt: Attempt) -> str | None:
