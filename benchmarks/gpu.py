@@ -53,7 +53,8 @@ def rows(method: str, tokens: int) -> list[dict[str, str]]:
     rng = random.Random(0)
 
     def words(count: int) -> str:
-        return "".join(f" w{rng.randrange(2, 1000)}" for _ in range(count))
+        """About so many. Lengths vary, as real ones do, so that nothing gains from shapes that repeat."""
+        return "".join(f" w{rng.randrange(2, 1000)}" for _ in range(round(count * rng.uniform(0.8, 1.2))))
 
     sides = ("chosen", "rejected") if method == "dpo" else ()
     return [
@@ -90,11 +91,12 @@ def with_burnish(method: str, folder: Path, options: argparse.Namespace) -> list
     return [json.loads(line)["step_time"] for line in (run.output / "metrics.jsonl").read_text().splitlines()]
 
 
-def with_trl(method: str, folder: Path, options: argparse.Namespace) -> list[float]:
+def with_trl(method: str, folder: Path, options: argparse.Namespace, micro_batch: int) -> list[float]:
     import trl
     from datasets import Dataset
     from trl_side import adapter
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in Burnish
     ends = []
 
     class Clock(transformers.TrainerCallback):
@@ -109,10 +111,9 @@ def with_trl(method: str, folder: Path, options: argparse.Namespace) -> list[flo
         "output_dir": str(folder / "trl"),
         "model_init_kwargs": {"dtype": torch.bfloat16},
         "use_cpu": options.device == "cpu",
-        "activation_checkpointing": False,
-        "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": (PROMPTS * GROUP if method == "grpo" else PAIRS)
-        // options.micro_batch,
+        "gradient_checkpointing": False,  # its older name, which every supported transformers takes
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": (PROMPTS * GROUP if method == "grpo" else PAIRS) // micro_batch,
         "beta": 0.04,
         "max_steps": STEPS,
         "save_strategy": "no",
@@ -141,11 +142,18 @@ def measure(trainer: Any, *arguments: Any) -> tuple[float, float]:
     return seconds, torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else float("nan")
 
 
+def apart(trainer: Any, *arguments: Any) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(measure, trainer, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="0.5B")
     parser.add_argument("--tokens", type=int, default=256, help="of a completion or a reply")
-    parser.add_argument("--micro-batch", type=int, default=16, help="TRL's. Try several, and report its best")
+    parser.add_argument(
+        "--micro-batches", type=int, nargs="+", default=[8, 16], help="TRL's. The fastest is reported"
+    )
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the script")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -155,10 +163,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model(Path(name, "model"), options.shape)
         for method in ("grpo", "dpo"):
-            results = []
-            for trainer in (with_burnish, with_trl):
-                with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    results.append(process.submit(measure, trainer, method, Path(name), options).result())
+            job = method, Path(name), options
+            peer = min(apart(with_trl, *job, size) for size in options.micro_batches)
+            results = apart(with_burnish, *job), peer
             cells = " | ".join(f"{seconds:.2f} | {peak:.1f}" for seconds, peak in results)
             print(f"| {method} | {cells} | {results[1][0] / results[0][0]:.1f}x |", flush=True)
 

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from burnish.model.tree import Tree
 
 IMPLEMENTATION = "burnish"
+# Not cuDNN's, which torch prefers on recent GPUs: it makes a plan for each new shape, and ours seldom repeat.
+_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # What layers pass along that has no bearing on attention. Anything else would be silently ignored.
 _HARMLESS = {
@@ -108,12 +111,12 @@ class TreeLayout:
 
 def weigh(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """Masked attention on [batch, heads, tokens, dim]. Keys and values may have one head for all."""
+    if scoring.softcap is None and query.is_cpu:  # only there does a kernel take a mask with shared heads
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=True)
     if scoring.softcap is None:
-        if not query.is_cpu:  # only there does a kernel take both a mask and shared heads
-            key, value = (states.expand(-1, query.shape[1], -1, -1) for states in (key, value))
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, scale=scoring.scale, enable_gqa=query.is_cpu
-        )
+        key, value = (states.expand(-1, query.shape[1], -1, -1) for states in (key, value))
+        with sdpa_kernel(_KERNELS):
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
     scores = query @ key.mT * (scoring.scale or query.shape[-1] ** -0.5)
     scores = torch.tanh(scores / scoring.softcap) * scoring.softcap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
