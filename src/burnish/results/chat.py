@@ -30,6 +30,7 @@ class Chat:
             device = choose_device(run.config.device)
             dtype = choose_dtype(run.config.dtype, device)
             self._policy = Policy(load_trained(source, dtype), device, dtype, run.config.engine)
+            self._policy.fit_memory(max_new_tokens, {})
         self._template = setup.make_template(run.config, source)
         context = source.context_length
         max_new_tokens = min(max_new_tokens, context // 2) if context else max_new_tokens
