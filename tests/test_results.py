@@ -85,12 +85,15 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
         + [("is 7", "7")] * 3
         + [(f"{long} 7", "7")] * 2
         + [(f"{long} 8", "7"), ("7", "7."), ("7", "7"), ("8", "9")]
+        + [("7", f"{long} 7"), ("8", f"{long} 9")]
     )
-    tokenizer = tiny.tokenizer()
+    tokenizer, looked_again = tiny.tokenizer(), []
 
     def sample(policy, requests, sampling):
         is_trained = any(p.any() for name, p in policy.parameters.items() if "lora_B" in name)
         texts = [script[int(tokenizer.decode(request.prompt))][is_trained] for request in requests]
+        if is_trained and sampling.max_new_tokens > 8:
+            looked_again.extend(texts)
         if sampling.temperature:
             texts = [text if index % 2 else "0" for index, text in enumerate(texts)]
         ids = [[*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens] for text in texts]
@@ -103,13 +106,14 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
     comparison = burnish.evaluate(run, data={"eval": rows, "chat": False}, rewards=rewards, samples=2)
     changes = {name: round(measure.change * len(script), 6) for name, measure in comparison.measures.items()}
     expected = {
-        "greedy accuracy": 9,
+        "greedy accuracy": 8,
         "gain from correctness": 5,
         "gain from format": 2,
-        "gain from finishing": 2,
+        "gain from finishing": 1,
     }
-    expected |= {"sampled accuracy": 4.5, "pass@2": 9, "finished": 3}
+    expected |= {"sampled accuracy": 4, "pass@2": 8, "finished": 1}
     assert ({name: changes[name] for name in expected}, comparison.verdict) == (expected, "better")
+    assert looked_again == [f"{long} 7"]  # and not the row that both missed
 
 
 def test_grpo_with_a_graded_reward(settings):

@@ -36,7 +36,7 @@ def compare(
         policy = setup.load_policy(config, source, run.recorded, display)
         method = setup.make_method(config, policy, template, rewards)
 
-        def measure(name: str, step: int) -> Any:
+        def measure(name: str, step: int, other: Any = None) -> Any:
             display.note(f"Evaluating {name} on {len(encoded):,} held-out rows.", "dim")
             if not isinstance(method, Grpo):
                 return method.evaluate(encoded, TrainerState(step))
@@ -45,11 +45,11 @@ def compare(
                 cap = min(cap, source.context_length - max(len(prompt.ids) for prompt in encoded))
             # One state for both sides, so that a reward that changes during a run marks them alike.
             state = TrainerState(run.step, run.recorded["steps"])
-            return grpo_measures.answer(method, rewards, encoded, samples, cap, state)
+            return grpo_measures.answer(method, rewards, encoded, samples, cap, state, other)
 
         before = measure("the starting model", 0)
         policy.load(run.weights)
-        after = measure(f"the model at step {run.step}", run.step)
+        after = measure(f"the model at step {run.step}", run.step, before)
 
     keys = [prompt_key(item.row) for item in encoded]
     if config.method == "grpo":

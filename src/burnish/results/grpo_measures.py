@@ -32,13 +32,19 @@ class Side:
     greedy: Scores
     attempts: Sequence[Attempt]
     sampled: Scores | None
-    faults: dict[int, str]  # for each row that it got wrong, one of the causes
+    faults: dict[int, str]  # one of the causes, for each row that it got wrong and the other may have right
 
 
 def answer(
-    method: Grpo, rewards: RewardSuite, prompts: Sequence[Prompt], samples: int, cap: int, state: TrainerState
+    method: Grpo,
+    rewards: RewardSuite,
+    prompts: Sequence[Prompt],
+    samples: int,
+    cap: int,
+    state: TrainerState,
+    other: Side | None,
 ) -> Side:
-    """`cap` is the token limit for the second look."""
+    """`cap` is the token limit for the second look. `other` is the other model's side, if it is known."""
     _, batch, greedy = method.greedy(prompts, state)
     sampled = method.sampled(prompts, samples, state) if samples else None
     task = rewards.task or ""
@@ -47,6 +53,8 @@ def answer(
         if greedy.is_binary(rewards.task)
         else []
     )
+    if other and other.greedy.is_binary(task):  # a row that both missed is no gain or loss: it needs no cause
+        wrong = [row for row in wrong if other.greedy.by_reward[task][row] == 1]
     cut_off = [row for row in wrong if not batch.attempts[row].finished]
     faults = {}
     with closing(Math(rewards.answer_column)) as math:
