@@ -12,7 +12,6 @@ from burnish.logs import records
 from burnish.logs.display import Display
 from burnish.logs.writer import LogWriter
 from burnish.methods.base import Method, Outcome
-from burnish.model.allocator import Heap
 from burnish.model.policy import Policy
 from burnish.rewards.base import TrainerState
 from burnish.training.checkpoints import Progress
@@ -41,7 +40,7 @@ class Trainer:
         self._total = config.total_steps(batches.size)
         self._optimizer = Optimizer(policy.parameters, config.optimizer, policy.ranks)
         self._saver = Saver(config, policy, tokenizer, method, self._optimizer, display.warn)
-        self._progress, self._heap = Progress(), Heap()
+        self._progress = Progress()
 
     @property
     def state(self) -> TrainerState:
@@ -61,7 +60,6 @@ class Trainer:
                     self._finish_step([])
                 for step in range(self._progress.step + 1, self._total + 1):
                     self._take_step(step)
-                    self._heap.after_step()
             except BaseException as error:
                 if not self._interrupts.is_held and self._ranks.agree_on(error):
                     self._interrupts.hold()
