@@ -77,7 +77,7 @@ def _ranks() -> AbstractContextManager[Ranks]:
 def _train(settings: Config, first: Config | None, display: Display, ranks: Ranks) -> Result:
     rows, eval_rows = load_data(settings, display)
     folder = RunFolder(settings, rows.fingerprint)
-    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards, folder.claim(ranks):
+    with closing(_rewards(settings)) as rewards, folder.claim(ranks):
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
         if first:
@@ -123,7 +123,7 @@ def _check(settings: Config, display: Display) -> Preflight:
     rows, eval_rows = load_data(settings, display)
     folder = RunFolder(settings, rows.fingerprint)
     folder.check()
-    with closing(RewardSuite(settings.rewards, settings.environment)) as rewards:
+    with closing(_rewards(settings)) as rewards:
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
 
@@ -147,7 +147,7 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     saved = open_run(run, best, overrides, warnings.append)
     display = _display(overrides.get("display", "auto"), warnings)
     rows, notes = rows_to_compare(saved, display)
-    with closing(RewardSuite(saved.config.rewards, saved.config.environment)) as rewards:
+    with closing(_rewards(saved.config)) as rewards:
         for warning in rewards.check(rows):
             display.warn(warning)
 
@@ -241,6 +241,10 @@ def init(
         path = write_translation(Path(from_trl).expanduser(), method, target, display.note)
     display.note(f"Wrote {path}. To run it: burnish train {path}")
     return path
+
+
+def _rewards(config: Config) -> RewardSuite:
+    return RewardSuite(config.rewards, config.environment, config.task_reward, config.reward_timeout)
 
 
 def _display(mode: str, warnings: list[str]) -> Display:

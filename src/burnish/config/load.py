@@ -88,10 +88,8 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     lora = config.lora
     if lora and not is_adapter(config.model):
         lora = lora.model_copy(update=dict(zip(("rank", "alpha"), lora.new_shape, strict=True)))
-    shared = {
-        key: getattr(config, key)
-        for key in ("model", "seed", "trackers", "display", "device", "dtype", "engine")
-    }
+    keys = ("model", "seed", "chat_template_kwargs", "trackers", "display", "device", "dtype", "engine")
+    shared = {key: getattr(config, key) for key in keys}
     output = f"{config.output}-sft"
     try:
         first = Config.model_validate(

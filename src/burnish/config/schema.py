@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from burnish.config.components import EnvironmentConfig, RewardConfig
 from burnish.config.fields import (
@@ -29,6 +29,7 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _GRPO_KEYS = {
     "rewards", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "ratio",
     "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "environment",
+    "task_reward", "reward_timeout",
 }  # fmt: skip
 _OWN_KEYS = {
     "grpo": {"loss", "beta", "sft_first", *_GRPO_KEYS},
@@ -141,8 +142,11 @@ class Config(Section):
     lora: LoraConfig | None = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     sft_first: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 
     rewards: list[RewardConfig] = Field(default_factory=list)
+    task_reward: str | None = None
+    reward_timeout: Positive | None = None
     environment: EnvironmentConfig | None = None
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8

@@ -20,6 +20,7 @@ class Row:
     tools: list[dict[str, Any]] | None = None
     chat: bool | None = None  # True: it is meant for an assistant. False: it is running text
     situation: str = ""  # what an environment is given, which tells rows with one prompt apart
+    template_options: Mapping[str, Any] | None = None  # its chat_template_kwargs, over those of the run
 
     @property
     def messages(self) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -38,8 +38,15 @@ def add_plain_template(tokenizer: Any) -> None:
 
 class Template:
     def __init__(
-        self, tokenizer: Any, data: DataConfig, model_stops: Iterable[int] = (), vocabulary: int | None = None
+        self,
+        tokenizer: Any,
+        data: DataConfig,
+        model_stops: Iterable[int] = (),
+        vocabulary: int | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
+        """`options` are the run's chat_template_kwargs."""
+        self._options = dict(options or {})
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
         opening = self._try([_USER | {"content": _MARK}], add_generation_prompt=True)
         self._loses_words = bool(opening) and _MARK not in opening
@@ -106,8 +113,9 @@ class Template:
 
     def render(self, row: Row, messages: list[Message], **options: bool) -> str:
         tools = row.tools if row.tools and self._shows_tools else None
+        given = {**self._options, **(row.template_options or {}), **options}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+            return str(self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **given))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
                 f"{row.place}: the model's chat template refuses these messages ({describe(error)}). "

@@ -85,7 +85,14 @@ class Scores:
 class RewardSuite:
     """An environment's rewards are known only once an episode has returned them."""
 
-    def __init__(self, configs: Sequence[RewardConfig], environment: EnvironmentConfig | None = None) -> None:
+    def __init__(
+        self,
+        configs: Sequence[RewardConfig],
+        environment: EnvironmentConfig | None = None,
+        task: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._task, self._timeout = task, timeout
         self.environment = Environment(environment) if environment else None
         self._rewards = [_build(config) for config in configs]
         self._weights: dict[str, float] = {}

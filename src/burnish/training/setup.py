@@ -57,7 +57,9 @@ def computing(folder: Path) -> Iterator[None]:
 
 
 def make_template(config: Config, source: Source) -> Template:
-    return Template(source.tokenizer, config.data, source.stop_ids, source.vocabulary)
+    return Template(
+        source.tokenizer, config.data, source.stop_ids, source.vocabulary, config.chat_template_kwargs
+    )
 
 
 def make_encoder(config: Config, source: Source, template: Template, display: Display) -> Encoder[Any]:
