@@ -21,6 +21,7 @@ PLAIN_TEMPLATE = (
 )
 
 _MARK = "Burnish"
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # Some tokenizers count these as special. Rewards and tool calls need to see them.
 _MARKUP = re.compile(
     r"</?(think|thinking|thought|reasoning|answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
@@ -123,10 +124,23 @@ class Template:
             ) from error
 
     def ids(self, row: Row, text: str, is_chat: bool) -> tuple[int, ...]:
-        try:
-            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        except (TypeError, UnicodeError):
-            raise InputError(f"{row.place} holds half a character. Remove it.") from None
+        return self.ids_of_many([(row, text, is_chat)])[0]
+
+    def ids_of_many(self, items: Sequence[tuple[Row, str, bool]]) -> list[tuple[int, ...]]:
+        """`ids` of each (row, text, is_chat), in one call of the tokenizer."""
+        for row, text, _ in items:
+            if _HALF_CHARACTER.search(text):
+                raise InputError(f"{row.place} holds half a character. Remove it.")
+        if not items:
+            return []
+        texts = [text for _, text, _ in items]
+        found = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [
+            self._checked(row, ids, is_chat)
+            for (row, _, is_chat), ids in zip(items, found["input_ids"], strict=True)
+        ]
+
+    def _checked(self, row: Row, ids: list[int], is_chat: bool) -> tuple[int, ...]:
         if ids and self._vocabulary and (unknown := max(ids)) >= self._vocabulary:
             raise InputError(
                 f"{row.place} holds the token {self.tokenizer.decode([unknown])!r}, which the tokenizer has "
