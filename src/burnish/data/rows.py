@@ -39,6 +39,7 @@ class Rows:
     keys: NDArray[np.uint64]  # equal for rows that ask the same thing
     fingerprint: str  # by content and order, wherever it is stored
     wants_chat: bool  # some row is meant for an assistant
+    unread: tuple[str, ...] = ()  # the columns that no shape, template, mapping or environment took
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -60,7 +61,7 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
     keys, digest, tally = array("Q"), hashlib.sha256(), Tally()
     shapes: Counter[tuple[str, ...]] = Counter()
-    unused: dict[str, None] = {}
+    present: dict[str, Any] = {}
     total, wants_chat = 0, False
     has_tasks = config.environment and config.environment.use != "tools"
     for place, record in read_source(
@@ -84,10 +85,8 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
                 place,
             )
         shapes[reading.form, *reading.used] += 1
+        present |= row.columns
         if config.method != "grpo":  # only rewards read the columns
-            if total == 1:
-                mapped = {name.lower() for name in config.data.columns.values()}
-                unused = {n: None for n in row.columns if n not in reading.used and n.lower() not in mapped}
             row = replace(row, columns={})
         store.append(row)
         keys.append(prompt_key(row))
@@ -98,10 +97,14 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
         name = source if isinstance(source, str) else f"data.{role}"
         problem = f"has no usable rows: {' '.join(dropped)}" if total else "has no rows."
         raise InputError(f"{name} {problem} Give data.{role} at least one.")
-    voice.note(_recognised(shapes, unused, role), "dim")
+    used = {column for _, *columns in shapes for column in columns}
+    mapped = {name.lower() for name in config.data.columns.values()}
+    unread = () if has_tasks else tuple(n for n in present if n not in used and n.lower() not in mapped)
+    voice.note(_recognised(shapes, () if config.method == "grpo" else unread, role), "dim")
     for sentence in dropped:
         voice.warn(sentence)
-    return Rows(store, np.arange(len(store)), np.array(keys, np.uint64), digest.hexdigest()[:16], wants_chat)
+    indices = np.arange(len(store))
+    return Rows(store, indices, np.array(keys, np.uint64), digest.hexdigest()[:16], wants_chat, unread)
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
@@ -143,12 +146,11 @@ def prompt_key(row: Row) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
-def _recognised(shapes: Counter[tuple[str, ...]], unused: Iterable[str], role: str) -> str:
-    used = {column for _, *columns in shapes for column in columns}
+def _recognised(shapes: Counter[tuple[str, ...]], unread: Iterable[str], role: str) -> str:
     parts = [
         f"{counted(count, 'row')} of {' / '.join(dict.fromkeys(columns))} ({form})"
         for (form, *columns), count in shapes.most_common(4)
     ]
     others = ", and other shapes" if len(shapes) > 4 else ""
-    rest = ", ".join(name for name in unused if name not in used)
+    rest = ", ".join(unread)
     return f"data.{role}: {', '.join(parts)}{others}." + (f" Not used: {rest}." if rest else "")
