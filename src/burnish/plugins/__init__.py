@@ -1,21 +1,20 @@
 """Finds the code that a config names as `file.py:name` or `package.module:name`, and checks its options."""
 
 import concurrent
-import hashlib
 import importlib
 import inspect
 import re
-import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from burnish import errors
 from burnish.errors import InputError, describe, suggest
+from burnish.plugins.neighbours import import_file, import_module
 
 T = TypeVar("T")
 
@@ -28,19 +27,25 @@ def split_reference(text: str) -> tuple[str, str] | None:
     return (match["source"], match["name"]) if match else None
 
 
-def load_function(source: str, name: str) -> Callable[..., Any]:
-    if source.endswith(".py") and not Path(source).is_file():
+def load_object(source: str, name: str) -> Any:
+    """Whatever a file or a module has under a name."""
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
         raise InputError(f"{source} does not exist. Paths in a config file are relative to that file.")
-    if not source.endswith(".py") and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as `python -m` does
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        module = import_file(Path(source)) if is_file else import_module(source)
     except (Exception, SystemExit) as error:
         raise InputError(f"Importing {source} failed: {locate(error)}. Fix it and run again.") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not hasattr(module, name):
+        names = [key for key, value in vars(module).items() if key[0] != "_" and not inspect.ismodule(value)]
+        raise InputError(f"{source} has no function or object '{name}'. {suggest(name, names)}")
+    return getattr(module, name)
+
+
+def load_function(source: str, name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = load_object(source, name)
     if not callable(function):
-        functions = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise InputError(f"{source} has no function '{name}'. {suggest(name, functions)}")
+        raise InputError(f"'{name}' in {source} is of type {type(function).__name__}. Name a function.")
     return function
 
 
@@ -77,27 +82,10 @@ def build(kind: Callable[..., T], options: Mapping[str, Any], label: str) -> T:
 
 def locate(error: BaseException) -> str:
     """An exception from the user's code, with the first line of that code on its way."""
-    folders = (Path(str(file)).parent for file in (__file__, importlib.__file__, concurrent.__file__))
+    folders = (Path(str(module.__file__)).parent for module in (errors, importlib, concurrent))
     ours = ("<", *map(str, folders))
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
     ]
     place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
     return describe(error) + place
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Run a file once per content, so that its functions share state and an edit is picked up."""
-    source = path.read_bytes()
-    name = f"_burnish_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the file's own imports of its neighbours
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
