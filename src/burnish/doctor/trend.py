@@ -6,7 +6,6 @@ autoregressive noise, and two stretches differ if their means are further apart 
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
@@ -94,9 +93,10 @@ class Trend:
 
 
 def student(risk: float, freedom: float) -> float:
-    """The two-sided point of Student's t, by Wallace's approximation. It is within 3% from 4 degrees."""
-    z = NormalDist().inv_cdf(1 - risk / 2)
-    return math.sqrt(freedom * math.expm1(z * z * (freedom - 1.5) / (freedom - 1) ** 2))
+    """The two-sided point of Student's t."""
+    from scipy.special import stdtrit  # slow to import, and `burnish --help` comes this way
+
+    return float(stdtrit(freedom, 1 - risk / 2))
 
 
 def _noise(values: Numbers) -> tuple[float, float, float]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from burnish.doctor.trend import student
+
 MIN_PROMPTS = 10  # fewer get no interval
 _Z = 1.959964
 
@@ -48,7 +50,7 @@ def paired_mean(
     if len(before) < MIN_PROMPTS:
         return Measure(was, now, None, None, len(before))
     residuals = (np.subtract(after, before) - (now - was) * weights) / weights.mean()
-    reach = _student(len(before) - 1) * float(residuals.std(ddof=1)) / math.sqrt(len(before))
+    reach = student(0.05, len(before) - 1) * float(residuals.std(ddof=1)) / math.sqrt(len(before))
     return Measure(was, now, now - was - reach, now - was + reach, len(before))
 
 
@@ -74,13 +76,3 @@ def share_against_chance(hits: Sequence[float]) -> Measure:
     centre = (share * count + _Z**2 / 2) / (count + _Z**2)
     reach = _Z * math.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
     return Measure(0.5, share, centre - reach - 0.5, centre + reach - 0.5, count)
-
-
-def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t, by its expansion around the normal. Within 0.002 from 9 degrees."""
-    return (
-        _Z
-        + (_Z**3 + _Z) / (4 * freedom)
-        + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
-        + 2.56 / freedom**3
-    )
