@@ -62,7 +62,8 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     warnings: list[str] = []
     first, settings = split_stages(load_config(config, overrides, warnings.append))
     with _ranks() as ranks:
-        return _train(settings, first, _display("none" if ranks.rank else settings.display, warnings), ranks)
+        display = _display("silent" if ranks.rank else settings.display, warnings)
+        return _train(settings, first, display, ranks)
 
 
 def _ranks() -> AbstractContextManager[Ranks]:
@@ -145,7 +146,7 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     _require(type(samples) is int and samples >= 0, "samples", samples, "a whole number from 0")
     warnings: list[str] = []
     saved = open_run(run, best, overrides, warnings.append)
-    display = _display(overrides.get("display", "auto"), warnings)
+    display = _display(saved.config.display if "display" in overrides else "auto", warnings)
     rows, notes = rows_to_compare(saved, display)
     with closing(_rewards(saved.config)) as rewards:
         for warning in rewards.check(rows):
@@ -174,6 +175,7 @@ def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "
 
     The folder appears only once the model has been reloaded and its log-probabilities checked.
     """
+    dtype = str(dtype).lower()
     _require(dtype in ("float32", "bfloat16", "float16"), "dtype", dtype, "float32, bfloat16 or float16")
     display = Display("auto")
     saved = open_run(run, best, {}, display.warn)
@@ -233,6 +235,7 @@ def init(
     """
     if (recipe is None) == (from_trl is None) or (recipe and method):
         raise InputError("Name either a recipe, or a TRL config with --from-trl and perhaps its --method.")
+    method = method and str(method).lower()
     _require(method in (None, "grpo", "dpo", "sft"), "method", method, "grpo, dpo or sft")
     display, target = Display("auto"), Path(output) if output else None
     if from_trl is None:

@@ -33,6 +33,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, an
 
 
 def _severity(value: str | None) -> str | None:
+    value = value and value.lower()
     if value not in (None, *SEVERITIES):
         raise typer.BadParameter(f"give one of {', '.join(SEVERITIES)}")
     return value

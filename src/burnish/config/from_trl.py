@@ -11,6 +11,7 @@ _RENAMED = {
     "output_dir": "output",
     "seed": "seed",
     "system_prompt": "data.system_prompt",
+    "chat_template_kwargs": "chat_template_kwargs",
     "dataset_prompt_column": "data.columns.prompt",
     "dataset_text_field": "data.columns.text",
     "learning_rate": "optimizer.lr",

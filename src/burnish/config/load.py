@@ -9,41 +9,22 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from burnish.config.choices import fold_case
 from burnish.config.messages import explain
 from burnish.config.schema import DATA_SUFFIXES, Config, foreign_keys, is_adapter
-from burnish.errors import InputError, brief, suggest
+from burnish.config.stored import relocated
+from burnish.config.yaml_files import RUN_KEY, from_yaml, read_yaml
+from burnish.errors import InputError, brief
 from burnish.plugins import split_reference
 from burnish.recipes import recipe_files
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-# The key under which a run's config.yaml keeps facts that are not settings.
-RUN_KEY = "run"
-
-_FREE_TEXT = ("model", "output", "data.system_prompt", "data.prompt_template")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML that reads `2e-4` as a number and `010` as ten, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+_FREE_TEXT = re.compile(
+    r"model|output|task_reward|rewards\.\d+\.name"
+    r"|(sft_first\.)?data\.(system_prompt|prompt_template|encoding|delimiter)"
 )
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def load_config(
@@ -57,7 +38,7 @@ def load_config(
     else:
         recipe = None if Path(source).is_file() else recipe_files().get(os.fspath(source))
         path = recipe or Path(source).expanduser()
-        label, name, settings = os.fspath(source), path.stem, read_yaml(path)
+        label, name, settings = os.fspath(source), path.stem, relocated(read_yaml(path), path)
         if recipe is None:
             _anchor_paths(settings, path.parent)
     settings.pop(RUN_KEY, None)
@@ -68,11 +49,8 @@ def load_config(
         _override(settings, key, _copy(value))
     settings.setdefault("output", f"runs/{name}")
     _anchor_paths(settings, Path.cwd())
-    method = settings.get("method", "grpo")
-    for key in sorted(settings.keys() & foreign_keys(method)):
-        del settings[key]
-        hint = " Its batch is prompts_per_step x group_size." if key == "batch_size" else ""
-        warn(f"'{key}' is not a setting of {method}, and is ignored.{hint}")
+    fold_case(settings)
+    _drop_foreign(settings, warn)
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -109,34 +87,35 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not key or not equals:
             raise InputError(f"{brief(argument)} is not an override. Write key=value, as in steps=100.")
-        if key in _FREE_TEXT and text != "null":
+        if _FREE_TEXT.fullmatch(key) and text != "null":
             overrides[key] = text  # free text, which YAML could take for a number or cut at a '#'
             continue
         try:
-            overrides[key] = yaml.load(text, _Loader)
+            overrides[key] = from_yaml(text)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise InputError(f"The value of '{key}' is not valid YAML. Put it in quotes.") from None
     return overrides
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(path.read_bytes(), _Loader)
-    except FileNotFoundError:
-        hint = suggest(path.name, recipe_files())
-        raise InputError(f"{path} is neither a file nor a built-in recipe. {hint}") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Name a YAML file.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}. Fix the YAML there.") from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}. Put that value in quotes.") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} holds no settings. Write them as 'key: value' lines.")
-    return settings
+def _drop_foreign(settings: dict[str, Any], warn: Callable[[str], None]) -> None:
+    """One file can serve several methods, so another's settings are passed over. A function never is."""
+    method = settings.get("method", "grpo")
+    for key in sorted(settings.keys() & foreign_keys(method)):
+        value = settings.pop(key)
+        names_code = key not in ("rewards", "environment") and split_reference(str(value))
+        if names_code or _holds_function(value):
+            raise InputError(
+                f"'{key}' is not a setting of {method}, so its function would never be called. Remove it, "
+                "or choose another method."
+            )
+        hint = " Its batch is prompts_per_step x group_size." if key == "batch_size" else ""
+        warn(f"'{key}' is not a setting of {method}, and is ignored.{hint}")
+
+
+def _holds_function(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_holds_function, value)) if isinstance(value, list | tuple) else callable(value)
 
 
 def _copy(value: Any, depth: int = 3) -> Any:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import yaml
-
 from burnish.config.from_trl import translate
-from burnish.config.load import load_config, read_yaml
+from burnish.config.load import load_config
+from burnish.config.yaml_files import read_yaml, to_yaml
 from burnish.errors import InputError, describe, suggest
 from burnish.recipes import recipe_files
 
@@ -54,7 +53,7 @@ def write_translation(
     ):
         lines += [f"{title}:", *(f"- {' '.join(item.split())}" for item in items)] if items else []
     header = "".join(f"# {line}\n" for line in [f"Translated from {source.name!r}.", *lines])
-    text = header + yaml.safe_dump(result.settings, sort_keys=False, allow_unicode=True)
+    text = header + to_yaml(result.settings)
     path = _write_new(output or Path(f"{source.stem}-burnish.yaml"), text)
     say("\n".join(lines))
     return path

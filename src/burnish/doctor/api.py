@@ -29,7 +29,7 @@ def report(*logs: Place, output: Place = "report.html") -> Path:
 
 def convert(log: Place, /, *, to: str, output: Place, run: str | None = None) -> Path:
     """Write a log to a new file, in the layout `trainer-state`, `step-csv`, `json` or `trackio`."""
-    path = Path(output).expanduser()
+    path, to = Path(output).expanduser(), to.lower()
     if to not in LAYOUTS:
         raise InputError(f"There is no layout '{to}'. {suggest(to, LAYOUTS)}")
     if path.exists():

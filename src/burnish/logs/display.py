@@ -59,7 +59,9 @@ def printable(text: str) -> str:
 
 class Display:
     def __init__(self, mode: str, console: Console | None = None) -> None:
-        self._console = console or Console(quiet=mode == "none", highlight=False)
+        """`mode` is the setting `display`, or "silent" to drop even warnings, which another rank gives."""
+        self._console = console or Console(quiet=mode in ("none", "silent"), highlight=False)
+        self._warnings = Console(stderr=True, highlight=False) if mode == "none" else self._console
         self._is_live = mode == "auto" and self._console.is_terminal and not self._console.is_dumb_terminal
         self._live: Live | None = None
         self._latest: Record = {}  # the last value of each metric
@@ -70,9 +72,7 @@ class Display:
         self._next_sample = 0
 
     def note(self, message: str, style: str = "") -> None:
-        encoding = self._console.encoding
-        text = printable(message).encode(encoding, "backslashreplace").decode(encoding)
-        self._console.print(Text(text, style), soft_wrap=True)
+        _print(self._console, message, style)
 
     def paragraph(self, text: str, style: str = "") -> None:
         """On a terminal, long lines are folded at spaces, and keep their indent."""
@@ -87,7 +87,7 @@ class Display:
             )
 
     def warn(self, message: str) -> None:
-        self.note(f"warning: {message}", "yellow")
+        _print(self._warnings, f"warning: {message}", "yellow")
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
         """A header and its rows. The first column is aligned left, and the others right."""
@@ -172,6 +172,11 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def _print(console: Console, message: str, style: str) -> None:
+    text = printable(message).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(Text(text, style), soft_wrap=True)
 
 
 def _calls(turn: dict[str, Any]) -> str:

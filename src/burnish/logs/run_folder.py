@@ -7,12 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from burnish.config.fields import Section
-from burnish.config.load import RUN_KEY, read_yaml
-from burnish.config.schema import JUDGE_CACHE, Config, foreign_keys, is_adapter, is_dataset
+from burnish.config.schema import JUDGE_CACHE, Config, DataConfig, foreign_keys, is_adapter, is_dataset
+from burnish.config.stored import CONFIG, MANIFEST, relocated
+from burnish.config.yaml_files import RUN_KEY, is_stored, read_yaml, to_yaml
 from burnish.errors import InputError, brief
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
@@ -21,12 +21,13 @@ from burnish.ranks import Ranks
 from burnish.version import __version__
 
 FORMAT = 1
-CONFIG, FINAL, _LOCK = "config.yaml", "final", ".lock"
+FINAL, _LOCK = "final", ".lock"
 
 # Settings that leave the steps already taken as they are. The data is compared by content.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display"
-    r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows)(\..*)?"
+    r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows|encoding|delimiter)(\..*)?"
+    r"|task_reward|reward_timeout"
     r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
     r"|environment\.(url|concurrency|timeout)"
 )
@@ -93,9 +94,8 @@ class RunFolder:
         versions = {"burnish": __version__} | {
             name: version(name) for name in ("torch", "transformers", "peft")
         }
-        run = {"format": FORMAT, "versions": versions, "data": self._data, **facts}
-        text = yaml.safe_dump(self._settings | {RUN_KEY: run}, sort_keys=False, allow_unicode=True)
-        write_text(self.path / CONFIG, text)
+        run = {"format": FORMAT, "versions": versions, "folder": str(self.path), "data": self._data, **facts}
+        write_text(self.path / CONFIG, to_yaml(self._settings | {RUN_KEY: run}))
 
     def check(self) -> None:
         """Raise InputError unless the folder is free, or holds this run."""
@@ -114,12 +114,13 @@ class RunFolder:
         if not entries:
             return
         saved = read_yaml(self.path / CONFIG) if (self.path / CONFIG).is_file() else {}
-        run = saved.pop(RUN_KEY, None)
-        if not isinstance(run, dict) or not isinstance(run.get("format"), int):
+        if not is_stored(saved):
+            require_config(self.path)
             raise InputError(
                 f"{self.path} holds files that are not a Burnish run, such as {min(entries).name}. "
                 "Set output to a new or empty folder."
             )
+        moved, run = relocated(saved, self.path / CONFIG), saved[RUN_KEY]
         if run["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer Burnish (format {run['format']}). Upgrade.")
         has_steps = any(
@@ -129,7 +130,9 @@ class RunFolder:
         )
         if not has_steps:
             return  # a start that failed. There is nothing to lose
-        changes = _changes(saved, self._settings)
+        # In a copied project, a path may lead to the copy's file or still to the original's.
+        here, there = (_changes(settings, self._settings) for settings in (moved, saved))
+        changes = {key: change for key, change in here.items() if key in there}
         refused = [change for key, change in changes.items() if not _MAY_CHANGE.fullmatch(key)]
         if run.get("data") != self._data:
             refused.append("the training rows are different")
@@ -139,6 +142,15 @@ class RunFolder:
                 "Set output to a new folder, or restore those settings to resume."
             )
         self.recorded, self.changes = run, list(changes.values())
+
+
+def require_config(folder: Path) -> None:
+    """For a folder with no stored settings: raise InputError if it was a run all the same."""
+    if any(folder.glob(f"*/{MANIFEST}")):
+        raise InputError(
+            f"{folder} holds a run's weights, but its {CONFIG} is missing or damaged. Restore that file, or "
+            "train in a new output folder with 'model' set to those weights."
+        )
 
 
 def resolved_settings(config: Config) -> dict[str, Any]:
@@ -171,8 +183,8 @@ def _named(value: Any) -> Any:
 
 def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
     """A setting that is newer than the run had its default there."""
-    before, after = dict(_flat(saved)), dict(_flat(current))
-    defaults = dict(_flat(_named(Config.model_construct())))
+    before, after = dict(_flat({**saved, RUN_KEY: None})), dict(_flat(current))
+    defaults = dict(_flat(_named(Config.model_construct(data=DataConfig.model_construct()))))
     before |= {
         key: value
         for key, value in after.items()

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.config.load import RUN_KEY, load_config, read_yaml
+from burnish.config.load import load_config
 from burnish.config.schema import Config
+from burnish.config.stored import CONFIG, stored_settings
+from burnish.config.yaml_files import RUN_KEY
 from burnish.errors import InputError
-from burnish.logs.run_folder import CONFIG, FINAL, FORMAT
-from burnish.training.checkpoints import checkpoint_path, latest_progress, read_snapshot
+from burnish.logs.run_folder import FINAL, FORMAT, require_config
+from burnish.training.checkpoints import checkpoint_path, damage, latest_progress, read_snapshot
 
 _FIXED = ("method", "model", "lora", "output")
 
@@ -31,11 +32,11 @@ def open_run(
     """`run` is a run's folder, or a checkpoint in one."""
     path = Path(run).expanduser().resolve()
     folder = path if (path / CONFIG).is_file() else path.parent
-    recorded = (
-        read_yaml(folder / CONFIG).get(RUN_KEY) if path.is_dir() and (folder / CONFIG).is_file() else None
-    )
-    if not isinstance(recorded, dict) or not isinstance(recorded.get("format"), int):
+    settings = stored_settings(folder) if path.is_dir() else None
+    if settings is None:
+        require_config(path)
         raise InputError(f"{run} is not a Burnish run. Name the folder that was the run's 'output'.")
+    recorded = settings[RUN_KEY]
     if recorded["format"] > FORMAT:
         raise InputError(f"{folder} was written by a newer Burnish (format {recorded['format']}). Upgrade.")
     for key in overrides:
@@ -44,40 +45,27 @@ def open_run(
     if best and path != folder:
         raise InputError(f"--best chooses a checkpoint, and {run} is one already. Name the run's folder.")
 
-    weights = _choose(folder, best, warn) if path == folder else path
-    progress = read_snapshot(weights, warn)
+    weights = _choose(folder, best, recorded["steps"], warn) if path == folder else path
+    faults: list[str] = []
+    progress = read_snapshot(weights, faults.append)
     if progress is None:
-        raise InputError(f"{weights} holds no sound weights. Name another checkpoint in {folder}.")
+        fault = faults[0] if faults else f"{weights} is missing."
+        raise InputError(f"{fault} It holds no sound weights. Name another checkpoint in {folder}.")
     # Held-out rows that are named now take the place of the run's own split.
     data = overrides.get("data")
     given = overrides.get("data.eval", data.get("eval") if isinstance(data, Mapping) else None)
     unset: dict[str, Any] = {"eval_every": None} | ({} if given is None else {"data.eval_split": None})
-    settings = read_yaml(folder / CONFIG)
-    settings = _followed(settings, Path(str(settings.get("output"))), folder)
     return SavedRun(
         folder, weights, progress.step, load_config(settings, unset | dict(overrides), warn), recorded
     )
 
 
-def _followed(value: Any, was: Path, now: Path) -> Any:
-    """If the run has moved, a file that has gone is looked for where it would be had it moved too."""
-    if isinstance(value, dict):
-        return {key: _followed(item, was, now) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_followed(item, was, now) for item in value]
-    if was == now or not isinstance(value, str) or not Path(value).is_absolute():
-        return value
-    path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    with suppress(OSError, ValueError):
-        if not Path(path).exists() and (moved := (now / os.path.relpath(path, was)).resolve()).exists():
-            return f"{moved}{colon}{name}"
-    return value
-
-
-def _choose(folder: Path, best: bool, warn: Callable[[str], None]) -> Path:
+def _choose(folder: Path, best: bool, total: int, warn: Callable[[str], None]) -> Path:
     latest, final = latest_progress(folder, warn), read_snapshot(folder / FINAL, warn)
     is_finished = final is not None and final.step >= latest.step
     if not is_finished and not latest.step:
+        if faults := damage(folder):
+            raise InputError(f"{faults}The run has no other weights. Restore those files, or train again.")
         raise InputError(f"{folder} has saved no weights yet. Train it first.")
     if best:
         chosen = (final if final and is_finished else latest).best
@@ -88,5 +76,10 @@ def _choose(folder: Path, best: bool, warn: Callable[[str], None]) -> Path:
         return checkpoint_path(folder, chosen["step"])
     if is_finished:
         return folder / FINAL
-    warn(f"The run has not finished. Using its checkpoint at step {latest.step}.")
+    cause = "The run has not finished"
+    if final is None and (folder / FINAL).exists():
+        cause = f"{folder / FINAL} is damaged"
+    elif latest.step >= total:
+        cause = f"{folder / FINAL} is missing"
+    warn(f"{cause}. Using the checkpoint at step {latest.step}. `burnish train` writes {FINAL}/ from it.")
     return checkpoint_path(folder, latest.step)

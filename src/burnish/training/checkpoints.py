@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from burnish.config.stored import MANIFEST
 from burnish.logs.files import new_folder, remove_folder, to_json
 from burnish.logs.records import Record
-from burnish.logs.run_folder import FORMAT
-
-_MANIFEST = "burnish.json"
+from burnish.logs.run_folder import FINAL, FORMAT
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def snapshot(path: Path, progress: Progress) -> Iterator[Path]:
             if file.is_file()
         }
         manifest = {"format": FORMAT, "progress": asdict(progress), "files": files}
-        (folder / _MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
+        (folder / MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -50,14 +49,15 @@ def read_snapshot(path: Path, warn: Callable[[str], None]) -> Progress | None:
     if not path.is_dir():
         return None
     try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
+        manifest = json.loads((path / MANIFEST).read_bytes())
         for name, digest in manifest["files"].items():
             if not (path / name).is_file() or _digest(path / name) != digest:
-                warn(f"{path} is passed over: its {name} is missing or has changed.")
+                fault = "damaged" if (path / name).is_file() else "missing"
+                warn(f"{path} is passed over: its {name} is {fault}.")
                 return None
         return Progress(**manifest["progress"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        warn(f"{path} is passed over: its {_MANIFEST} cannot be read.")
+        warn(f"{path} is passed over: its {MANIFEST} is missing or damaged.")
         return None
 
 
@@ -65,6 +65,14 @@ def latest_progress(run: Path, warn: Callable[[str], None]) -> Progress:
     """Where the newest sound checkpoint stands. With none, that is the start."""
     readings = (read_snapshot(checkpoint_path(run, step), warn) for step in reversed(saved_steps(run)))
     return next(filter(None, readings), Progress())
+
+
+def damage(run: Path) -> str:
+    """A sentence for each of the run's snapshots that is damaged."""
+    faults: list[str] = []
+    for path in (*(checkpoint_path(run, step) for step in saved_steps(run)), run / FINAL):
+        read_snapshot(path, faults.append)
+    return "".join(f"{fault} " for fault in faults)
 
 
 def prune(run: Path, newest: int, keep: int | None, best: int | None) -> None:

@@ -1,12 +1,16 @@
 """Whether a folder's run can be carried on, and what the user is told when it is."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.logs.display import Display
+from burnish.logs.files import read_json, to_json, write_text
 from burnish.logs.run_folder import FINAL, RunFolder
-from burnish.training.checkpoints import Progress, saved_steps
+from burnish.logs.writer import METRICS, SAMPLES
+from burnish.training.checkpoints import Progress, checkpoint_path, damage, saved_steps
 from burnish.training.schedule import rate_factor
 
 
@@ -18,10 +22,26 @@ def check_resumable(folder: RunFolder, progress: Progress, final: Progress | Non
             f"{folder.path} has already trained {reached} steps. Raise 'steps', or set a new output."
         )
     if not progress.step and (saved_steps(folder.path) or (folder.path / FINAL).exists()):
-        raise InputError(
-            f"{folder.path} holds trained weights but no sound checkpoint to resume from. Set a new output; "
-            f"to start from those weights, also set model={folder.path / FINAL}."
+        way_out = (
+            f"To start from its final weights, set a new output and model={folder.path / FINAL}."
+            if final
+            else "Restore the damaged files, or set a new output to start afresh."
         )
+        raise InputError(
+            f"{damage(folder.path)}{folder.path} has no sound checkpoint to resume from. {way_out}"
+        )
+
+
+def restore_logs(run: Path, step: int, warn: Callable[[str], None]) -> None:
+    """The checkpoint at `step` has a copy of the metrics up to it, but none of the samples."""
+    if not step:
+        return
+    log, copy = run / METRICS, checkpoint_path(run, step) / "trainer_state.json"
+    if not (log.is_file() and log.stat().st_size) and (history := read_json(copy)["log_history"]):
+        write_text(log, "".join(to_json(record) + "\n" for record in history))
+        warn(f"{log} was missing or empty. It is restored from the checkpoint at step {step}.")
+    if not (run / SAMPLES).is_file():
+        warn(f"{run / SAMPLES} is missing, so it will hold no completions up to step {step}.")
 
 
 def announce_resume(

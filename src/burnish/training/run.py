@@ -31,7 +31,7 @@ from burnish.training.checkpoints import (
 )
 from burnish.training.held_out import HeldOut
 from burnish.training.loop import Trainer
-from burnish.training.resume import announce_resume, check_resumable
+from burnish.training.resume import announce_resume, check_resumable, restore_logs
 
 
 def run(
@@ -58,6 +58,7 @@ def run(
 
         progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
         final = ranks.on_main(lambda: read_snapshot(folder.path / FINAL, display.warn))
+        ranks.on_main(lambda: restore_logs(folder.path, progress.step, display.warn))
         if progress.step or final:
             ranks.gather(held_out.restore)
         if final and final.step == total >= progress.step and not held_out.needs("after", total):
