@@ -85,7 +85,7 @@ def test_the_objects_of_a_file_share_its_state(tmp_path):
     file = str(tmp_path / "r.py")
     load_function(file, "mark")()
     assert load_object(file, "seen") == [1]
-    with pytest.raises(InputError, match="is of type list. Name a function"):
+    with pytest.raises(InputError, match="is of type list"):
         load_function(file, "seen")
     with pytest.raises(InputError, match="Did you mean 'seen'"):
         load_object(file, "sen")

@@ -73,11 +73,8 @@ class Grpo(Method[Prompt]):
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
         """The policy's likeliest answer to each prompt, scored."""
         completions, batch, scores = self.greedy(rows, state)
-        metrics = (
-            scores.metrics() | length_metrics(completions) | episode_metrics(batch.attempts, completions)
-        )
-        if scores.is_binary(self._rewards.task):
-            metrics["accuracy"] = metrics[f"rewards/{self._rewards.task}/mean"]
+        metrics = self._rewards.held_out_metrics(scores)
+        metrics |= length_metrics(completions) | episode_metrics(batch.attempts, completions)
         return Evaluation(metrics, sample_records(batch, scores), scores.failure_warnings())
 
     def greedy(

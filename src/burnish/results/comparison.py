@@ -28,7 +28,8 @@ class Comparison:
 
 
 def conclude(method: str, step: int, rows: int, measures: dict[str, Measure], notes: list[str]) -> Comparison:
-    name, lead = next(iter(measures.items()))
+    key, lead = next(iter(measures.items()))
+    name = _labels({key: asdict(measure) for key, measure in measures.items()}).get(key, key)
     direction = -lead.direction if method == "sft" else lead.direction
     facts = f"held-out {name} went from {lead.before:.3f} to {lead.after:.3f}"
     if method == "dpo":
@@ -50,7 +51,22 @@ def conclude(method: str, step: int, rows: int, measures: dict[str, Measure], no
 def table(measures: dict[str, dict[str, Any]]) -> list[list[str]]:
     """The cells of a table of measures, as `Comparison.as_dict` gives them, with its header."""
     rows = [["", "start", "trained", "change", "95% interval"]]
-    for name, m in measures.items():
+    labels = _labels(measures)
+    for name, m in {labels.get(key, key): m for key, m in measures.items()}.items():
         interval = "-" if m["low"] is None else f"{m['low']:+.3f} to {m['high']:+.3f}"
         rows.append([name, f"{m['before']:.3f}", f"{m['after']:.3f}", f"{m['change']:+.3f}", interval])
     return rows
+
+
+def _labels(measures: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """The words for those GRPO measures whose keys do not say which reward they are of.
+
+    Accuracy repeats one reward's own measure, and so is shown under that reward's name.
+    """
+    rewards = [key for key in measures if key.startswith("reward '")]
+    labels = {}
+    if len(rewards) > 1:
+        labels = {"greedy reward": "weighted sum of rewards", "sampled reward": "sampled weighted sum"}
+    if source := next((key for key in rewards if measures[key] == measures.get("greedy accuracy")), None):
+        labels |= {"greedy accuracy": source, "sampled accuracy": f"sampled {source}"}
+    return labels

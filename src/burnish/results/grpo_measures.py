@@ -47,12 +47,8 @@ def answer(
     """`cap` is the token limit for the second look. `other` is the other model's side, if it is known."""
     _, batch, greedy = method.greedy(prompts, state)
     sampled = method.sampled(prompts, samples, state) if samples else None
-    task = rewards.task or ""
-    wrong = (
-        [row for row, score in enumerate(greedy.by_reward[task]) if score == 0]
-        if greedy.is_binary(rewards.task)
-        else []
-    )
+    task = rewards.accuracy_reward(greedy) or ""
+    wrong = [row for row, score in enumerate(greedy.by_reward.get(task, ())) if score == 0]
     if other and other.greedy.is_binary(task):  # a row that both missed is no gain or loss: it needs no cause
         wrong = [row for row in wrong if other.greedy.by_reward[task][row] == 1]
     cut_off = [row for row in wrong if not batch.attempts[row].finished]
@@ -71,8 +67,9 @@ def answer(
 def grpo_measures(
     before: Side, after: Side, rewards: RewardSuite, keys: Sequence[int]
 ) -> tuple[dict[str, Measure], list[str]]:
-    sides, task = (before, after), rewards.task or ""
-    is_binary = all(side.greedy.is_binary(rewards.task) for side in sides)
+    rewards.require_task()
+    sides, task = (before, after), rewards.accuracy_reward(after.greedy) or ""
+    is_binary = task == rewards.accuracy_reward(before.greedy)
     sampled = [side.sampled for side in sides if side.sampled]
     notes = [warning for side in sides for warning in side.greedy.failure_warnings()]
     measures: dict[str, Measure] = {}
@@ -103,8 +100,6 @@ def grpo_measures(
         if rewards.answer_column not in after.attempts[0].row.columns and not rewards.environment:
             notes.append("With no 'answer' column, a gain from format is counted under correctness.")
     add("greedy reward", before.greedy.totals, after.greedy.totals, False)
-    if not measures:
-        raise InputError(f"No held-out row was scored for both models. {' '.join(notes)} Check the rewards.")
     if sampled:
         count = len(sampled[0].totals) // len(keys)
         for name, combine in (("sampled accuracy", fmean), (f"pass@{count}", max)) if is_binary else ():
@@ -115,16 +110,35 @@ def grpo_measures(
             )
         add("sampled reward", per_row(sampled[0].totals, fmean), per_row(sampled[1].totals, fmean), False)
     names = [name for name in before.greedy.by_reward if name in after.greedy.by_reward]
-    for name in names if len(names) > 1 else ():
+    names.sort(key=lambda name: name != task)  # accuracy is shown under the first name that has its values
+    is_obvious = len(names) == 1 and (names == rewards.graders if is_binary else not rewards.task)
+    for name in () if is_obvious else names:
         is_share = all(side.greedy.is_binary(name) for side in sides)
         add(f"reward '{name}'", before.greedy.by_reward[name], after.greedy.by_reward[name], is_share)
     for name, value in (("finished", lambda a: float(a.finished)), ("length", lambda a: float(len(a.ids)))):
         add(name, list(map(value, before.attempts)), list(map(value, after.attempts)), name == "finished")
 
-    lead, correctness = next(iter(measures.values())), measures.get("gain from correctness")
+    deciding = "greedy reward"
+    if is_binary and rewards.deciding == task:
+        deciding = "greedy accuracy"
+    elif rewards.task:
+        deciding = f"reward '{rewards.task}'"
+    elif len(names) > 1:
+        notes.append(
+            "The verdict rests on the rewards' weighted sum. To rest it on one, name it as task_reward."
+        )
+    if deciding not in measures:
+        raise InputError(
+            f"No held-out row was scored for both models, in {deciding}. {' '.join(notes)} Check the rewards."
+        )
+    lead = measures[deciding]
+    measures = {deciding: lead} | measures
+    accuracy, correctness = measures.get("greedy accuracy"), measures.get("gain from correctness")
     if missing := len(set(keys)) - lead.prompts:
         notes.append(f"{missing} of {len(set(keys))} prompts are left out, because a side was not scored.")
-    if correctness and lead.direction > 0 >= correctness.direction:
+    if accuracy and lead.direction > 0 >= accuracy.direction:
+        notes.append(f"The reward '{task}' did not clearly rise, so the gain may be all from the others.")
+    elif correctness and lead.direction > 0 >= correctness.direction:
         notes.append("The gain in correctness alone is not clear: the rest is from format or from finishing.")
     return measures, notes
 

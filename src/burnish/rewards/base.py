@@ -87,6 +87,10 @@ def joined(parts: Sequence[Batch]) -> Batch:
 
 class Reward(ABC):
     name: str
+    columns: Sequence[str] = ()  # those of a row that it reads
+
+    def reads(self, column: str) -> bool:
+        return column in self.columns
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         """Raise InputError if these rows cannot be scored. Returns warnings."""

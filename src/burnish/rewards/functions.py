@@ -1,18 +1,22 @@
 """The user's own rewards: plain or async functions, per completion or per batch as in TRL."""
 
 import asyncio
+import dis
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from burnish.background import event_loop
+from burnish.background import event_loop, replace_if_blocked
 from burnish.config.schema import Config, DataConfig
 from burnish.data.messages import Message
 from burnish.data.row import Row, require_column
+from burnish.envs.worker import OutOfTime, Worker
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import function_name, locate
 from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
@@ -37,14 +41,19 @@ _PER_BATCH: dict[str, Callable[[Batch], Any]] = {
     "log_extra": lambda batch: batch.log_extra,
 }
 _OUTPUT = {"completion", "completions", "completion_ids", "finished", "transcript", "environments"}
+_CONTEXT = ("prompt", "prompts", "messages", "transcript", "environments")
 
 
 class FunctionReward(Reward):
     """Calls a function with the arguments that it declares, and checks what comes back."""
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any], timeout: float | None = None
+    ) -> None:
+        """`timeout` is the seconds that one call may take."""
         self.name = function_name(function)
-        self._function, self._options = function, options
+        self._function, self._options, self._timeout = function, options, timeout
+        self._timed_out = Failure(f"it did not return within reward_timeout={timeout or 0:g} seconds")
         self._columns: set[str] = set()
         self._data: DataConfig | None = None
         try:
@@ -76,6 +85,19 @@ class FunctionReward(Reward):
     @property
     def _offers(self) -> Mapping[str, Any]:
         return _PER_BATCH if self._is_batch else _PER_COMPLETION
+
+    @property
+    def reads_a_column(self) -> bool:
+        """Known once it has checked the rows."""
+        return any(map(self.reads, self._columns))
+
+    @property
+    def sees_only_the_completion(self) -> bool:
+        return not self.reads_a_column and not any(map(self.reads, _CONTEXT))
+
+    def reads(self, column: str) -> bool:
+        is_given = column in self._declared or (self._takes_all and _uses_kwargs(self._function))
+        return is_given and column not in self._options
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         for column in sorted(self._required - self._offers.keys() - self._options.keys() - {"environments"}):
@@ -113,6 +135,8 @@ class FunctionReward(Reward):
                     for a in attempts
                 ]
             )
+        if self._timeout:
+            batch.log_count(f"rewards/{self.name}/timeouts", sum(r is self._timed_out for r in results))
         return [self._number(result, attempt) for result, attempt in zip(results, attempts, strict=True)]
 
     def _call(self, offers: list[dict[str, Any]]) -> list[Any]:
@@ -122,16 +146,30 @@ class FunctionReward(Reward):
             arguments = {
                 key: value for key, value in offer.items() if self._takes_all or key in self._declared
             }
-            try:
-                results.append(self._function(**arguments | dict(self._options)))
-            except (Exception, SystemExit) as error:
-                results.append(Failure(locate(error)))
-        if not any(map(inspect.isawaitable, results)):
-            return results
-        waits = [
-            asyncio.run_coroutine_threadsafe(_awaited(result), event_loop("rewards")) for result in results
-        ]
-        return [wait.result() for wait in waits]
+            results.append(self._run(partial(self._function, **arguments | dict(self._options))))
+        return self._settle(results) if any(map(inspect.isawaitable, results)) else results
+
+    def _run(self, call: Callable[[], Any]) -> Any:
+        """Only a timeout moves it off the calling thread, where signals work."""
+        if self._timeout is None:
+            return _caught(call)
+        worker = Worker(self._timeout)
+        try:
+            worker.submit(partial(_caught, call))
+            return worker.result()
+        except OutOfTime:
+            return self._timed_out
+        finally:
+            worker.stop()
+
+    def _settle(self, results: list[Any]) -> list[Any]:
+        futures = [asyncio.run_coroutine_threadsafe(_awaited(r), event_loop("rewards")) for r in results]
+        late = wait(futures, self._timeout).not_done
+        for future in late:
+            future.cancel()
+        if late:
+            replace_if_blocked("rewards")
+        return [self._timed_out if future in late else future.result() for future in futures]
 
     def _listed(self, result: Any, count: int) -> list[Any]:
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -160,6 +198,22 @@ class FunctionReward(Reward):
 
 def _turns(attempt: Attempt, text: str) -> list[Message]:
     return attempt.episode.transcript if attempt.episode else [{"role": "assistant", "content": text}]
+
+
+def _uses_kwargs(function: Callable[..., Any]) -> bool:
+    """Rewards written for TRL must accept `**kwargs`, and most never look inside."""
+    if not inspect.isfunction(function):
+        return True
+    name = inspect.getfullargspec(function).varkw
+    operands = (instruction.argval for instruction in dis.get_instructions(function))
+    return any(name in (operand if isinstance(operand, tuple) else [operand]) for operand in operands)
+
+
+def _caught(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (Exception, SystemExit) as error:
+        return Failure(locate(error))
 
 
 async def _awaited(result: Any) -> Any:

@@ -1,8 +1,10 @@
 """A run's rewards together: built from the config, checked against the data, and summed by weight."""
 
+import inspect
+import logging
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +12,7 @@ from typing import TypeVar
 from burnish.config.components import EnvironmentConfig, RewardConfig
 from burnish.config.schema import Config
 from burnish.data.row import Row
+from burnish.data.rows import Rows
 from burnish.envs.environment import Environment
 from burnish.errors import InputError, suggest
 from burnish.plugins import build, load_function, split_reference
@@ -19,9 +22,11 @@ from burnish.rewards.functions import FunctionReward
 from burnish.rewards.judge import Judge
 from burnish.rewards.math_reward import Math
 from burnish.rewards.shaping import Cosine, Overlong, Repetition
+from burnish.rewards.slow import SlowWarning
 from burnish.rewards.text import Exact, Regex
 
 T = TypeVar("T")
+_LOG = logging.getLogger("burnish")
 
 BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
     "math": Math,
@@ -35,10 +40,8 @@ BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
     "judge": Judge,
     "reward_model": ("burnish.methods.reward_model", "RewardModel"),  # it imports torch
 }
-# Which reward says best whether an answer is right. The user's own come at 2.
-_TASK_RANKS: dict[type, int] = {
-    Math: 0, Exact: 0, JsonSchema: 3, Regex: 4, ThinkFormat: 4, Repetition: 4, Overlong: 4,
-}  # fmt: skip
+_FORM = (JsonSchema, Regex, ThinkFormat, Repetition, Overlong)  # they cannot tell whether an answer is right
+_COLUMN_OPTIONS = ("column", "reference")  # the options by which built-ins name a column
 
 
 @dataclass(frozen=True)
@@ -91,31 +94,70 @@ class RewardSuite:
         environment: EnvironmentConfig | None = None,
         task: str | None = None,
         timeout: float | None = None,
+        warn: Callable[[str], None] = _LOG.warning,
     ) -> None:
-        self._task, self._timeout = task, timeout
+        """`task` and `timeout` are the settings task_reward and reward_timeout."""
+        self.task, self._warn = task, warn
         self.environment = Environment(environment) if environment else None
-        self._rewards = [_build(config) for config in configs]
+        self._rewards = [_build(config, timeout) for config in configs]
         self._weights: dict[str, float] = {}
         self._earned: dict[str, str] = {}  # the environment's names for its rewards, and those in the logs
+        self._slow: dict[str, SlowWarning] = {}
+        self._has_warned_of_task = False
         for reward, config in zip(self._rewards, configs, strict=True):
             reward.name = self._add(config.name or reward.name, config.weight)
+            can_limit = isinstance(reward, FunctionReward) and timeout is None
+            advice = " To give up on a call that takes too long, set reward_timeout=SECONDS." * can_limit
+            self._slow[reward.name] = SlowWarning(reward.name, advice, warn)
+        if not environment:
+            self.require_task()
 
     @property
     def names(self) -> list[str]:
         return list(self._weights)
 
     @property
-    def task(self) -> str | None:
-        """The reward that says whether an answer is right: one that reads the reference if there is one,
-        and then the environment's `success` or else its first.
+    def deciding(self) -> str | None:
+        """The reward that the verdict rests on, or None for the weighted sum.
 
-        A penalty never is, and nor is a function that is only watched.
+        To list one grader is to name the task, as much as to set task_reward.
         """
-        ranks = {reward.name: _TASK_RANKS.get(type(reward), 2) for reward in self._rewards}
-        ranks |= {name: 0 if own == "success" else 1 for own, name in self._earned.items()}
-        weights = self._weights
-        candidates = [name for name, rank in ranks.items() if weights[name] > 0 or weights[name] == rank == 0]
-        return min(candidates, key=ranks.__getitem__, default=None)
+        weighted = [name for name, weight in self._weights.items() if weight]
+        alone = weighted[0] if len(weighted) == 1 and self._weights[weighted[0]] > 0 else None
+        return self.task or (self.graders[0] if len(self.graders) == 1 else alone)
+
+    @property
+    def graders(self) -> list[str]:
+        """The rewards that are known to tell right from wrong, whatever their names."""
+        names = [reward.name for reward in self._rewards if isinstance(reward, Math | Exact)]
+        names += [name for own, name in self._earned.items() if own == "success"]
+        return [name for name in names if self._weights[name] >= 0]
+
+    def accuracy_reward(self, scores: Scores) -> str | None:
+        """The reward whose 0 and 1 mean wrong and right, where that is plain."""
+        form = [reward.name for reward in self._rewards if isinstance(reward, _FORM)]
+        named = self.task if self.task not in form and scores.is_binary(self.task) else None
+        name = named or next(iter(self.graders), None) or self._only_candidate(form)
+        return name if scores.is_binary(name) else None
+
+    def _only_candidate(self, form: Sequence[str]) -> str | None:
+        """The one reward that could tell right from wrong. It is never a guess among several."""
+        names = [name for name, weight in self._weights.items() if weight >= 0 and name not in form]
+        functions = [r for r in self._rewards if isinstance(r, FunctionReward) and r.name in names]
+        if any(function.reads_a_column for function in functions):  # a reference, which the others lack
+            blind = [function.name for function in functions if function.sees_only_the_completion]
+            names = [name for name in names if name not in blind]
+        return names[0] if len(names) == 1 and self._weights[names[0]] else None
+
+    def held_out_metrics(self, scores: Scores) -> dict[str, float | None]:
+        name = self.accuracy_reward(scores)
+        return scores.metrics() | ({"accuracy": mean(scores.values(name))} if name else {})
+
+    def require_task(self) -> None:
+        if self.task is not None and self.task not in self._weights:
+            raise InputError(
+                f"task_reward is '{self.task}', and no reward has that name. {suggest(self.task, self.names)}"
+            )
 
     @property
     def answer_column(self) -> str:
@@ -135,7 +177,15 @@ class RewardSuite:
         """Raise InputError if the rows cannot be scored. Returns warnings."""
         if self.environment:
             self.environment.check(rows)
-        return [warning for reward in self._rewards for warning in reward.check(rows)]
+        warnings = [warning for reward in self._rewards for warning in reward.check(rows)]
+        spare = rows.unread if isinstance(rows, Rows) else ()
+        if unread := [column for column in spare if not any(r.reads(column) for r in self._rewards)]:
+            warnings.append(
+                f"Not used: {', '.join(unread)}. Neither the prompt nor a reward reads "
+                f"{'that column' if len(unread) == 1 else 'those columns'}. "
+                "To show one to the model, put it in data.prompt_template."
+            )
+        return warnings
 
     def start(self, config: Config, folder: Path | None) -> list[str]:
         return [warning for reward in self._rewards for warning in reward.start(config, folder)]
@@ -152,7 +202,10 @@ class RewardSuite:
         part = replace(
             batch, attempts=[attempt for attempt in batch.attempts if not _failure(attempt)], extras={}
         )
-        given = {reward.name: reward.score(part) if part.attempts else [] for reward in self._rewards}
+        given: dict[str, list[Score]] = {}
+        for reward in self._rewards:
+            with self._slow[reward.name].watching():
+                given[reward.name] = reward.score(part) if part.attempts else []
         batch.extras.update({name: _spread(values, batch.attempts) for name, values in part.extras.items()})
         return {name: _spread(scores, batch.attempts) for name, scores in given.items()}
 
@@ -164,6 +217,10 @@ class RewardSuite:
             None if _failure(attempt) else self._total(attempt, {name: given[name][index] for name in given})
             for index, attempt in enumerate(attempts)
         ]
+        if self.task and self.task not in given and not self._has_warned_of_task:
+            self._has_warned_of_task = True
+            hint = suggest(self.task, given)
+            self._warn(f"task_reward is '{self.task}', which no episode has returned yet. {hint}")
         lost = [Failure(reason) for reason in map(_failure, attempts) if reason]
         weights = self.environment.config.weights if self.environment else {}
         return Scores(given, totals, lost, sorted(weights.keys() - self._earned))
@@ -215,11 +272,11 @@ def mean(values: Sequence[float]) -> float | None:
     return statistics.fmean(values) if values else None
 
 
-def _build(config: RewardConfig) -> Reward:
+def _build(config: RewardConfig, timeout: float | None) -> Reward:
     if callable(config.use):
-        return FunctionReward(config.use, config.options)
+        return FunctionReward(config.use, config.options, timeout)
     if reference := split_reference(config.use):
-        return FunctionReward(load_function(*reference), config.options)
+        return FunctionReward(load_function(*reference), config.options, timeout)
     if config.use not in BUILT_IN:
         raise InputError(
             f"There is no built-in reward '{config.use}'. {suggest(config.use, BUILT_IN)} "
@@ -229,4 +286,6 @@ def _build(config: RewardConfig) -> Reward:
     factory = load_function(*kind) if isinstance(kind, tuple) else kind
     reward: Reward = build(factory, config.options, f"The reward '{config.use}'")
     reward.name = config.use
+    options = {p.name: p.default for p in inspect.signature(factory).parameters.values()} | config.options
+    reward.columns = [options[key] for key in _COLUMN_OPTIONS if options.get(key)]
     return reward

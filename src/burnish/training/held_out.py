@@ -13,7 +13,6 @@ from burnish.rewards.base import TrainerState
 
 _SHOWN = {
     "loss": ("loss", ".4f"),
-    "accuracy": ("accuracy", ".2f"),
     "rewards/accuracies": ("pairs moved the right way", ".0%"),
     "rewards/margins": ("margin", ".3f"),
     "mean_token_accuracy": ("token accuracy", ".1%"),
@@ -75,9 +74,11 @@ class HeldOut:
         rewards = [
             name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]
         ]
-        lines |= {f"rewards/{name}/mean": (f"reward '{name}'", ".2f") for name in rewards}
-        if reward_names(before["metrics"]) != reward_names(after["metrics"]):
-            lines.pop("accuracy", None)  # an environment has named a reward since, which may be the task now
+        named = {f"rewards/{name}/mean": (f"reward '{name}'", ".2f") for name in rewards}
+        # An environment may have named a reward since the start, and then the sums do not compare.
+        if len(rewards) > 1 and reward_names(before["metrics"]) == reward_names(after["metrics"]):
+            named["reward"] = ("weighted sum", ".2f")
+        lines = named | lines
         width = max(len(label) for label, _ in lines.values())
         how = "greedy, " if rewards else ""
         self._display.note(f"\nHeld-out, {how}{len(self.rows):,} rows (before -> after):", "bold")
