@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from markdown_it import MarkdownIt
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 
@@ -22,7 +23,7 @@ HELD_OUT = tiny.pairs(word_problems.held_out()[:12])
 
 def test_intervals_match_published_values():
     sleep = paired_mean([0] * 10, [1.2, 2.4, 1.3, 1.3, 0, 1, 1.8, 0.8, 4.6, 1.4])  # Student, 1908
-    assert (sleep.low, sleep.high) == pytest.approx((0.7001, 2.4599), abs=1e-3)
+    assert (sleep.low, sleep.high) == pytest.approx((0.7001, 2.4599), abs=1e-4)
     wilson = share_against_chance([1] * 15 + [0] * 133)  # Newcombe, 1998
     assert (wilson.low + 0.5, wilson.high + 0.5) == pytest.approx((0.0624, 0.1605), abs=1e-4)
     assert (
@@ -114,6 +115,72 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
     expected |= {"sampled accuracy": 4, "pass@2": 8, "finished": 1}
     assert ({name: changes[name] for name in expected}, comparison.verdict) == (expected, "better")
     assert looked_again == [f"{long} 7"]  # and not the row that both missed
+
+
+def test_the_verdict_rests_on_the_named_reward_or_on_the_sum(settings, monkeypatch, tmp_path, capsys):
+    def valid_json(completion):
+        return completion.startswith("{")
+
+    def intent(completion, answer):
+        return answer in completion
+
+    def slot_f1(completion, answer):
+        return 0.5 * (answer in completion)
+
+    def sample(policy, requests, sampling):
+        is_trained = any(p.any() for name, p in policy.parameters.items() if "lora_B" in name)
+        for request in requests:
+            request.on_end(Completion([*tokenizer.encode("{7}" if is_trained else "7"), tiny.EOS], True))
+
+    tokenizer, rewards = tiny.tokenizer(), [{"use": valid_json, "weight": 0.2}, intent, slot_f1]
+    data = {"eval": [{"prompt": str(index), "answer": "78"[index % 2]} for index in range(12)]}
+    result = burnish.train(settings, steps=1, rewards=[*rewards, *settings["rewards"]], data=data)
+    monkeypatch.setattr(grpo, "sample", sample)
+    summed = burnish.evaluate(result.output, data=data, rewards=rewards, samples=0)
+    assert summed.summary.startswith("The trained model is better: held-out weighted sum of rewards went")
+    card = (burnish.export(result.output, tmp_path / "export") / "README.md").read_text()
+    assert "| reward 'valid_json' | 0.000 | 1.000 |" in card
+    assert "accuracy" not in card + capsys.readouterr().out.replace(str(tmp_path), "") + str(result.after)
+    for task, after in (("intent", 0.5), ("slot_f1", 0.25)):
+        named = burnish.evaluate(result.output, data=data, rewards=rewards, samples=0, task_reward=task)
+        assert named.summary.startswith(f"No clear difference: held-out reward '{task}' went from {after}")
+        assert ("greedy accuracy" in named.measures) == (task == "intent")
+    alone = burnish.evaluate(result.output, data=data, rewards=[valid_json], samples=0)
+    assert (alone.measures["greedy accuracy"].after, "held-out reward 'valid_json'" in alone.summary) == (
+        1,
+        True,
+    )
+
+
+def test_a_card_lists_every_stage_and_holds_nothing_live_or_private(written, settings, tmp_path):
+    first = burnish.train(written, output=tmp_path / "sft", steps=2, lora=None).final
+    data = {"system_prompt": "Be brief.\r<script>alert(1)</script>\n\n\x1b[31m<b>Now</b>"}
+    options = {"enable_thinking": False}
+    run = burnish.train(settings, model=first, steps=1, data=data, chat_template_kwargs=options).output
+    measure = {"before": 0.1, "after": 0.92, "low": 0.7, "high": 0.9, "prompts": 50, "change": 0.82}
+    odd = f"reward '<img src=x>|![a](b)\x1b[2J\n{tmp_path}/name'"
+    stored = {
+        "method": "grpo",
+        "step": 1,
+        "rows": 50,
+        "verdict": "better",
+        "summary": "The trained model is better: held-out greedy accuracy went from 0.100 to 0.920.",
+        "measures": {"greedy accuracy": measure, "sampled accuracy": measure, odd: measure | {"after": 0}},
+        "notes": [
+            "The reward 'intent' failed on 1 of 50 held-out completions: ValueError: <b>secret</b>. "
+            f"\x1b[31m ({tmp_path}/rewards.py, line 2). They are left out of its mean.",
+            "An answer is right when the reward 'valid_json' gives it 1.",
+        ],
+    }
+    (run / "comparison.json").write_text(json.dumps(stored))
+    card = (burnish.export(run, tmp_path / "<i>model") / "README.md").read_bytes().decode()
+    assert "| SFT | 2 | all weights |\n| GRPO | 1 | a LoRA adapter, merged in |" in card
+    for text in ('{"enable_thinking": false}', "failed on 1 of 50", "held-out reward 'valid_json' went"):
+        assert text in card
+    for text in ("accuracy", "secret", "ValueError", "\x1b", "\r", str(tmp_path.parent)):
+        assert text not in card
+    page = MarkdownIt().render(card)
+    assert [tag for tag in ("<script", "<b>", "<img", "<i>", "<a ") if tag in page] == []
 
 
 def test_grpo_with_a_graded_reward(settings):

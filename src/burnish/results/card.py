@@ -1,61 +1,109 @@
-"""The model card of an exported model. It names no path and quotes no row."""
+"""The model card of an exported model. It is published, so it holds no HTML, error, path or row."""
 
+import html
 import json
+import re
 import textwrap
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from burnish.logs.run_folder import CONFIG
-from burnish.results.comparison import COMPARISON, table
+from burnish.config.stored import earlier_run
+from burnish.config.yaml_files import RUN_KEY
+from burnish.logs.display import printable
+from burnish.results.comparison import COMPARISON, conclude, table
+from burnish.results.intervals import Measure
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FOLDERS = re.compile(r"(?<![\w.<])(~|[A-Za-z]:)?[/\\][^'<>]*[/\\]")
+_SNAPSHOT = re.compile(r"final|checkpoint-(?P<step>\d+)")
+_ACCURACY_NOTE = re.compile(r"An answer is right when the (reward '.*') gives it 1\.", re.DOTALL)
 
 
 def model_card(run: SavedRun, base: str, name: str) -> str:
     config = run.config
-    is_local = Path(base).is_absolute()
+    start, earlier = _earlier_stages(config.model)
+    stages = [*earlier, (config.method, run.step, bool(config.lora))]
+    published = [model for model in (base, start) if _is_on_hub(model)]
     header = {
-        **({} if is_local else {"base_model": base}),
+        **({"base_model": published[0]} if published else {}),
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["burnish", config.method],
+        "tags": ["burnish", *dict.fromkeys(method for method, _, _ in stages)],
     }
-    start = Path(config.model)
-    if start.is_absolute():  # a run's weights are known by the run's name too
-        start = Path(*start.parts[-2 if (start.parent / CONFIG).is_file() else -1 :])
-    weights = "a LoRA adapter, merged in" if config.lora else "all weights"
     settings = {
-        "steps": run.step,
         "rows a step": config.rows_per_batch,
         "peak learning rate": config.peak_lr,
         **({} if config.method == "sft" else {"loss": config.loss, "beta": config.beta}),
         "seed": config.seed,
     }
+    methods = " and then ".join(method.upper() for method, _, _ in stages)
+    stage_rows = (
+        [method.upper(), str(steps), "a LoRA adapter, merged in" if is_lora else "all weights"]
+        for method, steps, is_lora in stages
+    )
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# {name}",
-        f"`{start.as_posix()}`, trained with {config.method.upper()} by Burnish {__version__} ({weights}). "
+        f"# {_text(name)}",
+        f"This is {_text(_model_name(start))}, trained with {_text(methods)} by Burnish {__version__}. "
         "The licence and the limits of the starting model and of the training data still apply.",
         "## Use",
         f"```python\nfrom transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", {json.dumps(name)})\n```',
         *_prompting(run),
         "## Training",
-        _markdown([["Setting", "Value"], *([key, str(value)] for key, value in settings.items())]),
+        _markdown([["Stage", "Steps", "What was trained"], *stage_rows]),
+        _markdown(
+            [[f"{config.method.upper()} setting", "Value"], *([k, str(v)] for k, v in settings.items())]
+        ),
         "## Evaluation",
+        *["The starting model here is the one that the last stage began from."] * bool(earlier),
         _evaluation(run),
     ]
     return "\n\n".join(sections) + "\n"
 
 
+def _earlier_stages(model: str) -> tuple[str, list[tuple[str, int, bool]]]:
+    """The model that training first began from, and the method, steps and use of LoRA of each run since."""
+    stages: dict[str, tuple[str, int, bool]] = {}
+    while model not in stages and (settings := earlier_run(model)):
+        snapshot = _SNAPSHOT.fullmatch(Path(model).name)
+        steps = int(snapshot["step"]) if snapshot and snapshot["step"] else settings[RUN_KEY]["steps"]
+        stages[model] = settings["method"], steps, bool(settings["lora"])
+        model = settings["model"]
+    return model, list(reversed(stages.values()))
+
+
+def _is_on_hub(model: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(model)) and not Path(model).exists()
+
+
+def _model_name(model: str) -> str:
+    path = Path(model)
+    if _is_on_hub(model):
+        return model
+    return f"{path.parent.name}/{path.name}" if _SNAPSHOT.fullmatch(path.name) else path.name
+
+
 def _prompting(run: SavedRun) -> list[str]:
-    """What a prompt must have to look like those of training."""
-    data = run.config.data
+    """What a prompt must have to look like those of training. Markup does nothing in an indented block."""
+    data, options = run.config.data, run.config.chat_template_kwargs
     parts = [] if run.recorded["chat"] else ["It was trained on raw text, with no chat template."]
-    for label, text in (("system prompt", data.system_prompt), ("prompt template", data.prompt_template)):
+    for label, text in (
+        ("this system prompt", data.system_prompt),
+        ("this prompt template", data.prompt_template),
+        ("these `chat_template_kwargs`, which `apply_chat_template` takes", options and json.dumps(options)),
+    ):
         if text:
-            parts += [f"It was trained with this {label}:", textwrap.indent(text, "    ")]
+            lines = str(text).replace("\r\n", "\n").split("\t")
+            parts += [
+                f"It was trained with {label}:",
+                textwrap.indent("\t".join(map(printable, lines)), "    "),
+            ]
     return parts
 
 
@@ -63,12 +111,36 @@ def _evaluation(run: SavedRun) -> str:
     try:
         stored = json.loads((run.folder / COMPARISON).read_bytes())
         if stored["step"] == run.step:
-            return "\n\n".join([stored["summary"], _markdown(table(stored["measures"])), *stored["notes"]])
-    except (OSError, ValueError, KeyError, TypeError):
+            return _comparison(stored)
+    except (OSError, ValueError, KeyError, TypeError, StopIteration):
         pass
     return "These weights were not compared with the starting model before they were exported."
 
 
+def _comparison(stored: dict[str, Any]) -> str:
+    """The summary is worded afresh, since a stored one may call any reward accuracy."""
+    measures = {
+        key: Measure(*(values[field.name] for field in fields(Measure)))
+        for key, values in stored["measures"].items()
+    }
+    notes = []
+    for note in stored["notes"]:
+        if source := _ACCURACY_NOTE.fullmatch(note):
+            if "greedy accuracy" in measures:
+                measures.setdefault(source[1], measures["greedy accuracy"])
+        else:  # what follows a colon may quote an exception, a row or a path
+            notes.append(re.sub(r": .*", ".", note, flags=re.DOTALL))
+    result = conclude(stored["method"], stored["step"], stored["rows"], measures, notes)
+    cells = table(result.as_dict()["measures"])
+    return "\n\n".join([_text(result.summary), _markdown(cells), *map(_text, notes)])
+
+
 def _markdown(rows: list[list[str]]) -> str:
-    header, *body = (f"| {' | '.join(row)} |" for row in rows)
+    header, *body = (f"| {' | '.join(map(_text, row))} |" for row in rows)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
+
+
+def _text(text: str) -> str:
+    """One line that Markdown shows as it is, with only the last part of any path."""
+    line = printable(_FOLDERS.sub("", " ".join(text.split())))
+    return html.escape(re.sub(r"[\\`*\[\]|]", r"\\\g<0>", line), quote=False)
