@@ -1,7 +1,8 @@
 """What users rely on from one release to the next: stored runs, and names.
 
-`formats/1` was written by the release that introduced format 1, and is never written again. A name in
-`public.txt` is never changed or removed, and a new one is added.
+`formats/1` was written by the release that introduced format 1, and is never written again. Nor is
+`formats/1-unfinished`, whose runs the release 85f0e3d began and Ctrl-C stopped, one of them while it
+evaluated. A name in `public.txt` is never changed or removed, and a new one is added.
 """
 
 import inspect
@@ -38,6 +39,21 @@ def test_a_project_of_format_1_opens_and_resumes_in_a_new_place(tmp_path, name):
 
     burnish.train(project / f"{name}.yaml", steps=4)
     expected = json.loads((project / f"{name}-unbroken.json").read_text())
+    for found, record in zip(jobs.outcome(run)["metrics"], expected, strict=True):
+        assert {key: found[key] for key in record} == pytest.approx(record, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "episodes"])
+def test_an_unfinished_run_of_format_1_opens_and_ends_as_it_would_have(tmp_path, name):
+    project = shutil.copytree(HERE / "formats/1-unfinished", tmp_path / "project")
+    shutil.copytree(HERE / "formats/1/model", project / "model")
+    shutil.copy(HERE / "formats/1/rows.jsonl", project)
+    run = project / "runs" / name
+    assert burnish.evaluate(run).step == 2
+    assert (burnish.export(run, tmp_path / "early") / "model.safetensors").is_file()
+
+    assert burnish.train(project / f"{name}.yaml").steps == burnish.evaluate(run).step == 4
+    expected = json.loads((project / "unbroken.json").read_text())[name]
     for found, record in zip(jobs.outcome(run)["metrics"], expected, strict=True):
         assert {key: found[key] for key in record} == pytest.approx(record, rel=1e-3, abs=1e-4)
 
