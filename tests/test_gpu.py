@@ -16,6 +16,7 @@ from test_sampling import STOPS, drawn, requests, rescored
 
 import burnish
 from burnish.model import cache
+from burnish.model.tree import Example
 from burnish.sampling.sampler import Sampling, sample
 
 DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
@@ -38,6 +39,22 @@ def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dty
     for policy in policies:
         torch.cat(policy.score(forest(), 1.0)).sum().backward()
     assert tiny.relative_error(*(tiny.take_gradient(p.parameters.values()) for p in policies)) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
+@pytest.mark.parametrize("length", [33, 65, 129, 257, 1025, 1089])
+@torch.no_grad()
+def test_the_last_row_is_right_when_it_is_alone_in_its_tile(chatty_folder, length, dtype, tolerance):
+    """Without gradients, as the reference is scored. See pytorch issue 191937."""
+    policy = tiny.policy(chatty_folder(), dtype=dtype, device=DEVICE)
+    assert policy.engine.shares_prefixes, policy.fallback_reason
+    context = tuple(5 + 7 * n % 300 for n in range(length))
+    examples = [Example((*context, target), (length,)) for target in range(5, 21)]
+    found, expected = (
+        torch.cat(each.score(examples, 1.0)).cpu()
+        for each in (policy, tiny.policy(chatty_folder(), fast=False))
+    )
+    assert (found - expected).abs().mean() < tolerance
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])

@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers
 
-from burnish.model import head, matmul
+from burnish.model import attention, head, matmul
 from burnish.model.fast import FastEngine
 from burnish.model.head import Head
 from burnish.model.passes import in_passes
@@ -220,6 +220,36 @@ def test_the_probe_catches_a_difference_that_no_config_declares(model_folder, mo
     assert isinstance(policy.engine, PlainEngine)
     assert "differ" in policy.fallback_reason
     assert_same(policy, tiny.policy(model_folder(), fast=False), forest(), tolerance=1e-9)
+
+
+def test_a_gpus_attention_is_never_given_heads_that_share_memory(model_folder, monkeypatch):
+    strides, kernel = [], torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, key, value, *rest, **options):
+        strides.extend([key.stride(1), value.stride(1)])
+        return kernel(query, key, value, *rest, **options)
+
+    monkeypatch.setattr(attention, "_TAKES_SHARED_HEADS", set())
+    policy, oracle = tiny.policy(model_folder()), tiny.policy(model_folder(), fast=False)
+    assert_same(policy, oracle, forest())
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    policy.engine.score(forest(), 1.0)
+    decoder = policy.engine.decoder()
+    decoder.start([(5, 6, 7)])
+    decoder.advance([0, 0], [(8,), (9,)])
+    assert policy.fallback_reason is None and strides and 0 not in strides
+
+
+def test_the_probe_catches_a_kernel_whose_last_row_is_wrong_at_64n_plus_1(model_folder, monkeypatch):
+    right = attention.weigh
+
+    def faulty(query, key, value, mask, scoring):
+        if query.shape[2] % 64 == 1 < query.shape[2] and not torch.is_grad_enabled():
+            mask = torch.cat([mask[:-1], mask[:1]])
+        return right(query, key, value, mask, scoring)
+
+    monkeypatch.setattr(attention, "weigh", faulty)
+    assert "after 65 tokens" in tiny.policy(model_folder()).fallback_reason
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])

@@ -20,6 +20,7 @@ from burnish.model.tree import Tree
 IMPLEMENTATION = "burnish"
 # Not cuDNN's, which torch prefers on recent GPUs: it makes a plan for each new shape, and ours seldom repeat.
 _KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_TAKES_SHARED_HEADS = {"cpu"}  # elsewhere, no kernel takes grouped-query attention with a mask
 
 # What layers pass along that has no bearing on attention. Anything else would be silently ignored.
 _HARMLESS = {
@@ -57,6 +58,14 @@ class Layout(Protocol):
 
 def block_size(device: torch.device) -> int:
     return 96 if device.type == "cpu" else 1024
+
+
+def key_copies(config: Any, device: torch.device) -> int:
+    """How many times a block of queries holds each key."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    return 1 if device.type in _TAKES_SHARED_HEADS else max(heads // shared, 1)
 
 
 class TreeLayout:
@@ -111,10 +120,13 @@ class TreeLayout:
 
 def weigh(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """Masked attention on [batch, heads, tokens, dim]. Keys and values may have one head for all."""
-    if scoring.softcap is None and query.is_cpu:  # only there does a kernel take a mask with shared heads
+    if scoring.softcap is None and query.device.type in _TAKES_SHARED_HEADS:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=True)
     if scoring.softcap is None:
-        key, value = (states.expand(-1, query.shape[1], -1, -1) for states in (key, value))
+        # Copies, never `expand`: given keys whose heads share memory, CUDA's memory-efficient kernel
+        # reads the wrong mask for a last block of one query (pytorch issue 191937).
+        if (sharers := query.shape[1] // key.shape[1]) > 1:
+            key, value = (states.repeat(1, sharers, 1, 1) for states in (key, value))
         with sdpa_kernel(_KERNELS):
             return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
     scores = query @ key.mT * (scoring.scale or query.shape[-1] ** -0.5)

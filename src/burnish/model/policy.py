@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
-from burnish.model.attention import States, block_size
+from burnish.model.attention import States, block_size, key_copies
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
 from burnish.model.fast import FastEngine
 from burnish.model.layers import find_layers, recomputed
@@ -57,6 +57,7 @@ class Policy:
         self.context_length = context_length(causal_lm.config)
         self._settings, self._layers = settings, find_layers(causal_lm)
         self._cache_bytes = cache_bytes(causal_lm.config, dtype)
+        self._key_copies = key_copies(causal_lm.config, device)
         self._activation_bytes = activation_bytes(partial(self.engine.score, temperature=1.0))
         self.could_recompute = bool(self._layers) and settings.checkpointing is not False
         self._fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
@@ -224,7 +225,7 @@ class Policy:
 
     def _within_budget(self, tokens: int, depth: int) -> AbstractContextManager[None]:
         # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
-        keys = self._cache_bytes * depth / (2 * block_size(self.device))
+        keys = self._cache_bytes * self._key_copies * depth / (2 * block_size(self.device))
         is_large = tokens * (1 + keys / max(self._activation_bytes, 1)) > self.budget.kept_tokens
         return recomputed(self._layers if is_large and torch.is_grad_enabled() else ())
 

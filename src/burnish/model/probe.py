@@ -18,6 +18,7 @@ from burnish.model.tree import Example
 # The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
 _PROMPT, _ANSWER = 6, 4
+_TILE = 64  # queries that an attention kernel takes at once, or a multiple of that
 
 
 @torch.no_grad()
@@ -27,6 +28,7 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
     plain = PlainEngine(model, dtype)
     try:
         expected = torch.stack(plain.score(examples, 1.0))
+        ragged = _ragged(model.config.get_text_config(), plain) if fast else None
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -44,6 +46,7 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
             reason = str(error)
         else:
             reason = _disagreement(engine, examples, expected, _TOLERANCE[dtype])
+            reason = reason or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
             if reason is None:
                 return engine, None
             engine.release()
@@ -73,6 +76,26 @@ def _examples(vocabulary: int) -> list[Example]:
     first, second = opening + ids(_PROMPT - 2), opening + ids(_PROMPT - 2)
     scored = range(_PROMPT, _PROMPT + _ANSWER)
     return [Example(prompt + ids(_ANSWER), scored) for prompt in (first, second, first)]
+
+
+def _ragged(config: Any, plain: PlainEngine) -> tuple[list[Example], Tensor] | None:
+    """Tokens that might follow a context of 64n + 1, with their log-probabilities.
+
+    A kernel treats a last tile of one query as a case of its own, and a mean over all rows would hide it.
+    """
+    if 0 < (getattr(config, "max_position_embeddings", None) or 0) <= _TILE + 1:
+        return None
+    ids = tuple(random.Random(1).choices(range(config.vocab_size // 8, config.vocab_size // 2), k=2 * _TILE))
+    context, targets = ids[: _TILE + 1], ids[_TILE + 1 :]
+    logits = plain.forward(torch.tensor([context], device=plain.device), 1, use_cache=False).logits[0, -1]
+    examples = [Example((*context, target), (len(context),)) for target in targets]
+    return examples, logits.float().log_softmax(-1)[list(targets)]
+
+
+def _ragged_fault(engine: Engine, examples: list[Example], expected: Tensor, tolerance: float) -> str | None:
+    gap = (torch.cat(engine.score(examples, 1.0)) - expected).abs().mean().item()
+    # One row's rounding does not average out as that of many does.
+    return None if gap <= 3 * tolerance else f"after {_TILE + 1} tokens it is off there by {gap:.2g}"
 
 
 def _disagreement(engine: Engine, examples: list[Example], expected: Tensor, tolerance: float) -> str | None:
