@@ -71,6 +71,8 @@ def test_only_a_reward_for_right_answers_is_accuracy(rewards, task, accuracy, de
 def test_the_tasks_reward_must_exist():
     with pytest.raises(InputError, match=r"task_reward is 'corect'.*Did you mean 'correct'"):
         make([valid_json, correct], task="corect")
+    with pytest.raises(InputError, match="weight is negative"):
+        make([{"use": valid_json, "weight": -1}, correct], task="valid_json")
     warnings = []
     suite = RewardSuite([], tiny.config(environment="sysadmin").environment, "sucess", warn=warnings.append)
     suite.expect(["success"])

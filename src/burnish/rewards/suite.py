@@ -154,9 +154,14 @@ class RewardSuite:
         return scores.metrics() | ({"accuracy": mean(scores.values(name))} if name else {})
 
     def require_task(self) -> None:
-        if self.task is not None and self.task not in self._weights:
+        if self.task is None:
+            return
+        if self.task not in self._weights:
+            hint = suggest(self.task, self.names)
+            raise InputError(f"task_reward is '{self.task}', and no reward has that name. {hint}")
+        if self._weights[self.task] < 0:
             raise InputError(
-                f"task_reward is '{self.task}', and no reward has that name. {suggest(self.task, self.names)}"
+                f"task_reward is '{self.task}', whose weight is negative. Name a reward where more is better."
             )
 
     @property
