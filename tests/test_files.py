@@ -1,21 +1,27 @@
 """Files as people save them give the same rows, or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
 import tracemalloc
 
+import openpyxl
+import pandas
 import pyarrow.parquet
 import pytest
 import tiny
 from datasets import Dataset, DatasetDict
+from xopen import xopen
 
 from burnish import InputError
-from burnish.data import json_rows, spool
+from burnish.data import spool
 from burnish.data.held_out import load_data
 from burnish.data.limits import MAX_CHARACTERS
+from burnish.data.sources import read_source
 
 RECORDS = [
     {"question": 'Zoë has 3\u2028apples; "two", she says,\nor more?', "answer": "3"},
@@ -39,6 +45,21 @@ def parquet(records):
     return file.getvalue()
 
 
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def records(path, role="train", **options):
+    return [record for _, record in read_source(str(path), role, {"question", "answer"}, print, **options)]
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, name="d.jsonl", **options):
@@ -55,10 +76,17 @@ TEXTS = {
     "list.json": json.dumps(RECORDS, indent=2),
     "list.jsonl": json.dumps(RECORDS),
     "wrapped.json": json.dumps({"data": RECORDS}, indent=1),
+    "versioned.json": json.dumps({"version": 1, "data": RECORDS}),
+    "splits.json": json.dumps({"test": RECORDS[:1], "train": RECORDS}),
+    "columns.json": json.dumps({key: [r[key] for r in RECORDS] for key in RECORDS[0]}),
+    "labels.json": pandas.DataFrame(RECORDS, index=["a", "b"]).to_json(),
+    **{
+        f"pandas-{orient}.json": pandas.DataFrame(RECORDS).to_json(orient=orient)
+        for orient in ("columns", "index", "split", "table")
+    },
     "case.jsonl": LINES.replace("question", "Question "),
     "numbers.jsonl": LINES.replace('"3"', "3.0").replace('"2"', "2"),
     "d.csv": table(),
-    "floats.csv": table().replace(",2\n", ",2.0\n"),
     "semicolons.csv": table(";"),
     "hinted.csv": "sep=;\n" + table(";"),
     "title.csv": "My questions, with answers,\n,\n\n" + table() + ",\n\n",
@@ -76,6 +104,8 @@ SAVES = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
 }
 
 
@@ -88,18 +118,106 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name):
 
 def test_the_fingerprint_follows_content_not_storage(read):
     same = [read(LINES), read(table(), "d.csv"), read(parquet(RECORDS), "d.parquet"), tiny.rows(RECORDS)]
+    same += [
+        read(workbook(a=[list(RECORDS[0]), *([r["question"], int(r["answer"])] for r in RECORDS)]), "d.xlsx")
+    ]
+    same += [read(LINES, "unpacked.jsonl.gz")]
     assert len({rows.fingerprint for rows in same}) == 1
     assert read(LINES).fingerprint != read(LINES.replace('"2"', '"4"')).fingerprint
 
 
-def test_rows_do_not_depend_on_where_the_reader_breaks_the_file(read, monkeypatch):
+def test_a_row_keeps_its_line_however_far_into_the_file(read):
     rng = random.Random(0)
-    records = [{"prompt": "é\\\n🙂" * rng.randrange(1, 30), "n": [-1.5e-7, None, True]} for _ in range(40)]
-    for chunk in (17, 40, 101):
-        monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-        assert [row.columns for row in read(json.dumps(records, indent=1))] == records
-        rows = read("\n".join(map(json.dumps, records)))
-        assert ([row.columns for row in rows], rows[39].place[-7:]) == (records, "line 40")
+    records = [{"prompt": "é\\\n🙂" * rng.randrange(1, 900), "n": [-1.5e-7, None, 10**30]} for _ in range(99)]
+    for text, place in (
+        (json.dumps(records, indent=1), "line 786, row 99"),
+        ("\n".join(map(json.dumps, records)), "line 99"),
+    ):
+        rows = read(text)
+        assert [row.columns for row in rows] == records and rows[98].place.endswith(place)
+
+
+def test_a_file_with_one_row_is_not_taken_for_a_table(read):
+    for record in (
+        {"messages": [USER]},
+        {"prompt": [USER], "answer": ["5"]},
+        {"prompt": "Hi", "data": [USER]},
+    ):
+        assert [row.columns for row in read(json.dumps(record), "d.json")] == [record]
+
+
+def test_a_reader_never_changes_a_cell(tmp_path):
+    for name, text, cells in (
+        ("d.csv", "question,answer\n007,3.0\n", [["007", "3.0"]]),
+        ("d.tsv", 'question\tanswer\n"Hello" means what?\t"Hi"\n', [['"Hello" means what?', '"Hi"']]),
+        ("d.tsv", 'question\tanswer\na\t"Hi"\n"Open\tb\n', [["a", '"Hi"'], ['"Open', "b"]]),
+        ("d.tsv", "question\nOne, or two?\n", [["One, or two?"]]),
+    ):
+        (tmp_path / name).write_text(text)
+        assert [list(record.values()) for record in records(tmp_path / name)] == cells
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "Café"), ("cp1251", "Кофе"), ("shift_jis", "喫茶")]
+)
+def test_a_code_page_is_read_once_it_is_named_and_spares_unicode_files(tmp_path, encoding, word):
+    text = f"question\n{word}\n"
+    for number, saved_as in enumerate((encoding, "utf-8", "utf-16")):
+        (tmp_path / f"{number}.csv").write_bytes(text.encode(saved_as))
+        (tmp_path / f"packed-{number}.csv.gz").write_bytes(gzip.compress(text.encode(saved_as)))
+    with pytest.raises(InputError, match=r"0\.csv, line 2 is not UTF-8.*data\.encoding"):
+        records(tmp_path)
+    assert records(tmp_path, encoding=encoding) == [{"question": word}] * 6
+    with pytest.raises(InputError, match=r"'data\.encoding' should be an encoding"):
+        tiny.config(data={"train": "unused", "encoding": "western"})
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("One line.\nAnother, with a comma.\n", ["One line.", "Another, with a comma."]),
+        ("A title\n\n\nIt was\n  dark.\n\nQuestion\n", ["A title", "It was\n  dark.", "Question"]),
+        ('Mind the input, output, and so on.\n"No," she said.\n', None),
+        ("\tIndented.\n\tAgain.\n", None),
+    ],
+)
+def test_prose_is_read_as_running_text(read, text, rows):
+    assert [row.replies[0] for row in read(text, "d.txt", method="sft")] == (rows or text.splitlines())
+
+
+def test_a_workbook_gives_each_role_its_sheet(tmp_path):
+    path = tmp_path / "d.xlsx"
+    train = [
+        ["My questions"],
+        [],
+        [None, "Question", "Answer"],
+        [None, "a", 0.1 + 0.2],
+        [],
+        [None, 12, "3.0"],
+    ]
+    path.write_bytes(workbook(Notes=[["By Ana"]], Train=train, Test=[["question"], ["b"]]))
+    assert records(path) == [{"question": "a", "answer": "0.3"}, {"question": "12", "answer": "3.0"}]
+    assert records(path, "eval") == [{"question": "b"}]
+    assert tiny.rows(path, voice=(said := tiny.Voice()))[1].place.endswith("sheet 'Train', row 6")
+    assert said[0].endswith("and leaves Notes, Test.")
+
+
+def test_tables_from_python(tmp_path):
+    rows = [{"prompt": [USER], "answer": "1"}, {"prompt": [USER | {"name": "Ana"}], "answer": None}]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    frame = pandas.read_parquet(io.BytesIO(parquet(rows)))  # its lists are arrays
+    for source in (columns, frame, pandas.DataFrame(rows).set_index("answer"), {"train": frame, "test": []}):
+        assert tiny.rows(source).fingerprint == tiny.rows(rows).fingerprint
+    (tmp_path / "make.py").write_text(
+        "import pandas\nrows = lambda: pandas.DataFrame({'prompt': ['a', 'b']})"
+    )
+    assert [row.prompt for row in tiny.rows(f"{tmp_path}/make.py:rows")] == ["a", "b"]
+    narrow = pandas.DataFrame({"question": ["a"], "answer": [0.1]}).astype({"answer": "float32"})
+    assert tiny.rows(narrow, "sft")[0].replies == ("0.1",)
+    splits = DatasetDict({name: Dataset.from_list([{"prompt": name}]) for name in ("train", "test")})
+    assert sides(splits, splits) == [["train"], ["test"]]
+    with pytest.raises(InputError, match=r"different lengths.*'prompt' has 2, 'answer' has 1"):
+        tiny.rows({"prompt": ["a", "b"], "answer": ["1"]})
 
 
 @pytest.mark.parametrize(
@@ -136,7 +254,10 @@ def test_a_broken_row_is_named_by_file_and_line(read, line, message):
         ("d.csv", "", "has no rows"),
         ("d.json", json.dumps(RECORDS)[:-1], "cut short"),
         ("d.json", json.dumps(RECORDS) + "[]", "more after the list"),
-        ("d.json", json.dumps(RECORDS).replace("}, {", "} {"), "comma is missing after row 1"),
+        ("d.json", '{"data": [\n{"prompt": "Zoë"}]}'.encode("cp1252"), "line 2 is not UTF-8"),
+        ("d.json", json.dumps({"test": RECORDS}), "named as held out: test"),
+        ("d.xlsx", b"PK\x03\x04\0\0", "cannot be read as a workbook"),
+        ("d.jsonl.xz", lzma.compress(LINES.encode())[:-20], "not a whole compressed file"),
         ("d.csv", "question,answer\na,b\nc, and d,e\n", "line 3 has 3 cells where the header has 2"),
         ("d.csv", 'question,answer\n"a,b\nc,d\n', "line 2 has a quote out of place"),
         ("d.csv", "question,Question\na,b\n", "'question' twice"),
@@ -145,8 +266,8 @@ def test_a_broken_row_is_named_by_file_and_line(read, line, message):
         ("d.csv", "question\nZoë\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("d.csv", b"PK\x03\x04\0\0", "Excel workbook"),
         ("d.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("d.jsonl.gz", gzip.compress(LINES.encode())[:-20], "not a whole gzip file"),
-        ("d.jsonl.gz", gzip.compress(b" " * 5 * MAX_CHARACTERS), "the limit for one row"),
+        ("d.jsonl.gz", gzip.compress(LINES.encode())[:-20], "not a whole compressed file"),
+        ("d.jsonl.gz", gzip.compress(LINES.encode() + b" " * 5 * MAX_CHARACTERS), "the limit for one row"),
         ("d.csv.gz", gzip.compress(b"a" * 5 * MAX_CHARACTERS), "the limit for one row"),
         ("d.parquet", parquet(RECORDS)[:-20], "not a whole Parquet file"),
     ],
@@ -193,17 +314,58 @@ def test_numbers_in_parquet_read_as_they_were_written(tmp_path, kind):
     assert [row.replies for row in tiny.rows(tmp_path / "d.parquet", "sft")] == [("0.1",), ("1200",)]
 
 
-def test_a_folder_is_divided_only_by_the_names_of_splits(tmp_path):
-    def add(*names):
-        for name in names:
-            (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+def add(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        with xopen(folder / name, "w") as file:
+            file.write(json.dumps({"prompt": name}))
 
-    add("billing", "dev_tools", "unit_test")
-    assert sides(tmp_path, None)[0] == ["billing", "dev_tools", "unit_test"]
-    add("my_train")
-    assert sides(tmp_path, tmp_path) == [["billing", "my_train"], ["dev_tools"]]
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training_data validation_data test_data",
+        "trainset testset",
+        "rows evaluation holdout",
+        "rows held-out",
+        "rows test_rows",
+        "myTrain myTest",
+        "latest val2017",
+        "training_data/a training_data/test",
+        "train_test_split/train train_test_split/test",
+        "a/rows dev/rows",
+    ],
+)
+def test_a_file_that_is_named_as_held_out_is_not_trained_on(tmp_path, names):
+    names = [f"{name}.jsonl" for name in names.split()]
+    add(tmp_path, *names)
+    for source in (tmp_path, tmp_path / "**/*.jsonl"):
+        assert sides(source, tmp_path) == [names[:1], names[1:2]]
     tiny.rows(tmp_path, voice=(said := tiny.Voice()))
-    assert said[0].endswith("and leaves dev_tools.jsonl, unit_test.jsonl.")
+    assert said[0].endswith(f"and leaves {', '.join(sorted(names[1:]))}.")
+
+
+def test_held_out_files_are_trained_on_only_by_name(tmp_path):
+    add(tmp_path, "dev_tools.jsonl")
+    with pytest.raises(InputError, match=r"named as held out: dev_tools\.jsonl"):
+        tiny.rows(tmp_path)
+    add(tmp_path, "billing.jsonl")
+    assert len(tiny.rows(tmp_path, voice=(said := tiny.Voice()))) == 1
+    assert "dev_tools.jsonl. To train on such a file, rename it" in said[1]
+    for name in ("dev_tools.jsonl", "dev_*"):
+        assert sides(tmp_path / name, None)[0] == ["dev_tools.jsonl"]
+
+
+def test_every_file_of_a_folder_is_read_or_named(tmp_path):
+    add(tmp_path, "part1.jsonl", "part1.jsonl.bz2", "part3.jsonl.zst", "part4.pkl")
+    for name in ("part1.xlsx", "part2.xlsx"):
+        (tmp_path / name).write_bytes(workbook(a=[["prompt"], [name]]))
+    (tmp_path / "metadata.json").write_text('{"system": "linux", "rows": 3}')
+    (tmp_path / "counts.json").write_text('{"part1": 1}')
+    rows = tiny.rows(tmp_path, voice=(said := tiny.Voice()))
+    assert [row.prompt for row in rows] == ["part1.jsonl", "part2.xlsx", "part3.jsonl.zst"]
+    assert said[0].endswith("leaves counts.json, metadata.json, part1.jsonl.bz2, part1.xlsx, part4.pkl.")
+    assert "part4.pkl" in said[1]
 
 
 def test_a_table_adds_no_null_keys(read):
@@ -256,13 +418,12 @@ def test_a_data_set_that_was_saved_to_disk(tmp_path):
     assert sides(tmp_path, tmp_path) == [["train"], ["test"]]
 
 
-@pytest.mark.parametrize("name", ["d.jsonl", "d.json", "d.csv"])
+@pytest.mark.parametrize("name", ["d.jsonl", "d.csv"])
 def test_rows_are_not_held_in_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(spool, "_IN_MEMORY", 1)
     records = [json.dumps({"prompt": f"{n} {'x' * 10_000}"}) for n in range(2000)]
     lines = {
         "d.jsonl": records,
-        "d.json": ["[", ",".join(records), "]"],
         "d.csv": ["prompt", *(r[11:-1] for r in records)],
     }
     (tmp_path / name).write_text("\n".join(lines[name]))

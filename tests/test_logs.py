@@ -3,9 +3,11 @@
 import csv
 import gzip
 import json
+import lzma
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -103,10 +105,51 @@ def test_every_form_gives_the_same_log_however_it_is_saved(read, form):
         windows.encode("utf-8-sig"),
         windows.encode("utf-16"),
         gzip.compress(text.encode()),
+        lzma.compress(text.encode()),
     ):
         (log,) = read(content)
         assert values(log) == (STEPS, LOSS, NORM)
     assert any("breaks off" in note for note in log.notes) == any(w in form for w in ("cut", "being"))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("1 222,1", "2 000,5"),
+        ("1\u202f222,1", "2\u00a0000,50"),
+        ("1.222,1", "2.000,5"),
+        ("1,222.1", "2,000.50"),
+        ("1'222.1", "2\u2019000.5"),
+        ("1 222.1", "2000.5"),
+        ("1222,1", "2,0005E+03"),
+    ],
+)
+def test_numbers_as_each_country_writes_them(read, cells):
+    for form in ("step;loss\n1;{}\n2;{}\n", 'step,loss\n1,"{}"\n2,"{}"\n'):
+        assert read(form.format(*cells))[0]["loss"].values.tolist() == [1222.1, 2000.5]
+
+
+def test_a_number_is_never_guessed(read):
+    with pytest.raises(InputError, match=r"log\.txt: the loss 1,234 may have a decimal comma"):
+        read("step;loss\n1;1,234\n2;1,125\n")
+    late = "step;loss\n" + "".join(f"{step};1,234\n" for step in range(600)) + "600;0,5\n"
+    assert read(late)[0]["loss"].values[[0, -1]].tolist() == [1.234, 0.5]
+    for content in ("step,reward,loss\n1,1,1.2.3\n", '{"step": 1, "reward": 1, "loss": "1,5"}\n'):
+        assert "1 value of loss could not be read as a number, such as '1" in read(content)[0].notes[-1]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "train.log", "events.out.tfevents.1"])
+def test_a_log_that_is_too_large_is_refused_unread(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(2_200_000_000)  # a hole, which takes no room on the disk
+    tracemalloc.start()
+    try:
+        for source in (tmp_path, tmp_path / name):
+            with pytest.raises(InputError, match=f"{name} is over 2 GB"):
+                read_logs([source])
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_nan_is_kept_apart_from_a_gap_and_unknown_columns_stay(read):
@@ -191,7 +234,7 @@ def test_event_files_are_read_as_tensorboard_reads_them(shared):
         (b"PK\x03\x04", "Excel"),
         (b"PAR1 and no more", "not a whole Parquet"),
         (b"SQLite format 3\0" + bytes(200), "not a whole one of trackio's"),
-        (gzip.compress(CSV.encode())[:-9], "not a whole gzip"),
+        (gzip.compress(CSV.encode())[:-9], "not a whole compressed"),
         (random.Random(0).randbytes(5000), "binary file"),
         ("[" * 100_000, "no steps with metrics"),
         ('{"a":' * 50_000, "no steps with metrics"),

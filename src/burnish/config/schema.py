@@ -21,9 +21,14 @@ from burnish.config.fields import (
     whole_or_share,
 )
 from burnish.errors import brief, suggest
+from burnish.files.opening import COMPRESSED
+from burnish.files.splits import are_splits, of_role
+from burnish.files.tables import is_data_frame, rows_of_columns, rows_of_frame
 
 ADAPTER_FILE, JUDGE_CACHE = "adapter_config.json", "judge_cache.jsonl"
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+DATA_SUFFIXES = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *COMPRESSED, ".txt")
 
 # The settings that only some methods have.
 _GRPO_KEYS = {
@@ -52,6 +57,22 @@ def is_dataset(value: Any) -> bool:
     return hasattr(value, "with_format") and hasattr(value, "features")
 
 
+def python_rows(value: Any, role: str) -> Any:
+    """A data set as it is, and any other table as a list of rows. Of several splits, the role's own."""
+    if is_dataset(value):
+        return value
+    if is_data_frame(value):
+        return rows_of_frame(value)
+    if not isinstance(value, Mapping):
+        return list(value)
+    if not are_splits(value) and not any(map(is_dataset, value.values())):
+        return rows_of_columns(value)
+    own = of_role(value, role)
+    if len(own) != 1:
+        raise ValueError(f"has the splits {', '.join(value)}. Give one of them")
+    return python_rows(value[own[0]], role)
+
+
 def foreign_keys(method: Any) -> set[str]:
     """The settings that mean nothing to this method."""
     own = _OWN_KEYS.get(str(method))
@@ -74,22 +95,33 @@ class DataConfig(Section):
     prompt_template: str | None = None
     system_prompt: str | None = None
     chat: bool | None = None
+    encoding: str | None = None
 
     @field_validator("train", "eval")
     @classmethod
     def _source(cls, value: Any, info: Any) -> Any:
-        if (value is None and info.field_name == "eval") or is_dataset(value):
+        if value is None and info.field_name == "eval":
             return value
         if isinstance(value, str | PathLike):
             return fspath(value)
         if isinstance(value, Mapping) and "hub" in value:
             return HubSource.model_validate(value)
-        if isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
+        is_settings = isinstance(value, Mapping) and any(isinstance(v, str | None) for v in value.values())
+        if is_settings or isinstance(value, bytes) or not (isinstance(value, Iterable) or is_dataset(value)):
             raise ValueError(
                 "should be a file, a folder, a pattern, {hub: NAME, config: ..., split: ...}, a function as "
-                "'file.py:name', a list of rows or one split of a data set"
+                "'file.py:name', a list of rows, a dict of lists, a DataFrame or a data set"
             )
-        return list(value)
+        return python_rows(value, info.field_name)
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding that Python knows, such as cp1252 or shift_jis") from None
+        return value
 
 
 class LoraConfig(Section):

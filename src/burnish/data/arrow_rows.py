@@ -8,6 +8,7 @@ import numpy as np
 
 from burnish.config.schema import HubSource
 from burnish.errors import InputError, describe, suggest
+from burnish.files.tables import without_nulls
 
 _BATCH = 256
 _SPLITS = {"train": ("train",), "eval": ("validation", "test", "eval", "dev")}
@@ -28,7 +29,7 @@ def read_table(rows: Iterable[dict[str, Any]], name: str) -> Iterator[tuple[str,
     for number, row in enumerate(rows, 1):
         yield (
             f"{name}, row {number}",
-            {column: _without_nulls(_as_written(value)) for column, value in row.items()},
+            {column: without_nulls(_as_written(value)) for column, value in row.items()},
         )
 
 
@@ -70,10 +71,3 @@ def _as_written(value: Any) -> Any:
     """A float32 column gives 0.1 back as 0.10000000149011612."""
     is_widened = isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value
     return float(str(np.float32(value))) if is_widened and len(repr(value)) > 12 else value
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives each nested object the keys of all the others, as nulls. Templates would show them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

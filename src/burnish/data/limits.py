@@ -1,6 +1,7 @@
 """What one row may be. Anything beyond is refused before it can fill the memory or the stack."""
 
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import IO, Any, NoReturn
 
 from burnish.errors import InputError
 
@@ -33,11 +34,22 @@ def check_depth(value: Any, place: str) -> None:
     too_deep(place)
 
 
+def checked_lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), first):
+        if len(line) > MAX_CHARACTERS:
+            too_large(f"{name}, line {number}")
+        check_encoding(line, f"{name}, line {number}")
+        yield line.removeprefix("\ufeff")  # joined files carry a byte-order mark at the start of each part
+
+
 def check_encoding(text: str, place: str) -> None:
     """Files are read so that a byte that is not UTF-8 becomes half a character, which is found here."""
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise InputError(f"{place} is not UTF-8 text. Save the file as UTF-8.") from None
+        raise InputError(
+            f"{place} is not UTF-8 text. Save the file as UTF-8, or name its true encoding, as in "
+            "data.encoding=cp1252 for a CSV from Excel on a Western European or American Windows."
+        ) from None
     if "\0" in text:
         raise InputError(f"{place} holds NUL bytes, as binary files do. Save it as text in UTF-8.")

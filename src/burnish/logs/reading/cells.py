@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from burnish.logs.log import Numbers
 
 _EMPTY = {"", "null", "none", "no log", "-", "n/a", "#n/a", "na", "undefined"}
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([, \u00a0\u202f]\d{3})+(\.\d+)?")
-_DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+(e[-+]?\d+)?%?", re.I)
+_SPACED = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")  # thousands, as in 1 222 and 1'222
 _LARGEST = 1e100  # beyond it, squares overflow
 
 
@@ -44,25 +43,37 @@ def number(cell: Any, decimal_comma: bool = False) -> float | None:
             return None
     text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").replace("\u2212", "-")
     text = re.sub(r"\A\(([\d.,]+)\)\Z|\A([\d.,]+)-\Z", r"-\1\2", text)  # as accountants write it
-    if decimal_comma and (_DECIMAL_COMMA.fullmatch(text) or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text)):
-        text = text.replace(".", "").replace(",", ".")
-    elif _THOUSANDS.fullmatch(text):
-        text = re.sub(r"[^\d.-]", "", text)
+    if text in ("#NUM!", "#DIV/0!"):
+        return math.nan
+    digits = text.removesuffix("%").rstrip()
+    value = _parsed(digits, decimal_comma)
+    if value is None and decimal_comma and "," not in digits:  # a spreadsheet leaves 0.5 as it finds it
+        value = _parsed(digits, False)
+    return value / 100 if value is not None and text.endswith("%") else value
+
+
+def _parsed(text: str, decimal_comma: bool) -> float | None:
+    locale, point, group = ("de", ",", ".") if decimal_comma else ("en", ".", ",")
+    text = _SPACED.sub(group, text)
     try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return math.nan if text in ("#NUM!", "#DIV/0!") else None
+        if group not in text:
+            return float(text.replace(point, "."))
+        from babel.numbers import parse_decimal  # few logs need it
+
+        return float(parse_decimal(text, locale, strict=True))
+    except (ValueError, ArithmeticError):
+        return None
 
 
 def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
-def has_decimal_commas(cells: list[str]) -> bool:
-    """Whether some cell has a comma that cannot be a separator of thousands."""
-    return any(
-        _DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in cells if "," in cell
-    )
+def decimal_mark(cell: str) -> str | None:
+    """A comma or a point, if the cell is a number with only one of them as its decimal mark."""
+    text = unicodedata.normalize("NFKC", cell).strip(" '%()-\u2212")
+    with_comma, with_point = (_parsed(text, flag) is not None for flag in (True, False))
+    return None if with_comma == with_point else "," if with_comma else "."
 
 
 def seconds(cell: Any) -> Any:

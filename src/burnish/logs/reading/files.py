@@ -1,13 +1,9 @@
 """Decides by its content what a file is, and which files of a folder hold a run's log."""
 
 import csv
-import gzip
-import io
 import json
 import os
 import re
-import sys
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError, describe
+from burnish.files.opening import check_format, check_size, chunks, opened, unpacked_name
 from burnish.logs.log import Log
 from burnish.logs.reading.events import is_event_file, read_events
 from burnish.logs.reading.grids import read_grid
@@ -24,7 +21,6 @@ from burnish.logs.reading.records import read_records
 from burnish.logs.reading.table import Table, TooWide
 from burnish.logs.reading.tidy import tidy
 
-_LARGEST = 2 << 30  # bytes, once unpacked
 _USUAL_NAMES = (
     "metrics.jsonl",
     "trainer_state.json",
@@ -32,17 +28,9 @@ _USUAL_NAMES = (
     "logging.jsonl",
     "step_metrics.csv",
 )
+_SUFFIXES = (".db", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".log", ".out", ".txt")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]")
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, an Excel workbook or a torch file",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b":W&B": "W&B's own store",
-    b"\x89PNG": "a picture",
-    b"\xff\xd8\xff": "a picture",
-    b"%PDF": "a PDF",
-    b"version https://git-lfs": "a Git LFS pointer, not the log",
-}
 _ADVICE = (
     "Name a run's folder, a trainer_state.json, a table of metrics, an event file or a console's output."
 )
@@ -54,11 +42,9 @@ def read_logs(sources: Iterable[str | os.PathLike[str]]) -> list[Log]:
     for source in sources:
         path = Path(source).expanduser()
         try:
+            if str(path) != "-" and not path.exists():
+                raise InputError(f"{path} does not exist. {_ADVICE}")
             logs += _read_folder(path) if path.is_dir() else _read_file(path)
-        except FileNotFoundError:
-            raise InputError(f"{path} does not exist. {_ADVICE}") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is not a whole gzip file ({describe(error)}). Copy it again.") from None
         except OSError as error:
             raise InputError(
                 f"{path} cannot be read ({error.strerror or describe(error)}). Check it."
@@ -78,6 +64,9 @@ def read_logs(sources: Iterable[str | os.PathLike[str]]) -> list[Log]:
 def _read_folder(folder: Path) -> list[Log]:
     logs = list(_runs_in(folder, 4))
     if not logs:
+        for path in folder.iterdir():
+            if path.suffix in _SUFFIXES:
+                check_size(path)
         raise InputError(f"{folder} holds no log, such as {' or '.join(_USUAL_NAMES[:2])}. {_ADVICE}")
     return logs
 
@@ -94,23 +83,13 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Log]:
         rivals = [path for path in usual if path.name == usual[0].name][:2]
         yield from max(map(_read_file, rivals), key=lambda logs: logs[-1].steps[-1])
     elif events:
-        yield from tidy(read_events(path.read_bytes() for path in events), folder.resolve().name)
+        yield from tidy(read_events(map(_content, events)), folder.resolve().name)
     else:
         for path in entries:
             with suppress(InputError, csv.Error, TooWide):
                 if path.is_dir() and depth:
                     yield from _runs_in(path, depth - 1)
-                elif path.suffix in (
-                    ".db",
-                    ".parquet",
-                    ".csv",
-                    ".tsv",
-                    ".json",
-                    ".jsonl",
-                    ".log",
-                    ".out",
-                    ".txt",
-                ):
+                elif path.suffix in _SUFFIXES:
                     yield from (log for log in _read_file(path) if log.method != "unknown")
 
 
@@ -136,16 +115,23 @@ def _read_file(path: Path) -> list[Log]:
     ]
 
 
-def _table(path: Path) -> Table | None:
-    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-        data = file.read(16)
-        if data == b"SQLite format 3\0":
-            from burnish.logs.reading.stores import read_database
+def _content(path: Path) -> bytes:
+    check_size(path)
+    with opened(path) as file:
+        return b"".join(chunks(file, path))
 
-            return read_database(path)
-        data += b"".join(_chunks(file, path))
-    if data.startswith(b"\x1f\x8b"):
-        data = b"".join(_chunks(gzip.GzipFile(fileobj=io.BytesIO(data)), path))
+
+def _is_database(path: Path) -> bool:
+    with opened(path) as file:
+        return bool(file.read(16) == b"SQLite format 3\0")
+
+
+def _table(path: Path) -> Table | None:
+    if path.is_file() and _is_database(path):
+        from burnish.logs.reading.stores import read_database
+
+        return read_database(path)
+    data = _content(path)
     if not data.strip():
         raise InputError(f"{path} is empty. If its run has only begun, wait for a step to be logged.")
     if data.startswith(b"PAR1"):
@@ -154,11 +140,8 @@ def _table(path: Path) -> Table | None:
         return read_parquet(data, path)
     if is_event_file(data[:32]):
         return read_events([data])
-    for mark, kind in _OTHER_FORMATS.items():
-        if data.startswith(mark):
-            raise InputError(f"{path} is {kind}. Save or export the metrics as CSV or JSON.")
-    encoding = json.detect_encoding(data[:4])
-    text = data.decode(encoding, "replace")
+    check_format(data, path, "Save or export the metrics as CSV or JSON.")
+    text = data.decode(json.detect_encoding(data[:4]), "replace")
     del data
     if text[:2000].count("\ufffd") > 200:
         raise InputError(f"{path} is a binary file of a kind that is not known. {_ADVICE}")
@@ -166,15 +149,11 @@ def _table(path: Path) -> Table | None:
         raise InputError(f"{path} is a web page. Save the raw file, or copy the page's text into a file.")
     text = _cleaned(text)
     # A console may print a small table, and a table's cell may hold JSON.
-    grid = None if re.match(r"\s*(\[\s*)?\{", text) else read_grid(text)
+    try:
+        grid = None if re.match(r"\s*(\[\s*)?\{", text) else read_grid(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     return max(filter(None, (grid, read_records(text))), key=len, default=None)
-
-
-def _chunks(file: Any, path: Path) -> Iterator[bytes]:
-    for count, chunk in enumerate(iter(lambda: file.read(1 << 24), b"")):
-        if count << 24 >= _LARGEST:
-            raise InputError(f"{path} is over {_LARGEST >> 30} GB, the limit for a log. Cut it into parts.")
-        yield chunk
 
 
 def _cleaned(text: str) -> str:
@@ -207,7 +186,7 @@ def _cleaned(text: str) -> str:
 def _name(path: Path) -> str:
     """A file that every run has is known by its folder."""
     if path.name not in _USUAL_NAMES and "tfevents." not in path.name:
-        return "standard input" if str(path) == "-" else Path(path.name.removesuffix(".gz")).stem
+        return "standard input" if str(path) == "-" else unpacked_name(path).stem
     folder = path.absolute().parent
     return (folder.parent if _CHECKPOINT.fullmatch(folder.name) else folder).resolve().name
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from burnish.errors import counted
-from burnish.logs.reading.cells import has_decimal_commas, is_empty, number
+from burnish.errors import InputError, counted
+from burnish.files.tables import header_readings
+from burnish.logs.reading.cells import decimal_mark, is_empty, number
 from burnish.logs.reading.names import STEP_NAMES, is_metric, plain
 from burnish.logs.reading.table import BREAKS_OFF, Table
 
@@ -33,7 +34,7 @@ def _separated(text: str) -> Table | None:
     for line in islice(lines, _HEADER_WITHIN):
         if len(line) > 130_000 or not _HINT.search(line):
             continue
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",\t;|"}
+        splits = header_readings(line)
         headers = {mark: names for mark, names in splits.items() if len(names) > 1 and _is_header(names)}
         rest = lines.tell()
         if headers:
@@ -111,5 +112,21 @@ def _table(names: list[str], lines: Iterable[list[str]], is_whole: bool) -> Tabl
     columns: dict[str, list[str | None]] = {}
     for name, cells in zip(names, zip(*kept, strict=False), strict=False):
         columns[f"{name} (2)" if name in columns else name] = [cell or None for cell in cells]
-    sample = [cell.strip() for cell in chain.from_iterable(kept[:500])]
-    return Table(columns, facts={"decimal_comma": has_decimal_commas(sample)}, notes=notes)
+    return Table(columns, facts={"decimal_comma": _has_decimal_commas(columns)}, notes=notes)
+
+
+def _has_decimal_commas(columns: dict[str, list[str | None]]) -> bool:
+    """One number that can be read in only one way decides for the whole table."""
+    with_commas = {name: [cell for cell in cells if cell and "," in cell] for name, cells in columns.items()}
+    if "," in map(decimal_mark, chain.from_iterable(with_commas.values())):
+        return True
+    unclear = (
+        (name, cell) for name in filter(is_metric, columns) for cell in with_commas[name] if number(cell)
+    )
+    first = next(unclear, None)
+    if first and "." not in map(decimal_mark, filter(None, chain.from_iterable(columns.values()))):
+        raise InputError(
+            f"the {first[0]} {first[1]} may have a decimal comma or a separator of thousands, and no other "
+            "number shows which. Save the table with decimal points, and no such separators."
+        )
+    return False

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.errors import counted
+from burnish.errors import brief, counted
 from burnish.logs.log import Log, Numbers, Series
 from burnish.logs.reading.cells import is_empty, number
 from burnish.logs.reading.names import (
@@ -51,10 +51,15 @@ def _log(table: Table, name: str) -> Log:
 
     metrics: dict[str, Series] = {}
     labels: dict[str, dict[int, str]] = {}
-    repeated = 0
+    repeated, has_commas = 0, facts.get("decimal_comma", False)
     for key, ours in _names(parsed, "current_steps" in table.columns).items():
         (values, given), cells = parsed[key], table.columns[key]
-        is_text = [] if given.all() else [not is_empty(cell) and number(cell, True) is None for cell in cells]
+        is_text = [] if given.all() else [not is_empty(c) and number(c, has_commas) is None for c in cells]
+        if any(is_text) and is_metric(ours):
+            example = brief(cells[is_text.index(True)])
+            notes.append(
+                f"{counted(sum(is_text), 'value')} of {key} could not be read as a number, such as {example}."
+            )
         if any(is_text) and not given.any():
             texts = zip(steps.tolist(), cells, is_text & ~is_summary, strict=True)
             labels[key] = {step: str(cell) for step, cell, is_kept in texts if is_kept}
@@ -62,8 +67,6 @@ def _log(table: Table, name: str) -> Log:
             series = Series(steps[given], values[given] * unit(key))
             metrics[ours] = latest(series)
             repeated = max(repeated, (len(series) - len(metrics[ours])) * is_metric(ours))
-            if any(is_text) and is_metric(ours):
-                notes.append(f"{counted(sum(is_text), 'value')} of {key} could not be read as a number.")
     if repeated:
         notes.append(
             f"{counted(repeated, 'record')} gave way to later ones for the same steps, as after a resume."

@@ -1,0 +1,1 @@
+"""What data and logs share: opening a file, the header of a table, and the names of splits."""
