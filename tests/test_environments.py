@@ -1,30 +1,32 @@
 """The built-in environments: tools, the simulated machine, and OpenEnv against a real server."""
 
+import json
 import random
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 
 import pytest
 import tiny
-import trl
 
 import burnish
 from burnish import InputError
-from burnish.config.schema import DataConfig
-from burnish.data.replies import read_calls
+from burnish.data.calls import read_calls
+from burnish.data.row import Row
 from burnish.data.template import Template
-from burnish.data.turns import check_calls_are_read, observation_ids
+from burnish.envs.environment import Environment
+from burnish.envs.episode import Episode
 from burnish.envs.openenv import OpenEnv
 from burnish.envs.sysadmin import Sysadmin
 from burnish.envs.sysadmin_novice import REPAIRS
-from burnish.envs.tools import Tool, Toolbox, Tools
+from burnish.envs.tools import Tool, Toolbox
+from burnish.methods.episodes import Player
 from burnish.rewards.base import Attempt
 from burnish.rewards.suite import RewardSuite
+from burnish.sampling.sampler import Sampling
 
 
 def convert(value: float, unit: Literal["m", "km"] = "m", schema: str = "") -> dict:
@@ -72,45 +74,19 @@ def test_a_function_is_described_by_its_types_and_docstring():
         ("<tool_call>{convert(2)", ["the call cannot be read"]),
         ('<think><tool_call>{"name": "convert", "arguments": {}}</tool_call></think>Two.', []),
         ('{"name": "Ana"}', []),
+        ("<|tool_call_start|>[convert(value=__import__('os'))]", ["the call cannot be read"]),
+        ("<function_calls>convert(value=2)\nconvert(value=4)</function_calls>", ["2.0", "4.0"]),
+        (
+            "<tool_call><function=convert><parameter=value>2</parameter><parameter=schema>[1]</parameter>",
+            ["2.0"],
+        ),
     ],
 )
 def test_calls_are_read_as_data_and_a_bad_one_is_told_why(text, results):
-    answers = Toolbox(Tools([convert]), lambda value: value).answer(read_calls(text))
+    toolbox = Toolbox([Tool(convert)], lambda value: value)
+    answers = toolbox.answer(read_calls(tiny.tokenizer(), text, toolbox.schemas))
     assert len(answers) == len(results)
     assert all(result in answer["content"] for answer, result in zip(answers, results, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("name", "stop"), [("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>")]
-)
-def test_real_templates_take_tool_results_as_they_would_in_a_whole_conversation(name, stop):
-    tokenizer = tiny.tokenizer((Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text())
-    tokenizer.add_special_tokens({"extra_special_tokens": [stop]})
-    template = Template(tokenizer, DataConfig(train="x"))
-    check_calls_are_read(template)
-    turn = read_calls('{"name": "convert", "arguments": {"value": 2}}')
-    results = Toolbox(Tools([convert]), lambda value: value).answer(turn)
-    whole = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Go."}, turn, *results], add_generation_prompt=True, tokenize=False
-    )
-    between = tokenizer.decode(observation_ids(template, results, tokenizer.convert_tokens_to_ids(stop))[0])
-    assert "metres" in between and whole.endswith(stop + between)
-
-
-def test_a_template_that_takes_one_result_a_turn_gets_them_together():
-    tokenizer = tiny.tokenizer((Path(trl.__file__).parent / "chat_templates/gemma3.jinja").read_text())
-    turn = read_calls('<tool_call>{"name": "convert", "arguments": {"value": 2}}</tool_call>' * 2)
-    results = Toolbox(Tools([convert]), lambda value: value).answer(turn)
-    ids, _ = observation_ids(Template(tokenizer, DataConfig(train="x")), results, tiny.EOS)
-    assert tokenizer.decode(ids).count("metres") == 2
-
-
-def test_a_template_whose_calls_cannot_be_read_is_refused():
-    odd = tiny.CHATML.replace(
-        "<|end|>", "{% for c in m.tool_calls %}CALL {{ c.function }}{% endfor %}<|end|>"
-    )
-    with pytest.raises(InputError, match="cannot read back"):
-        check_calls_are_read(Template(tiny.tokenizer(odd), DataConfig(train="x")))
 
 
 def play(seed, *actions):
@@ -156,6 +132,9 @@ def test_no_command_breaks_the_machine_or_earns_less_than_nothing(tmp_path):
 
 SERVER = """
 import os
+from fastmcp import FastMCP
+from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 
 class Say(Action):
@@ -182,6 +161,36 @@ class Echo(Environment):
         return State(step_count=self.turns)
 
 app = create_app(Echo, Say, Heard, max_concurrent_envs=4)
+
+class Adder(MCPEnvironment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def __init__(self):
+        mcp, self.total = FastMCP("adder"), 0
+
+        @mcp.tool
+        def add(amount: int) -> str:
+            "Raises the total."
+            self.total += amount
+            return f"Total {self.total}."
+
+        super().__init__(mcp)
+
+    def reset(self, seed=None, episode_id=None, **options):
+        return Observation()
+
+    def _step_impl(self, action, **options):
+        return Heard(text=f"Heard {action.message}", reward=self.total, done=True)
+
+    async def step_async(self, action, **options):
+        observation = await super().step_async(action, **options)
+        if isinstance(action, CallToolAction):
+            observation.reward, observation.done = 0.5, self.total >= 5
+        return observation
+
+app.mount("/tools", create_app(Adder, CallToolAction, CallToolObservation, max_concurrent_envs=8))
+app.mount("/both", create_app(Adder, Say, Heard, max_concurrent_envs=8))
 """
 
 
@@ -210,6 +219,53 @@ def test_the_model_may_write_the_action_as_json(server):
     with pytest.raises(burnish.RunFailed, match=r"EXECUTION_ERROR \(broken\)"):
         client.step('{"message": "break"}')
     client.close()
+
+
+def turns_on(url, *turns, **options):
+    """An episode in which the model says these, and the opening that it got."""
+    config = tiny.config(environment={"use": "openenv", "url": url, **options}).environment
+    episode = Episode(Environment(config), Row("a row", "Reach 5.", {}), 0)
+    opening = episode.opening()
+    for text in turns:
+        episode.act(read_calls(tiny.tokenizer(), text))
+        episode.observation()
+    episode.end()
+    episode.close()
+    assert episode.failure is None
+    return episode, opening
+
+
+def adding(amount):
+    return json.dumps({"name": "add", "arguments": {"amount": amount}})
+
+
+def test_the_tools_of_a_server_are_called_and_rewarded(server):
+    episode, opening = turns_on(f"{server}/tools", adding(2), adding("many"), adding(3))
+    first, refused, last = (turn["content"] for turn in episode.transcript[1::2])
+    assert (opening[0]["content"], first, refused[:6], last) == ("Reach 5.", "Total 2.", "Error:", "Total 5.")
+    assert (episode.rewards, episode.is_done, episode.toolbox.errors) == ({"environment": 1.5}, True, 1)
+    assert turns_on(f"{server}/tools", "I give up.")[0].is_done
+
+
+def test_a_server_may_have_both_tools_and_actions(server):
+    episode, _ = turns_on(f"{server}/both", adding(2), "Done.", action_field="message")
+    assert [turn["content"] for turn in episode.transcript[1::2]] == ["Total 2.", '{"text": "Heard Done."}']
+    assert episode.rewards == {"environment": 2}
+
+
+def test_the_tools_of_a_server_reach_the_prompt(server, tmp_path):
+    policy = tiny.policy(tiny.save_model(tmp_path, "llama"))
+    policy.note = (said := []).append
+    config = tiny.config(environment={"use": "openenv", "url": f"{server}/tools"})
+    template = Template(tiny.tokenizer(), config.data)
+    player = Player(policy, template, Environment(config.environment))
+    for _ in range(2):
+        ((prompt, _, _),) = player.play(
+            [Row("a row", "Reach 5.", {})], [(0, (0,))], Sampling(2, template.stops)
+        )
+    text = template.tokenizer.decode(prompt.ids)
+    assert all(part in text for part in ('"name": "add"', "Raises the total.", '"amount"', "Reach 5."))
+    assert len(said) == 1 and "tools written as text" in said[0]
 
 
 def test_training_on_an_openenv_server(server, settings, chatty_folder, read_log, tmp_path, capsys):

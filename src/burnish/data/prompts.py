@@ -1,14 +1,13 @@
 """Prompts as token ids, for the sampler."""
 
-import re
 from dataclasses import dataclass
 
 from burnish.data.row import Row
 from burnish.data.tally import Dropped, Tally
-from burnish.data.template import Template
+from burnish.data.template import Template, open_tag
 from burnish.errors import InputError
 
-_OPEN_TAG = re.compile(r"<(think|thinking|thought|reasoning)>\s*\Z")
+__all__ = ["Prompt", "encode_prompt", "open_tag"]
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,4 @@ def encode_prompt(template: Template, room: int | None, row: Row, tally: Tally) 
             f"the prompt leaves no room for max_new_tokens in the model's context, where {max(room, 0)} "
             "tokens fit"
         )
-    return Prompt(row, ids, prefill or open_tag(text))
-
-
-def open_tag(text: str) -> str:
-    """The tag that opens a block of reasoning at the end of a prompt, if there is one."""
-    match = _OPEN_TAG.search(text)
-    return match[0] if match else ""
+    return Prompt(row, ids, prefill or template.open_tag(row, text))

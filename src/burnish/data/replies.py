@@ -1,4 +1,4 @@
-"""Reads what a model wrote: its answer apart from its reasoning, JSON, and tool calls. Nothing is run."""
+"""Reads what a model wrote: its answer apart from its reasoning, and JSON. Nothing is run."""
 
 import json
 import re
@@ -8,19 +8,17 @@ from burnish.data.messages import Message
 
 NOT_JSON: Any = object()
 
-_REASONING_END = re.compile(r"</(?:think|thinking|thought|reasoning)>")
+# Tags whose name says that they hold reasoning, such as <think>, <seed:think> and [THINK].
+_WORD = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+REASONING_START = rf"(?i:<{_WORD}>|\[{_WORD}\]|<\|start_{_WORD}\|>)|<\|channel>thought"
+REASONING_END = rf"(?i:</{_WORD}>|\[/{_WORD}\]|<\|end_{_WORD}\|>)|<channel\|>"
+# Some formats mark where the answer starts instead.
+_BEFORE_ANSWER = re.compile(rf"{REASONING_END}|(?:<\|channel\|>final|to=user)<\|message\|>")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_XML_NAME = re.compile(r"\s*(?:<function=([\w.-]+)>|([\w.-]+)\s*(?=<arg_key>|\Z))")
-_XML_ARGUMENT = re.compile(
-    r"<(?:parameter=|arg_key>)(\w+)(?:>|</arg_key>\s*<arg_value>)\n?(.*?)\n?</(?:parameter|arg_value)>",
-    re.DOTALL,
-)
-_CALL_MARKER = re.compile(r"\A\s*(<\|python_tag\|>|\[TOOL_CALLS\])")
 
 
 def without_reasoning(text: str) -> str:
-    return _REASONING_END.split(text)[-1]
+    return _BEFORE_ANSWER.split(text)[-1]
 
 
 def json_in(text: str, fenced: bool = True) -> Any:
@@ -33,22 +31,6 @@ def json_in(text: str, fenced: bool = True) -> Any:
         return NOT_JSON
 
 
-def read_calls(text: str) -> Message:
-    """An assistant's turn as a message. A call that cannot be read is one whose name is empty.
-
-    It knows calls in `<tool_call>` tags, as JSON or as XML, and a turn that is nothing but calls in JSON.
-    """
-    answer = without_reasoning(text)
-    if bodies := _TAGGED_CALL.findall(answer):
-        content = text[: len(text) - len(answer)] + _TAGGED_CALL.sub("", answer)
-        return with_calls(content.strip(), [_json_call(json_in(body)) or _xml_call(body) for body in bodies])
-    value = json_in(_CALL_MARKER.sub("", answer), fenced=False)
-    calls = [_json_call(item) for item in (value if isinstance(value, list) else [value])]
-    if calls and all(calls):
-        return with_calls(text[: len(text) - len(answer)], calls)
-    return with_calls(text, [])
-
-
 def with_calls(content: str, calls: list[Any]) -> Message:
     listed = [
         {"id": f"call{index:05}", "type": "function", "function": call or {"name": "", "arguments": {}}}
@@ -57,22 +39,17 @@ def with_calls(content: str, calls: list[Any]) -> Message:
     return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
 
 
-def _json_call(value: Any) -> dict[str, Any] | None:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return None
-    arguments = value.get("arguments", value.get("parameters"))
-    arguments = json_in(arguments) if isinstance(arguments, str) else arguments
-    return {"name": value["name"], "arguments": arguments} if isinstance(arguments, dict) else None
+def quoted_arguments(message: Message) -> Message:
+    """For templates that take a call's arguments as a string of JSON."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
 
 
-def _xml_call(body: str) -> dict[str, Any] | None:
-    if not (name := _XML_NAME.match(body)):
-        return None
-    arguments = {}
-    for key, text in _XML_ARGUMENT.findall(body):
-        value = json_in(text, fenced=False)
-        arguments[key] = value if isinstance(value, dict | list) else text
-    return {"name": name[1] or name[2], "arguments": arguments}
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)  # a table may hold dates
 
 
 def _refuse(constant: str) -> NoReturn:

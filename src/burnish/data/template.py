@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 from burnish.config.schema import DataConfig
+from burnish.data.fitting import fit, joined
 from burnish.data.messages import Message
+from burnish.data.probe import Probe
+from burnish.data.replies import REASONING_END, REASONING_START
 from burnish.data.row import Row
 from burnish.data.tally import Tally
 from burnish.errors import InputError, describe
@@ -20,13 +23,13 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
-_MARK = "Burnish"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-# Some tokenizers count these as special. Rewards and tool calls need to see them.
+_OPEN_TAG = re.compile(rf"(?:{REASONING_START})\s*\Z")
+# A prompt may ask for these where the template knows nothing of them, so rewards always see them.
 _MARKUP = re.compile(
-    r"</?(think|thinking|thought|reasoning|answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
+    rf"{REASONING_START}|{REASONING_END}|</?(answer|tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
 )
-_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
+_TAIL = 200  # characters at the end of a prompt that may hold an open tag
 
 
 def add_plain_template(tokenizer: Any) -> None:
@@ -35,6 +38,12 @@ def add_plain_template(tokenizer: Any) -> None:
     tokenizer.chat_template = (
         PLAIN_TEMPLATE if _adds_bos(tokenizer) else PLAIN_TEMPLATE.removeprefix("{{ bos_token or '' }}")
     )
+
+
+def open_tag(text: str) -> str:
+    """The tag that opens a block of reasoning at the end of a prompt, if its name says that it does."""
+    match = _OPEN_TAG.search(text[-_TAIL:])
+    return match[0] if match else ""
 
 
 class Template:
@@ -47,20 +56,26 @@ class Template:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         """`options` are the run's chat_template_kwargs."""
-        self._options = dict(options or {})
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
-        opening = self._try([_USER | {"content": _MARK}], add_generation_prompt=True)
-        self._loses_words = bool(opening) and _MARK not in opening
-        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._markers = [marker for marker in special.values() if marker in opening]
-        self._hidden = {index for index, token in special.items() if not _MARKUP.fullmatch(token)}
+        self._probe = probe = Probe(tokenizer, dict(options or {}))
+        self._probe_with = lru_cache(maxsize=256)(self._new_probe)
         self._adds_bos = _adds_bos(tokenizer)
-        self.turn_end = self._find_turn_end()
-        # The one stop set: the tokenizer's EOS, the generation config's, and the template's end of turn.
-        stops = (tokenizer.eos_token_id, *model_stops, self.turn_end)
+        added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        id_of = {token: index for index, token in added.items()}
+        self._markers = [added[index] for index in special if added[index] in probe.prompt]
+
+        # The one stop set: the tokenizer's EOS, the generation config's, and the template's ends of a turn.
+        self.turn_end: int | None = id_of.get(probe.turn_end)
+        stops = {tokenizer.eos_token_id, *model_stops, self.turn_end}
+        self._call_end = probe.call_end({added[index] for index in stops & added.keys()})
+        stops.add(self._call_end and id_of[self._call_end.token])
         self.stops = frozenset(token for token in stops if token is not None)
-        added = tokenizer.added_tokens_decoder
-        self.control_tokens = [added[i].content for i in sorted(special.keys() | self.stops) if i in added]
+        self.closes_calls = bool(self._call_end)  # a stop token stands between tool calls and their results
+
+        delimiters = {id_of[token] for token in probe.delimiters} - self.stops
+        self._hidden = {index for index in special - delimiters if not _MARKUP.fullmatch(added[index])}
+        self.control_tokens = [added[index] for index in sorted(special | self.stops) if index in added]
 
     def is_preformatted(self, row: Row) -> bool:
         """Text that holds the tokens that the template writes has been through it already."""
@@ -81,47 +96,44 @@ class Template:
     def raw_prompt(self, row: Row, tally: Tally) -> str:
         if self.is_preformatted(row):
             tally.add("hold the chat template's own tokens, so they are taken as they are", row.place)
+        if self._probe_for(row).options:
+            tally.add("do not go through the chat template, so chat_template_kwargs do nothing", row.place)
         system = row.system or self._data.system_prompt
         return f"{system}\n\n{row.text}" if system else row.text
 
     def conversation(self, row: Row, reply: list[Message], tally: Tally) -> list[Message]:
-        """The prompt and then `reply`, with whatever the template would leave out written as text."""
-        if self._loses_words:  # as those of vision models do, which expect a list of parts
+        """The prompt and then `reply`, with whatever the template would leave out moved or counted."""
+        probe = self._probe_for(row)
+        if probe.loses_words:  # as those of vision models do, which expect a list of parts
             raise InputError(
                 "The model's chat template leaves out the text of a message. Give its tokenizer one that "
                 "takes a string as a message's content."
             )
-        messages = [*row.conversation(self._data.system_prompt), *reply]
-        if row.tools and not self._shows_tools:
-            listed = "\n".join(_json(tool) for tool in row.tools)
-            opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            text = "\n\n".join([*opening, f"You can call these tools:\n<tools>\n{listed}\n</tools>"])
-            messages.insert(0, {"role": "system", "content": text})
-        uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        if uses_tools:
-            messages = [self._fit_tool_use(message) for message in messages]
-        if (uses_tools and not self._arguments_as) or (row.tools and not self._shows_tools):
-            tally.add(
-                "have their tools written as text, since the chat template has no place for them", row.place
-            )
-        roles = [message["role"] for message in messages[:2]]
-        if roles == ["system", "user"] and not self._shows_system:
-            tally.add(
-                "have their system prompt in the user's turn, since the chat template has none", row.place
-            )
-            messages[:2] = [messages[1] | {"content": "\n\n".join(m["content"] for m in messages[:2])}]
-        return messages
+        for key in probe.unread_options:
+            tally.add(f"have '{key}' in chat_template_kwargs, which the chat template never reads", row.place)
+        return fit(probe, row, row.conversation(self._data.system_prompt), reply, tally)
 
     def render(self, row: Row, messages: list[Message], **options: bool) -> str:
-        tools = row.tools if row.tools and self._shows_tools else None
-        given = {**self._options, **(row.template_options or {}), **options}
+        """`messages` are from `conversation`. A last turn with tool calls ends as it would be sampled."""
+        probe = self._probe_for(row)
+        tools = row.tools if row.tools and probe.shows_tools else None
+        given = {**probe.options, **options}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **given))
+            text = str(self.tokenizer.apply_chat_template(joined(messages), tools, tokenize=False, **given))
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
                 f"{row.place}: the model's chat template refuses these messages ({describe(error)}). "
                 "Change their roles or order."
             ) from error
+        end = self._call_end
+        if end and "tool_calls" in messages[-1] and not any(options.values()) and text.endswith(end.written):
+            return text.removesuffix(end.written) + end.sampled
+        return text
+
+    def open_tag(self, row: Row, text: str) -> str:
+        """The tag that opens a block of reasoning at the end of a prompt, if there is one."""
+        tag = self._probe_for(row).reasoning_start
+        return text[text.rindex(tag) :] if tag and text.rstrip().endswith(tag) else open_tag(text)
 
     def ids(self, row: Row, text: str, is_chat: bool) -> tuple[int, ...]:
         return self.ids_of_many([(row, text, is_chat)])[0]
@@ -158,65 +170,17 @@ class Template:
         )
         return str(whole.removeprefix(before))
 
-    def _fit_tool_use(self, message: Message) -> Message:
-        if self._arguments_as is dict:
-            return message
-        if self._arguments_as is str:
-            calls = [_with_quoted_arguments(call) for call in message.get("tool_calls", ())]
-            return message | {"tool_calls": calls} if calls else message
-        if message["role"] == "tool":
-            return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        written = [
-            f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
-        ]
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        return _MARK in self._try([{"role": "system", "content": _MARK}, _USER], add_generation_prompt=True)
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        properties = {"a": {"type": "string", "description": "a"}}
-        schema = {"type": "object", "properties": properties, "required": ["a"]}
-        tool = {"type": "function", "function": {"name": _MARK, "description": "a", "parameters": schema}}
-        return _MARK in self._try([_USER], tools=[tool], add_generation_prompt=True)
-
-    @cached_property
-    def _arguments_as(self) -> type | None:
-        """How the template takes a tool call's arguments, if it shows tool calls at all."""
-        call = {"id": "call12345", "type": "function", "function": {"name": "a", "arguments": {"a": _MARK}}}
-        for kind, form in ((dict, call), (str, _with_quoted_arguments(call))):
-            if _MARK in self._try([_USER, {"role": "assistant", "content": "", "tool_calls": [form]}]):
-                return kind
-        return None
-
-    def _try(self, messages: list[Message], **options: Any) -> str:
+    def _probe_for(self, row: Row) -> Probe:
+        if not row.template_options:
+            return self._probe
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception:  # it refuses this, or insists on something that real rows may have
-            return ""
+            return self._probe_with(json.dumps(dict(row.template_options), default=str))
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
 
-    def _find_turn_end(self) -> int | None:
-        """The added token that the template puts after an assistant's words."""
-        added = {token.content: index for index, token in self.tokenizer.added_tokens_decoder.items()}
-        # Some templates close a turn only by opening the next one.
-        for messages in ([_USER, _REPLY], [_USER, _REPLY, _USER]):
-            after = self._try(messages).partition(_MARK)[2].lstrip()
-            if closers := [token for token in added if token.strip() and after.startswith(token)]:
-                return int(added[max(closers, key=len)])
-        return None
+    def _new_probe(self, options: str) -> Probe:
+        return Probe(self.tokenizer, {**self._probe.options, **json.loads(options)})
 
 
 def _adds_bos(tokenizer: Any) -> bool:
     return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)  # a table may hold dates
-
-
-def _with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = _json(call["function"]["arguments"])
-    return call | {"function": call["function"] | {"arguments": arguments}}

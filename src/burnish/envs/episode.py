@@ -12,7 +12,8 @@ from burnish.config.components import REWARD_NAME
 from burnish.data.messages import Message, read_turns
 from burnish.data.row import Row
 from burnish.envs.environment import Environment, declared
-from burnish.envs.tools import Toolbox
+from burnish.envs.openenv import OpenEnv
+from burnish.envs.tools import Toolbox, tools_of
 from burnish.envs.worker import OutOfTime, Worker
 from burnish.errors import BurnishError, InputError, brief
 from burnish.plugins import locate
@@ -110,9 +111,11 @@ class Episode:
         row = self._row
         self.instance = self._environment.make()
         if not hasattr(self.instance, "step"):
-            self.toolbox = Toolbox(self.instance, self._worker.settle)
+            self.toolbox = Toolbox(tools_of(self.instance), self._worker.settle)
         own_seed = {} if row.columns.get("seed") is not None else {"seed": seed}
         said = self._call("reset", **{**row.columns, "prompt": row.prompt, **own_seed})
+        if isinstance(self.instance, OpenEnv) and self.instance.tools:
+            self.toolbox = Toolbox(self.instance.tools, self._worker.settle)
         messages = list(row.messages) if row.prompt else []
         if isinstance(said, str) and messages and messages[-1]["role"] == "user":
             gap = "" if said[:1].isspace() or not said else "\n\n"
@@ -124,9 +127,11 @@ class Episode:
         return messages
 
     def _step(self, message: Message) -> tuple[list[Message], dict[str, float], bool]:
-        if self.toolbox:
-            answers = self.toolbox.answer(message)
-            return answers, {}, not answers
+        if self.toolbox and (answers := self.toolbox.answer(message)):
+            reward, done = self.instance.outcome() if isinstance(self.instance, OpenEnv) else (None, False)
+            return answers, _rewards(reward, "step"), done
+        if not hasattr(self.instance, "step"):
+            return [], {}, True
         result = self._call("step", message["content"])
         if not isinstance(result, tuple) or len(result) != 3:
             raise _Misuse(f"step returned {brief(result)}. Return (observation, reward, done).")

@@ -3,16 +3,29 @@
 import inspect
 import json
 import re
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model, validate_call
 
 from burnish.data.messages import Message
-from burnish.errors import InputError, describe, suggest
+from burnish.errors import InputError, RunFailed, describe, suggest
 from burnish.plugins import function_name, load_function, split_reference
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+class Offered(Protocol):
+    """A tool that a model may call: a function of this process, or one of a server."""
+
+    name: str
+    schema: dict[str, Any]
+
+    def __call__(self, arguments: Any) -> Any: ...
+
+
+class CallRefused(Exception):
+    """A tool's own account of why a call failed, which the model is given as it is."""
 
 
 class Tools:
@@ -56,9 +69,7 @@ class Tool:
         del schema["title"], schema["additionalProperties"]
         for entry in schema["properties"].values():
             entry.pop("title", None)
-            entry.setdefault("description", "")  # some templates fail without one
-        described = {"name": self.name, "description": summary.strip(), "parameters": schema}
-        self.schema = {"type": "function", "function": described}
+        self.schema = tool_schema(self.name, summary.strip(), schema)
 
     def __call__(self, arguments: Any) -> Any:
         checked = self._arguments.model_validate(arguments)
@@ -67,11 +78,9 @@ class Tool:
 
 
 class Toolbox:
-    """The tools of one episode: those of `Tools`, or the public methods of any other object."""
+    """The tools of one episode."""
 
-    def __init__(self, instance: Any, settle: Callable[[Any], Any]) -> None:
-        methods = (getattr(instance, method.__name__) for method in public_methods(type(instance)))
-        tools = instance.tools if isinstance(instance, Tools) else map(Tool, methods)
+    def __init__(self, tools: Sequence[Offered], settle: Callable[[Any], Any]) -> None:
         self._tools, self._settle = {tool.name: tool for tool in tools}, settle
         self.schemas = [tool.schema for tool in self._tools.values()]
         self.calls = self.errors = 0
@@ -93,12 +102,32 @@ class Toolbox:
             problem = "the call cannot be read."
             if name:
                 problem = f"there is no tool '{name}'. {suggest(name, self._tools)}"
+        except RunFailed:  # the tool's server is gone, which is no fault of the model's
+            raise
+        except CallRefused as error:
+            problem = str(error)
         except ValidationError as error:
             problem = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except Exception as error:
             problem = describe(error)
         self.errors += 1
         return f"Error: {problem}"
+
+
+def tools_of(instance: Any) -> list[Tool]:
+    """Those of `Tools`, or the public methods of any other object."""
+    if isinstance(instance, Tools):
+        return instance.tools
+    return [Tool(getattr(instance, method.__name__)) for method in public_methods(type(instance))]
+
+
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    for entry in parameters.setdefault("properties", {}).values():
+        entry.setdefault("description", "")  # some templates fail without one
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
 
 
 def public_methods(kind: type) -> list[Callable[..., Any]]:

@@ -25,6 +25,7 @@ class Player:
         self._policy, self._template, self._environment = policy, template, environment
         limits = (environment.config.max_tokens, policy.context_length)
         self._max_tokens = min((limit for limit in limits if limit), default=None)
+        self._tally, self._reads_calls = Tally(), environment.has_tools
         if environment.has_tools:
             check_calls_are_read(template)
 
@@ -35,7 +36,8 @@ class Player:
             sides: list[_Side] = []
             try:
                 for row, (seed, stream) in zip(rows[start : start + size], seeds[start:], strict=False):
-                    sides.append(_Side(Episode(self._environment, row, seed), self._template, row, stream))
+                    episode = Episode(self._environment, row, seed)
+                    sides.append(_Side(episode, self._template, row, stream, self._tally))
                 played = self._together(sides, settings)
             except BaseException:
                 for side in sides:
@@ -44,20 +46,28 @@ class Player:
             yield from played
 
     def _together(self, sides: list["_Side"], settings: Sampling) -> list[Played]:
+        said = len(self._tally.events())
         requests = {side: request for side in sides if (request := side.open(self._max_tokens))}
+        if not self._reads_calls and any(side.episode.toolbox for side in sides):  # a server listed some
+            check_calls_are_read(self._template)
+            self._reads_calls = True
         completions = dict(
             zip(requests, sample(self._policy, list(requests.values()), settings), strict=True)
         )
         for side in sides:
             side.episode.end()
+        for event in self._tally.events()[said:]:
+            self._policy.note(f"Episodes {event}.")
         return [side.close(completions.get(side) or Completion()) for side in sides]
 
 
 class _Side:
     """The model's side of an episode, in tokens. It is the sampler's `Dialogue`."""
 
-    def __init__(self, episode: Episode, template: Template, row: Row, stream: tuple[int, ...]) -> None:
-        self.episode, self._template, self._stream = episode, template, stream
+    def __init__(
+        self, episode: Episode, template: Template, row: Row, stream: tuple[int, ...], tally: Tally
+    ) -> None:
+        self.episode, self._template, self._stream, self._tally = episode, template, stream, tally
         self._prompt = Prompt(row, (), "")
         self._last_turn, self._answered = "", 0  # tokens
 
@@ -68,7 +78,7 @@ class _Side:
         row = self._prompt.row
         row = replace(row, prompt=messages, tools=toolbox.schemas if toolbox else row.tools)
         try:
-            self._prompt = encode_prompt(self._template, max_tokens and max_tokens - 1, row, Tally())
+            self._prompt = encode_prompt(self._template, max_tokens and max_tokens - 1, row, self._tally)
         except Dropped:
             self.episode.fail(f"its opening fills the {max_tokens:,} tokens that an episode may have")
             return None
@@ -84,15 +94,18 @@ class _Side:
         )
         self._last_turn = self._text(ids[:-1])
         message = {"role": "assistant", "content": self._last_turn}
-        self.episode.act(
-            read_turn(self._template, self._context, ids, self._prefill) if self.episode.toolbox else message
-        )
+        if self.episode.toolbox:
+            message = read_turn(self._template, self._prompt.row, self._context, ids, self._prefill)
+        self.episode.act(message)
 
     def observation(self) -> Ids | None:
         messages = self.episode.observation()
         if messages is None:
             return None
-        self._context, self._prefill = observation_ids(self._template, messages, self._stop)
+        earlier = self.episode.transcript[: -len(messages) - 1]
+        self._context, self._prefill = observation_ids(
+            self._template, messages, self._stop, self._prompt.row, earlier, self._tally
+        )
         return self._context
 
     def close(self, completion: Completion) -> Played:
