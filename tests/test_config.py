@@ -128,6 +128,24 @@ def test_each_method_has_its_defaults_and_says_what_it_ignores(file):
     assert warnings[0] == "'rewards' is not a setting of dpo, and is ignored."
 
 
+@pytest.mark.parametrize(
+    "changes", [{"loss": len}, {"loss": "losses.py:mine"}, {"rewards": [{"use": len}]}, {"environment": dict}]
+)
+def test_a_function_that_the_method_would_ignore_is_refused(file, changes):
+    with pytest.raises(InputError, match=f"'{next(iter(changes))}' is not a setting of sft, so its function"):
+        load_config(file, {"method": "SFT"} | changes)
+
+
+def test_choices_are_read_in_any_letter_case_and_other_text_is_kept(file):
+    arguments = "method=GRPO loss=Dr_GRPO optimizer.schedule=Linear trackers=[WandB] device=CPU"
+    arguments += " scale_rewards=None rewards=[Math,{use:%My.py:Mark,name:%Mark}] sft_first.dtype=Float32"
+    config = load_config(file, parse_overrides(text.replace("%", " ") for text in arguments.split()))
+    assert (config.method, config.loss, config.optimizer.schedule) == ("grpo", "dr_grpo", "linear")
+    assert (config.trackers, config.device, config.scale_rewards) == (["wandb"], "cpu", "none")
+    assert [Path(reward.use).name for reward in config.rewards] == ["math", "My.py:Mark"]
+    assert (config.rewards[1].name, config.sft_first) == ("Mark", {"dtype": "float32"})
+
+
 def test_a_hub_name_is_told_from_a_path(file, tmp_path):
     def source(*arguments):
         return load_config(file, parse_overrides(arguments)).data.train

@@ -124,6 +124,7 @@ GRPO = COMMON | {
 SFT = COMMON | {"loss": 1 + np.exp(-5 * T) + WOBBLE}
 DPO = COMMON | {"loss": 0.693 - 0.3 * T + WOBBLE * T, "rewards/chosen": 0.1 * T, "rewards/margins": T}
 FAULTS = [
+    ("code-changed", SFT, {"code_changed": np.where(np.arange(len(T)) == 9, 1, np.nan)}),
     ("truncation", GRPO, {"completions/clipped_ratio": T}),
     ("no-signal", GRPO, {"frac_reward_zero_std": LATE}),
     ("dead-reward", GRPO, {"rewards/style/mean": 0 * T}),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource, load_config, split_stages
+from burnish.config.prompting import save_prompting
 from burnish.config.schema import Config
 from burnish.config.starter import write_recipe, write_translation
 from burnish.data.held_out import load_data
@@ -15,15 +16,16 @@ from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
 from burnish.doctor.report import REPORT, refresh_report
 from burnish.errors import InputError, brief
+from burnish.logs.comparisons import keep_comparison
 from burnish.logs.display import Display
-from burnish.logs.files import to_json, write_text
 from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.ranks import ALONE, Ranks
-from burnish.results.comparison import COMPARISON, Comparison, table
+from burnish.results.comparison import Comparison, table
 from burnish.results.eval_rows import rows_to_compare
 from burnish.results.saved_run import open_run
 from burnish.rewards.suite import RewardSuite
 from burnish.training.checkpoints import checkpoint_path
+from burnish.training.earlier_stage import warn_of_lost_prompting
 
 if TYPE_CHECKING:
     from burnish.results.chat import Chat
@@ -77,6 +79,7 @@ def _ranks() -> AbstractContextManager[Ranks]:
 
 def _train(settings: Config, first: Config | None, display: Display, ranks: Ranks) -> Result:
     rows, eval_rows = load_data(settings, display)
+    warn_of_lost_prompting(settings, first, rows, display.warn)
     folder = RunFolder(settings, rows.fingerprint)
     with closing(_rewards(settings)) as rewards, folder.claim(ranks):
         for warning in rewards.check(rows) + rewards.check(eval_rows):
@@ -110,18 +113,19 @@ def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
     findings = []
     if first and not Path(settings.model).is_dir():
         findings = [
-            replace(f, evidence=f"In sft_first: {f.evidence}") for f in _check(first, display).findings
+            replace(f, evidence=f"In sft_first: {f.evidence}") for f in _check(first, None, display).findings
         ]
         display.note("\nsft_first has not run, so what follows is for the model before it.", "bold")
         settings = settings.model_copy(update={"model": first.model})
-    result = _check(settings, display)
+    result = _check(settings, first, display)
     return replace(
         result, findings=sorted(result.findings + findings, key=lambda f: -SEVERITIES.index(f.severity))
     )
 
 
-def _check(settings: Config, display: Display) -> Preflight:
+def _check(settings: Config, first: Config | None, display: Display) -> Preflight:
     rows, eval_rows = load_data(settings, display)
+    warn_of_lost_prompting(settings, first, rows, display.warn)
     folder = RunFolder(settings, rows.fingerprint)
     folder.check()
     with closing(_rewards(settings)) as rewards:
@@ -133,6 +137,9 @@ def _check(settings: Config, display: Display) -> Preflight:
         result = rehearse(settings, rows, eval_rows, rewards, folder, display)
     for line in result.lines():
         display.paragraph(*line)
+    for finding in result.findings if settings.display == "none" else ():
+        if finding.severity != "info":
+            display.warn(f"{finding.code}: {finding.evidence} {finding.advice}")
     return result
 
 
@@ -161,11 +168,7 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     display.note(f"\n{result.summary}\n", "bold")
     display.table(table(result.as_dict()["measures"]))
     display.note("\n".join(["", *result.notes]))
-    try:
-        write_text(saved.folder / COMPARISON, to_json(result.as_dict(), indent=1) + "\n")
-    except OSError as error:
-        display.warn(f"{saved.folder / COMPARISON} could not be written ({error.strerror}).")
-    else:
+    if keep_comparison(saved.folder, result.as_dict(), display.warn):
         refresh_report(saved.folder, display.warn)
     return result
 
@@ -190,6 +193,7 @@ def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "
     from burnish.results.export import export as write
 
     write(saved, folder, dtype, display)
+    save_prompting(dict(saved.config), folder)
     return folder
 
 

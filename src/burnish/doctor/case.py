@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from burnish.doctor.findings import Finding
 from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.logs.comparisons import read_comparison
 from burnish.logs.log import Log, Series
 
 Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
@@ -69,6 +70,16 @@ class Case:
         patterns = ("eval_accuracy", "eval_reward") if self.sign > 0 else ("eval_loss", r"eval_\w+_loss")
         names = (name for pattern in patterns for name in self.log.metrics if re.fullmatch(pattern, name))
         return next(filter(self.log.__getitem__, names), None)
+
+    @cached_property
+    def comparison(self) -> dict[str, Any] | None:
+        """The stored result of `burnish eval`, whichever step it is for."""
+        return read_comparison(self.log.folder) if self.log.folder else None
+
+    @cached_property
+    def last_comparison(self) -> dict[str, Any] | None:
+        """The same, if it is for the last step."""
+        return self.comparison if self.comparison and self.comparison["step"] == self.log.steps[-1] else None
 
     @cached_property
     def lead(self) -> str:

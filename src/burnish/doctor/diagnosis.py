@@ -9,6 +9,7 @@ from burnish.doctor.findings import Diagnosis, Finding
 from burnish.doctor.inference import infer
 from burnish.doctor.rules import apply_rules
 from burnish.doctor.trend import Change
+from burnish.errors import counted
 from burnish.logs.log import Log
 
 _FATAL = ("non-finite", "no-targets", "reward-collapse", "loss-blowup")  # when they are critical
@@ -23,13 +24,15 @@ def diagnose_log(log: Log) -> Diagnosis:
     findings, skipped = apply_rules(case)
     with np.errstate(all="ignore"):
         verdict, summary = _verdict(case, findings)
+    if any(finding.code == "code-changed" for finding in findings):
+        summary += " Its code was changed part of the way through."
     reasons: dict[str, list[str]] = {}
     for code, reason in skipped.items():
         reasons.setdefault(reason, []).append(code)
     if log.method == "unknown":
         reasons["the log has no loss or reward that is known"] = ["the rules of each method"]
     not_checked = [f"{', '.join(codes)}: {reason}" for reason, codes in reasons.items()]
-    notes = [*_looks_wrong(log), *_ending(log), *log.notes]
+    notes = [*_earlier_comparison(case), *_looks_wrong(log), *_ending(log), *log.notes]
     return Diagnosis(
         log.name,
         log.method,
@@ -45,9 +48,29 @@ def diagnose_log(log: Log) -> Diagnosis:
 
 
 def _verdict(case: Case, findings: list[Finding]) -> tuple[Any, str]:
-    log, compared = case.log, case.log.facts.get("comparison")
-    if compared and compared["step"] == log.steps[-1] and compared["verdict"] in ("better", "worse"):
-        return "learned" if compared["verdict"] == "better" else "worse", str(compared["summary"])
+    """`burnish eval` decides where its result is clear, and is quoted where it is not."""
+    compared = case.last_comparison
+    if compared and compared["verdict"] in ("better", "worse"):
+        verdict = "learned" if compared["verdict"] == "better" else "worse"
+        return verdict, f"{compared['summary']} That is `burnish eval` on {_rows(compared)}."
+    verdict, summary = _verdict_of_log(case, findings)
+    return verdict, f"{summary} {_quoted(compared)}" if compared else summary
+
+
+def _earlier_comparison(case: Case) -> list[str]:
+    return [_quoted(case.comparison)] if case.comparison and not case.last_comparison else []
+
+
+def _quoted(compared: dict[str, Any]) -> str:
+    return f"`burnish eval` compared step {compared['step']:,} on {_rows(compared)}. {compared['summary']}"
+
+
+def _rows(compared: dict[str, Any]) -> str:
+    return counted(compared["rows"], "row")
+
+
+def _verdict_of_log(case: Case, findings: list[Finding]) -> tuple[Any, str]:
+    log = case.log
     grave = {finding.code: finding for finding in reversed(findings) if finding.severity != "info"}
     for code in _FATAL:
         if code in grave and grave[code].severity == "critical":
@@ -83,6 +106,8 @@ def _held_out(case: Case, change: Change) -> str:
     if case.held_out == case.lead:
         is_apart = not change.direction and case.direction(case.trained) == case.sign
         return f" Only the training {case.trained} improved." * is_apart
+    if case.last_comparison:
+        return ""
     step, name, before, after = case.log.facts.get("held_out", (None,) * 4)
     if step == case.log.steps[-1]:
         return (
@@ -94,7 +119,11 @@ def _held_out(case: Case, change: Change) -> str:
             f" {_label(str(case.held_out)).capitalize()} went from {series.values[0]:.3g} to "
             f"{series.values[-1]:.3g}."
         )
-    return "" if series or not change.direction else " The log has no held-out figure to confirm it."
+    return (
+        ""
+        if series or case.comparison or not change.direction
+        else " The log has no held-out figure to confirm it."
+    )
 
 
 def _no_signal_share(case: Case) -> float | None:

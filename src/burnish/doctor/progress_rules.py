@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +12,24 @@ from burnish.doctor.trend import MIN_RECORDS, Trend
 from burnish.logs.log import Series
 
 _GO_BACK = "Go back to a checkpoint from before the fall, and lower optimizer.lr."
+
+
+def code_changed(case: Case) -> Iterator[Finding]:
+    """A resume has said so already, and so a live run does not."""
+    marked = case.log["code_changed"].steps.tolist() if case.stage == "after" else []
+    changes = case.log.facts.get("settings", {}).get("run", {}).get("code_changes", [])
+    for previous, logged in pairwise([0, *marked]):
+        own = [change for change in changes if previous < change["step"] <= logged]
+        step = own[0]["step"] if own else logged
+        names = " and the ".join(dict.fromkeys(change["name"] for change in own)) or "run's plug-ins"
+        yield Finding(
+            "code-changed",
+            "warning",
+            (step, step),
+            case.trained,
+            f"The code of the {names} was changed before step {step:,}, and the run was resumed.",
+            "Figures from before and after it may not be comparable. For a clean run, set a new output.",
+        )
 
 
 def no_progress(case: Case) -> Iterator[Finding]:
@@ -23,7 +42,7 @@ def no_progress(case: Case) -> Iterator[Finding]:
         or case.trend(metric).rise_and_fall()[case.sign < 0].direction == case.sign
     ):
         return
-    if log.facts.get("comparison", {}).get("verdict") == "better":
+    if case.comparison and case.comparison["verdict"] == "better":
         return
     rate, kl = log["learning_rate"], log["kl"]
     severity: Severity = "warning"
@@ -134,7 +153,12 @@ def loss_blowup(case: Case) -> Iterator[Finding]:
 
 def overfitting(case: Case) -> Iterator[Finding]:
     if case.held_out is None:
-        raise NotChecked("the log has no held-out metric")
+        is_evaluated = case.comparison or "held_out" in case.log.facts
+        raise NotChecked(
+            "held-out rows were evaluated, but not along the way (set eval_every)"
+            if is_evaluated
+            else "the log has no held-out metric"
+        )
     metric, trained = case.held_out, case.need(case.trained, 2)
     series = case.need(metric, 2 if case.sign < 0 else MIN_RECORDS)
     best = series[series.values * case.sign == (series.values * case.sign).max()][:1]

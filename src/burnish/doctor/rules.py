@@ -11,6 +11,7 @@ _GRPO, _DPO, _SFT = ("grpo",), ("dpo",), ("sft",)
 # Within a severity, causes come before their symptoms.
 RULES = [
     Rule("non-finite", (), optimizer_rules.non_finite),
+    Rule("code-changed", (), progress_rules.code_changed),
     Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
     Rule("truncation", _GRPO, signal_rules.truncation),
     Rule("dead-reward", _GRPO, signal_rules.dead_reward),

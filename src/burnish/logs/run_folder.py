@@ -1,7 +1,7 @@
 """A run's folder: whose it is, and whether these settings may carry it on."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -10,10 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from burnish.config.fields import Section
+from burnish.config.plugin_code import code_fingerprints, edited
 from burnish.config.schema import JUDGE_CACHE, Config, DataConfig, foreign_keys, is_adapter, is_dataset
 from burnish.config.stored import CONFIG, MANIFEST, relocated
 from burnish.config.yaml_files import RUN_KEY, is_stored, read_yaml, to_yaml
-from burnish.errors import InputError, brief
+from burnish.errors import InputError, brief, counted
+from burnish.logs.comparisons import COMPARISON
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
 from burnish.plugins import split_reference
@@ -40,6 +42,8 @@ class RunFolder:
         self._settings, self._data = resolved_settings(config), data
         self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
         self.changes: list[str] = []  # the settings that differ from that run's, as they may
+        self._code = code_fingerprints(dict(config))
+        self.code_changes: list[dict[str, Any]] = []  # each edited plug-in, and its first step as edited
 
     @contextmanager
     def claim(self, ranks: Ranks) -> Iterator[None]:
@@ -90,11 +94,32 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()
 
+    def compare_code(self, step: int, warn: Callable[[str], None]) -> bool:
+        """Whether a plug-in has been edited since the steps up to `step` were taken."""
+        # An edit that no checkpoint has outlived never happened, so what it replaced still counts.
+        changes = self.recorded.get("code_changes", [])
+        self.code_changes = [change for change in changes if change["step"] <= step]
+        undone = {change["name"]: change["was"] for change in changes if change["step"] > step}
+        before = self.recorded.get("code", {}) | undone if step else {}
+        names = edited(before, self._code)
+        for name in names:
+            self.code_changes.append({"step": step + 1, "name": name, "was": before[name]})
+            warn(
+                f"The code of the {name} has changed since this run took its {counted(step, 'step')}, which "
+                f"will not be taken again. To start afresh, set a new output, or delete {self.path}."
+            )
+        return bool(names)
+
+    def forget_comparison(self) -> None:
+        """For a run that starts over."""
+        (self.path / COMPARISON).unlink(missing_ok=True)
+
     def write_config(self, **facts: Any) -> None:
         versions = {"burnish": __version__} | {
             name: version(name) for name in ("torch", "transformers", "peft")
         }
         run = {"format": FORMAT, "versions": versions, "folder": str(self.path), "data": self._data, **facts}
+        run |= {"code": self._code, "code_changes": self.code_changes}
         write_text(self.path / CONFIG, to_yaml(self._settings | {RUN_KEY: run}))
 
     def check(self) -> None:

@@ -20,8 +20,9 @@ class LogWriter:
         self._folder, self._config, self._send = Path(config.output), config, send
         self.history: list[Record] = []
 
-    def open(self, step: int, is_logged: bool) -> None:
+    def open(self, step: int, is_logged: bool, code_changes: Sequence[Record]) -> None:
         """Carry on after `step`. What an earlier process logged beyond it is about to be done again."""
+        self._edited_at = [change["step"] for change in code_changes]
         folder, last = self._folder, {METRICS: step if is_logged else step - 1, SAMPLES: step}
         lengths = {name: _length_until(folder / name, last[name]) for name in last}
         for name, length in lengths.items():
@@ -34,6 +35,9 @@ class LogWriter:
 
     def write_record(self, record: Record) -> Record:
         """Returns the record as it was stored."""
+        previous = self.history[-1]["step"] if self.history else 0
+        if any(previous < step <= record["step"] for step in self._edited_at):
+            record = record | {"code_changed": 1}
         line = to_json(record)
         self.history.append(json.loads(line))
         self._append(METRICS, line + "\n")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from burnish.config.plugin_code import code_fingerprints, edited
 from burnish.data.held_out import choose, split, warn_of_overlap
 from burnish.data.row import Row
 from burnish.data.rows import load_rows
@@ -25,6 +26,10 @@ def rows_to_compare(run: SavedRun, voice: Voice) -> tuple[list[Row], list[str]]:
                 f"The run's '{key}' came from Python, so it was not stored. Give it again, as an argument of "
                 f"burnish.evaluate or as {key}=..."
             )
+    for name in edited(run.recorded.get("code", {}), code_fingerprints(dict(config))):
+        voice.warn(
+            f"The code of the {name} has changed since the run. Both models are judged by the new one."
+        )
 
     if data.eval_split:
         train, held_out = split(load_rows(config, "train", voice), data.eval_split)

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from burnish.config.stored import MANIFEST
+from burnish.config.prompting import save_prompting
+from burnish.config.stored import MANIFEST, stored_settings
 from burnish.logs.files import new_folder, remove_folder, to_json
 from burnish.logs.records import Record
 from burnish.logs.run_folder import FINAL, FORMAT
@@ -31,6 +32,7 @@ def snapshot(path: Path, progress: Progress) -> Iterator[Path]:
     """Yields a folder to save into. It appears at `path`, with a manifest, once it is complete."""
     with new_folder(path) as folder:
         yield folder
+        save_prompting(stored_settings(path.parent), folder)
         files = {
             file.relative_to(folder).as_posix(): _digest(file)
             for file in sorted(folder.rglob("*"))

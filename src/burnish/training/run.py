@@ -61,6 +61,7 @@ def run(
         ranks.on_main(lambda: restore_logs(folder.path, progress.step, display.warn))
         if progress.step or final:
             ranks.gather(held_out.restore)
+        is_edited = folder.compare_code(progress.step or (final.step if final else 0), display.warn)
         if final and final.step == total >= progress.step and not held_out.needs("after", total):
             display.note(f"This run has already finished its {total} steps. Raise 'steps' to train on.")
             return final, held_out
@@ -77,7 +78,7 @@ def run(
         introduce(config, policy, template, batches, display)
         method = setup.make_method(config, policy, template, rewards)
         trainer = Trainer(config, policy, source.tokenizer, method, batches, held_out, display)
-        if held_out.needs("before", 0):
+        if held_out.needs("before", 0) or (is_edited and held_out.rows):
             held_out.measure("before", method, trainer.state)
         first_epoch = range(min(total, math.ceil(batches.size / config.rows_per_batch)))
         method.prepare(
@@ -120,7 +121,10 @@ def _open_folder(
 ) -> None:
     if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's
         folder.write_config(**facts)
-    logs.open(progress.step, not progress.owes_eval)  # it may refuse them, before anything has changed
+    # It may refuse the logs, before anything has changed.
+    logs.open(progress.step, not progress.owes_eval, folder.code_changes)
+    if not progress.step:
+        folder.forget_comparison()
     if folder.recorded:
         folder.write_config(**facts)
     held_out.save()

@@ -1,0 +1,48 @@
+"""The settings that shape every prompt. A model that is trained on without them may no longer do its task."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from burnish.config.stored import earlier_run
+from burnish.errors import shortened
+
+PROMPTING = "burnish_prompting.json"  # beside weights, so that it goes wherever they go
+
+
+def prompting(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, by dotted key. `settings` are stored ones, or `dict(config)`."""
+    data = dict(settings["data"])
+    texts = {f"data.{key}": data[key] for key in ("system_prompt", "prompt_template") if data.get(key)}
+    options = settings.get("chat_template_kwargs", {})
+    return texts | {f"chat_template_kwargs.{key}": value for key, value in options.items()}
+
+
+def save_prompting(settings: Mapping[str, Any] | None, weights: Path) -> None:
+    if kept := settings and prompting(settings):
+        (weights / PROMPTING).write_text(json.dumps(kept, indent=2) + "\n")
+
+
+def prompting_of(model: str) -> dict[str, Any]:
+    """What a model folder was trained with, if it is a run's weights or an export."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((Path(model) / PROMPTING).read_bytes()))
+    settings = earlier_run(model)
+    return prompting(settings) if settings else {}
+
+
+def lost_prompting(source: str, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """A warning for each setting of the stage before, which `source` names, that this one lacks or alters."""
+    for key, value in earlier.items():
+        if key not in now or now[key] != value:
+            instead = f"has {_shown(now[key])}" if key in now else "does not set it"
+            yield (
+                f"{source} has {key} {_shown(value)}, and this run {instead}, so the model may lose what it "
+                f"learned. To keep it, set {key} to the same here."
+            )
+
+
+def _shown(value: Any) -> str:
+    return shortened(json.dumps(value, ensure_ascii=False), 600)
