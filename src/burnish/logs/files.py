@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,12 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
+        # safetensors writes files that only their owner can read. The folder's mode shows the umask.
+        mode = partial.stat().st_mode & 0o666
         for file in partial.rglob("*"):
+            if file.is_file():
+                with suppress(OSError):  # some mounted file systems have no modes
+                    file.chmod(mode)
             sync(file)
         if path.exists():
             path.rename(old)

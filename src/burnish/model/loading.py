@@ -1,21 +1,22 @@
-"""Loads a tokenizer and a model from a hub name, a folder or a LoRA adapter folder."""
+"""Loads a tokenizer and a model from a hub name or a folder, either of which may hold a LoRA adapter."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import logging
+from transformers.utils import find_adapter_config_file, logging
 
-from burnish.config.schema import ADAPTER_FILE, LoraConfig, is_adapter
+from burnish.config.schema import LoraConfig
 from burnish.errors import InputError, describe
+from burnish.model.adapter_files import Adapter, find_file, open_adapter
+from burnish.model.adapters import apply_adapter, merge_adapter
 from burnish.model.lora import add_lora, check_adapter
+from burnish.model.published import causal_class
 from burnish.ranks import ALONE, Ranks
 
 
@@ -28,15 +29,23 @@ class Source:
     config: Any
     tokenizer: Any
     stop_ids: list[int]  # of the generation config
+    stored: Adapter | None = None  # the adapter's files
 
     @property
     def vocabulary(self) -> int:
+        if self.stored:
+            return self.stored.vocabulary(self.config)
         return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def revision(self) -> str | None:
+        """The hub revision of the base model, if the adapter names one."""
+        return self.stored.settings.revision if self.stored else None
 
     def fingerprint(self) -> str:
         """Changes when weights in a local folder do. It reads samples of them, so that it is quick."""
         digest = hashlib.sha256()
-        for folder in filter(None, (self.base, self.adapter)):
+        for folder in filter(None, (self.base, self.stored and self.stored.folder)):
             for path in sorted(Path(folder).glob("*.safetensors")):
                 size = path.stat().st_size
                 with path.open("rb") as file:
@@ -68,19 +77,46 @@ def open_source(name: str, base: str | None = None) -> Source:
     if (folder / "final").is_dir() and not (folder / "config.json").exists():
         raise InputError(f"{name} is a run's folder. Set 'model' to the weights in it: {folder / 'final'}")
     with _loading(name):
-        adapter = json.loads((folder / ADAPTER_FILE).read_bytes()) if is_adapter(name) else None
-        if adapter and adapter["peft_type"] != "LORA":
-            raise InputError(
-                f"{name} is a {adapter['peft_type']} adapter. Merge it first, or use a LoRA one."
-            )
-        base = base or adapter["base_model_name_or_path"] if adapter else name
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-        has_tokenizer = (folder / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=False)
-        stops = _stop_ids(name if (folder / "generation_config.json").is_file() else base, config)
+        adapter = open_adapter(name)
+        base = _base_of(adapter, base) if adapter else name
+        revision = adapter.settings.revision if adapter else None
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+        where, at = _owner("tokenizer_config.json", adapter, base)
+        tokenizer = AutoTokenizer.from_pretrained(where, revision=at, config=config, trust_remote_code=False)
+        stops = _stop_ids(*_owner("generation_config.json", adapter, base), config)
+        if adapter and causal_class(config) is None:
+            raise InputError(f"{name} is an adapter for {base}, which is not a causal language model.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
-    return Source(base, name if adapter else None, config, tokenizer, stops)
+    return Source(base, name if adapter else None, config, tokenizer, stops, adapter)
+
+
+def _base_of(adapter: Adapter, given: str | None) -> str:
+    base = given or adapter.settings.base_model_name_or_path
+    if not base:
+        raise InputError(
+            f"The adapter {adapter.name} names no base model. Set base_model_name_or_path in its "
+            "adapter_config.json."
+        )
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise InputError(
+            f"The adapter {adapter.name} was trained on {base}, which does not exist. Correct "
+            "base_model_name_or_path in its adapter_config.json."
+        )
+    lower = find_adapter_config_file(base)
+    if lower and not Path(lower).parent.samefile(adapter.folder):
+        raise InputError(
+            f"The adapter {adapter.name} names another adapter, {base}, as its base model. Merge that one "
+            "into its own base, and set base_model_name_or_path in adapter_config.json to the result."
+        )
+    return str(base)
+
+
+def _owner(file: str, adapter: Adapter | None, base: str) -> tuple[str, str | None]:
+    """The name and revision to read a file from. An adapter's own come before its base model's."""
+    if adapter is None:
+        return base, None
+    return (adapter.name, None) if find_file(adapter.name, file) else (base, adapter.settings.revision)
 
 
 def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
@@ -116,16 +152,14 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
     Weights that train stay in fp32, because bf16 rounds a typical update to nothing.
     """
     with _loading(source.adapter or source.base), torch.random.fork_rng(devices=[]):
-        model = load_weights(source.base, dtype if lora else torch.float32)
+        model = load_base(source, dtype if lora else torch.float32)
         torch.default_generator.manual_seed(seed)
-        if source.adapter:
-            model = peft.PeftModel.from_pretrained(
-                model, source.adapter, is_trainable=True, torch_device="cpu"
-            )
+        if source.stored:
+            model = apply_adapter(model, source.stored, source.vocabulary)
             if lora is None:
-                model = model.merge_and_unload().requires_grad_()
+                model = merge_adapter(model).requires_grad_()
             else:
-                check_adapter(model.peft_config["default"], lora, source.adapter)
+                check_adapter(model, lora, source.tokenizer, source.stored.name)
         elif lora:
             model = add_lora(model, lora, source.tokenizer)
     return model.eval()
@@ -134,24 +168,35 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
 def load_trained(source: Source, dtype: torch.dtype) -> Any:
     """A model to run and not to train."""
     with _loading(source.adapter or source.base):
-        model = load_weights(source.base, dtype)
-        if source.adapter:
-            model = peft.PeftModel.from_pretrained(model, source.adapter, torch_device="cpu")
+        model = load_base(source, dtype)
+        if source.stored:
+            model = apply_adapter(model, source.stored, source.vocabulary)
     return model.requires_grad_(False).eval()
 
 
-def load_weights(name: str, dtype: torch.dtype) -> Any:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+def load_base(source: Source, dtype: torch.dtype) -> Any:
+    """The model without its adapter, in the class that the adapter was made on."""
+    kind = source.stored.model_class(source.config) if source.stored else None
+    is_other = kind not in (None, causal_class(source.config))
+    return load_weights(source.base, dtype, kind if is_other else AutoModelForCausalLM, source.revision)
+
+
+def load_weights(
+    name: str, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, revision: str | None = None
+) -> Any:
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **options)
     # The default attention silently leaves soft-capping out.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, attn_implementation=attention, trust_remote_code=False, output_loading_info=True
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    model, report = kind.from_pretrained(
+        name, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would start at random. "
             "Use a checkpoint of a whole causal language model."
         )
+    model.published_config = config  # for saving an adapter
     return model
 
 
@@ -169,9 +214,9 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _stop_ids(name: str, config: Any) -> list[int]:
+def _stop_ids(name: str, revision: str | None, config: Any) -> list[int]:
     try:
-        ids = GenerationConfig.from_pretrained(name).eos_token_id
+        ids = GenerationConfig.from_pretrained(name, revision=revision or "main").eos_token_id
     except OSError:  # many models have no such file
         ids = GenerationConfig.from_model_config(config).eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or ())
@@ -185,6 +230,6 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub, the file formats and peft share no narrower base
         raise InputError(
-            f"The model '{name}' cannot be loaded ({describe(error)}). 'model' must be a hub name, a model "
-            "folder or a LoRA adapter folder. A gated model needs HF_TOKEN in the environment."
+            f"The model '{name}' cannot be loaded ({describe(error)}). 'model' must be a hub name or a "
+            "folder, of a model or a LoRA adapter. A gated model needs HF_TOKEN in the environment."
         ) from error

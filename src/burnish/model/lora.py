@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.config.schema import LoraConfig
 from burnish.errors import InputError
+from burnish.model.adapter_files import trainable_tokens
 
 
 def add_lora(model: Any, lora: LoraConfig, tokenizer: Any) -> Any:
@@ -60,14 +61,15 @@ def _unadaptable(model: Any) -> list[str]:
     ]
 
 
-def check_adapter(adapter: Any, lora: LoraConfig, folder: str) -> None:
+def check_adapter(model: Any, lora: LoraConfig, tokenizer: Any, folder: str) -> None:
     """An adapter trains on in its own shape. A setting that asks for another must not pass unnoticed."""
-    if lora.tokens and not adapter.trainable_token_indices:
+    adapter = model.active_peft_config
+    if not set(tokenizer.convert_tokens_to_ids(lora.tokens or [])) <= trainable_tokens(adapter):
         raise InputError(
             f"lora.tokens cannot be added to the adapter in {folder}. Merge it with `burnish export`, and "
             "start from the result."
         )
-    targets = {name.split(".")[-1] for name in adapter.target_modules}
+    targets = {name.split(".")[-1] for name in model.targeted_module_names}  # its config may hold a pattern
     for key, asked, found in (
         ("rank", lora.rank, adapter.r),
         ("alpha", lora.alpha, adapter.lora_alpha),

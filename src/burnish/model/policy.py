@@ -10,12 +10,12 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import GenerationConfig
 
 from burnish.config.schema import EngineConfig
 from burnish.errors import InputError
+from burnish.model.adapters import load_adapter, save_adapter
 from burnish.model.attention import States, block_size, key_copies
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
 from burnish.model.fast import FastEngine
@@ -204,9 +204,7 @@ class Policy:
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
         if self.has_lora:
-            # Left to itself, peft asks the hub whether the vocabulary has changed.
-            self.model.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
+            save_adapter(self.model, folder)
         else:
             self.model.save_pretrained(folder, state_dict=collected)
         self._generation.to_json_file(folder / "generation_config.json")
@@ -215,7 +213,7 @@ class Policy:
     def load(self, folder: Path) -> None:
         """Take the trained weights from a folder that `save` wrote, on any number of ranks."""
         if self.has_lora:
-            peft.set_peft_model_state_dict(self.model, load_file(folder / "adapter_model.safetensors"))
+            load_adapter(self.model, folder)
             return
         state = load_weights(str(folder), torch.float32).state_dict()
         if not self.is_sharded:

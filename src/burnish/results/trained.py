@@ -1,5 +1,7 @@
 """Opens a run's trained weights."""
 
+from dataclasses import replace
+
 from burnish.model.loading import Source, open_source
 from burnish.results.saved_run import SavedRun
 from burnish.training.setup import check_start
@@ -11,4 +13,9 @@ def open_trained(run: SavedRun) -> Source:
         return open_source(str(run.weights))
     start = open_source(run.config.model)
     check_start(start, run.recorded)
-    return open_source(str(run.weights), start.base)
+    trained = open_source(str(run.weights), start.base)
+    if start.stored and trained.stored and trained.stored.tensors.keys() < start.stored.tensors.keys():
+        # Earlier versions trained with the starting adapter's embeddings, but did not save them again.
+        whole = replace(trained.stored, tensors=start.stored.tensors | trained.stored.tensors)
+        return replace(trained, stored=whole)
+    return trained
