@@ -15,7 +15,7 @@ from transformers import AutoConfig
 
 from burnish.errors import InputError
 from burnish.model.adapter_files import WEIGHT_FILES, Adapter, read_tensors
-from burnish.model.published import published_paths, renamed
+from burnish.model.published import embedding_paths, published_paths, renamed
 
 _PREFIX = "base_model.model."  # of every weight in a PeftModel
 
@@ -44,13 +44,11 @@ def load_adapter(model: Any, folder: Path) -> None:
 def save_adapter(model: Any, folder: Path) -> None:
     """Write a PeftModel's active adapter, for the class that its base model is published as."""
     name, base = model.active_adapter, model.get_base_model()
-    config = _base_config(base)
-    paths = published_paths(base, config)
+    paths = published_paths(base, _base_config(base))
     # Left to itself, peft asks the hub at each save whether the vocabulary has changed.
-    is_resized = base.config.get_text_config().vocab_size != config.get_text_config().vocab_size
-    tensors = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=is_resized)
+    tensors = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     state = model.state_dict()
-    tensors |= {key: state[key] for key in vars(model).get("replaced_weights", ())}
+    tensors |= {key: state[key] for key in _replaced_weights(model)}
     tensors = {
         # Tied weights share their memory, which safetensors refuses.
         _PREFIX + renamed(key.removeprefix(_PREFIX), paths): tensor.to("cpu", copy=True).contiguous()
@@ -151,6 +149,18 @@ def _check_new_rows(model: Any, grown: dict[str, Any], origin: str) -> None:
     for layer in grown.values():
         for weight in layer.parameters():
             weight.nan_to_num_()  # rows that the adapter's own stand in for
+
+
+def _replaced_weights(model: Any) -> set[str]:
+    """Frozen weights that are not the base model's own. In a model made elsewhere, only a resize shows."""
+    if "replaced_weights" in vars(model):
+        return set(model.replaced_weights)
+    base = model.get_base_model()
+    if base.config.get_text_config().vocab_size == _base_config(base).get_text_config().vocab_size:
+        return set()
+    layers = tuple(f"{_PREFIX}{path}." for path in embedding_paths(base))
+    names = [key for key in model.state_dict() if key.startswith(layers)]
+    return {key for key in names if model.active_adapter not in key.split(".")}
 
 
 def _base_config(base: Any) -> Any:

@@ -45,7 +45,7 @@ class Source:
     def fingerprint(self) -> str:
         """Changes when weights in a local folder do. It reads samples of them, so that it is quick."""
         digest = hashlib.sha256()
-        for folder in filter(None, (self.base, self.stored and self.stored.folder)):
+        for folder in filter(None, (self.base, self.stored.folder if self.stored else None)):
             for path in sorted(Path(folder).glob("*.safetensors")):
                 size = path.stat().st_size
                 with path.open("rb") as file:
