@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tiny
+from datasets import Dataset
 
 from burnish import InputError
 
@@ -212,3 +213,89 @@ def test_it_says_what_it_recognised_and_what_it_dropped():
         "warning: 1 of 5 training rows dropped: the two conversations do not part at an assistant's turn "
         "(such as data.train, row 5).",
     ]
+
+
+LISTED = json.dumps(chat("a:inner"))
+
+
+@pytest.mark.parametrize("text", [LISTED, json.dumps(TALK), LISTED[:-9] + '"content"', f"{HH} B"])
+def test_a_reply_that_only_looks_like_messages_stays_as_written(text):
+    assert read({"prompt": "Write it.", "completion": text}, "sft") == ("Write it.", text)
+    assert read({"prompt": TALK[:1], "completion": text}, "sft") == (TALK[:1], text)
+
+
+def test_strings_hold_messages_where_the_row_shows_that_they_do():
+    assert read({"prompt": "Write it.", "chosen": LISTED, "rejected": "B"}, "dpo")[1] == LISTED
+    assert read({"prompt": json.dumps(TALK[:1]), "completion": LISTED}, "sft") == (TALK[:1], chat("a:inner"))
+    sides = {"chosen": json.dumps(TALK), "rejected": json.dumps(TALK[:3] + OTHER)}
+    assert read(sides, "dpo") == read(sides | {"prompt": "Q"}, "dpo") == PAIR
+
+
+def test_a_table_that_datasets_wrote_reads_as_its_rows_do(tmp_path):
+    calls = [{"type": "function", "function": {"name": name, "arguments": {name: "x"}}} for name in "fg"]
+    awkward = chat('u:It\'s "{a} {b}"\n array(1, dtype=object)', "a:}\n {")
+    records = [
+        {"messages": awkward},
+        {"messages": [*chat("u:Q"), {"role": "assistant", "content": "", "tool_calls": calls}, *TALK[1:]]},
+    ]
+    Dataset.from_list(records).to_csv(tmp_path / "d.csv")
+    found, expected = (tiny.rows(source, "sft") for source in (tmp_path / "d.csv", records))
+    assert [(r.prompt, r.replies) for r in found] == [(r.prompt, r.replies) for r in expected]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "reasoning", "text": "So"},
+        {"type": "reasoning", "value": "So"},
+        {"type": "thinking", "thinking": "So", "signature": "x"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "So"}]},
+    ],
+)
+def test_a_part_of_reasoning_is_the_messages_reasoning(part):
+    reply = {"role": "assistant", "content": [part, {"type": "text", "text": "A"}]}
+    assert read({"messages": [TALK[0], reply]}, "sft")[1] == [TALK[1] | {"reasoning_content": "So"}]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"chat_template_kwargs": {"enable_thinking": False, "effort": None}},
+        {"Chat_Template_Kwargs": '{"enable_thinking": false}'},
+        {"chat_template_kwargs": "{'enable_thinking': False}"},
+        {"enable_thinking": "False"},
+    ],
+)
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_a_row_gives_its_template_options(cells, method):
+    pair = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    rows = tiny.rows([pair, pair | cells], method)
+    assert [row.template_options for row in rows] == [None, {"enable_thinking": False}]
+    assert not cells.keys() & rows.unread
+
+
+@pytest.mark.parametrize("options", ["off", [1], {"tokenize": True}, {"chat_template": "{{ 1 }}"}])
+def test_template_options_that_are_not_options_are_refused(options):
+    with pytest.raises(InputError, match="row 1: 'chat_template_kwargs'"):
+        read({"prompt": "Q", "chat_template_kwargs": options}, "grpo")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"tools": "pen and paper"},
+        {"tools": [{"id": 4}]},
+        {"tools": [{"name": "saw", "price": 3}]},
+        {"system": {"os": "linux"}},
+        {"passage": "Two and three."},
+    ],
+)
+def test_a_column_that_is_not_for_the_prompt_is_left_for_rewards(cells):
+    rows = tiny.rows([{"prompt": "Q"}, {"prompt": "Q"} | cells])
+    assert (rows[1].tools, rows[1].system, rows.unread) == (None, None, tuple(cells))
+    assert rows[1].columns == {"prompt": "Q"} | cells
+
+
+def test_a_system_column_that_gives_way_is_named():
+    tiny.rows([{"system": "Be brief.", "messages": chat("s:Be kind.") + TALK}], "sft", said := tiny.Voice())
+    assert "used in place of their 'system'" in said[1]

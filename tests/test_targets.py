@@ -178,3 +178,64 @@ def test_awkward_pairs_lose_no_character_and_empty_ones_are_counted():
         [f"Q:⟦{side}</s>⟧" for side in pair] for pair in sides[1:3]
     ]
     assert "dropped: the two replies are the same within max_length=64 (such as data.train, row 4)" in said[0]
+
+
+def thinking(prefill, finished="m['content']"):
+    """A tokenizer whose sampler's prompt ends with `prefill`."""
+    source = tiny.CHATML.replace("m['content']", f"{finished} if m.role == 'assistant' else m.content")
+    return tiny.tokenizer(source.replace("assistant\n", f"assistant\n{prefill}"))
+
+
+@pytest.mark.parametrize(
+    ("prefill", "finished", "reply", "trained"),
+    [
+        ("<think>\n", "m.content", {}, "\n</think>\n\nA"),
+        ("<think>\n", "'<think>\n' + m.content", {}, "\n</think>\n\nA"),
+        ("<think>\n", "'<think></think>' + m.content", {}, "</think>A"),
+        ("<think>", "'</think>' + m.content", {}, "</think>A"),
+        ("<think>\n", "m.content", {"reasoning_content": "So"}, "So\n</think>\n\nA"),
+        ("<think>\n", "m.content", {"content": "<think>So</think>A"}, "So</think>A"),
+        ("<think>\n", "m.content", {"content": "So</think>A"}, "So</think>A"),
+        ("<think>\n\n</think>\n\n", "m.content", {}, "A"),
+        ("", "(m.thinking or '') + m.content", {"reasoning_content": "So"}, "SoA"),
+    ],
+)
+def test_a_reply_follows_the_samplers_whole_prompt_and_closes_its_block(prefill, finished, reply, trained):
+    (text,) = shown({"messages": [TALK[0], TALK[1] | reply]}, thinking(prefill, finished))
+    assert text.endswith(f"assistant\n{prefill}⟦{trained}<|end|>⟧")
+
+
+def test_the_line_break_after_an_open_tag_stays_a_token_of_the_prompt():
+    tokenizer = thinking("<think>\n")
+    tokenizer.add_tokens(["\n\n"])
+    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Voice()))
+    assert text.endswith("<think>\n⟦\n</think>\n\nA<|end|>⟧")
+    assert ["close the prompt's <think> at once" in sentence for sentence in said] == [True]
+
+
+def test_reasoning_in_a_column_is_trained_or_named_as_lost():
+    record = {"question": "Q", "answer": "A", "cot": "So"}
+    columns = {"reasoning_content": "cot"}
+    tokenizer = thinking("", "(m.reasoning_content or '') + m.content")
+    assert shown(record, tokenizer, columns=columns)[0].endswith("⟦SoA<|end|>⟧")
+    for chat_setting in (None, False):
+        shown(record, columns=columns, chat=chat_setting, said=(said := tiny.Voice()))
+        assert "reasoning" in said[0]
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: chat(f"a:{text}")], ids=["text", "messages"])
+def test_a_prompt_that_both_replies_repeat_is_there_once(wrap):
+    def pair(repeat):
+        sides = {"chosen": wrap(f"{repeat}A pear."), "rejected": wrap(f"{repeat}A brick.")}
+        return {"prompt": "Name a fruit.", **sides}
+
+    for method in ("sft", "dpo"):
+        doubled, clean = encode([pair("Name a fruit. "), pair("")], method)
+        assert doubled.replies == clean.replies
+
+
+def test_a_repeat_keeps_its_space_in_plain_text_and_a_greeting_is_no_repeat():
+    record = {"prompt": "The sky is", "chosen": "The sky is blue", "rejected": "The sky is 7"}
+    assert shown(record, method="dpo", chat=False) == ["The sky is⟦ blue</s>⟧"]
+    (text,) = shown({"prompt": "Hello", "chosen": "Hello there", "rejected": "Hello you"}, method="dpo")
+    assert text.endswith("⟦Hello there<|end|>⟧")

@@ -6,13 +6,19 @@ from decimal import Decimal
 from typing import Any
 
 from burnish.config.schema import DataConfig
-from burnish.data.messages import checked_text, read_turns
+from burnish.data.messages import checked_text, is_filled, read_turns
 from burnish.data.row import Turns
 from burnish.errors import InputError, brief, suggest
 
 TRANSCRIPTS = "Human/Assistant transcripts"
 
 _FIELD = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")
+_TABLE = re.compile(r"\.(csv|tsv|txt|xlsx)(\.\w+)?(,| \()", re.IGNORECASE)
+
+
+def is_in_table(place: str) -> bool:
+    """Whether a record is from a file whose cells can hold lists and numbers only as text."""
+    return bool(_TABLE.search(place))
 
 
 def named_columns(data: DataConfig) -> set[str]:
@@ -27,7 +33,10 @@ def number_as_text(value: float | Decimal) -> str:
 
 
 class Cells:
-    """`used` gathers the columns that were read, in order, and `form` says what they held."""
+    """`used` gathers the columns that were read, in order, and `form` says what they held.
+
+    `objections` gathers what the messages ask of the loss and cannot have.
+    """
 
     def __init__(
         self, place: str, record: Mapping[str, Any], data: DataConfig, known: Collection[str]
@@ -35,6 +44,7 @@ class Cells:
         self.place, self._data = place, data
         self.used: list[str] = []
         self.form = "text"
+        self.objections: list[str] = []
         self.columns: dict[str, Any] = {}
         for name, value in record.items():
             plain = _plain(name)
@@ -44,9 +54,20 @@ class Cells:
             )
         self._own_names = {name: self._name(own, "data.columns") for name, own in data.columns.items()}
         self.columns |= {name: self.columns[own] for name, own in self._own_names.items()}
+        self._lent = {own for name, own in self._own_names.items() if own != name}  # read by another name
 
     def mapped(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self._own_names]
+
+    def spare(self) -> dict[str, Any]:
+        """The columns that have been neither read nor mapped to another name."""
+        taken = self._lent.union(self.used)
+        return {name: value for name, value in self.columns.items() if name not in taken}
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of these that is filled and not yet read, whatever its case."""
+        filled = {_plain(name): name for name, value in self.spare().items() if is_filled(value)}
+        return next((filled[name] for name in names if name in filled), None)
 
     def first(self, names: Collection[str]) -> str | None:
         """The first of these columns that is filled. Once the user has mapped one, no other stands in."""
@@ -59,7 +80,7 @@ class Cells:
         if value is None or isinstance(value, (int, float, Decimal)):
             return self.text(column)
         self.used.append(column)
-        turns = read_turns(value, f"{self.place}: '{column}'", transcripts=self._data.chat is not False)
+        turns = read_turns(value, f"{self.place}: '{column}'", self._data.chat is not False, self.objections)
         if isinstance(turns, list):
             is_transcript = isinstance(value, str) and not value.lstrip().startswith("[")
             self.form = TRANSCRIPTS if is_transcript else "chat messages"
@@ -73,7 +94,9 @@ class Cells:
         if isinstance(value, (int, float, Decimal)):
             return str(value).lower() if isinstance(value, bool) else number_as_text(value)
         if not isinstance(value, str | None):
-            raise InputError(f"{self.place}: '{column}' is {brief(value)}. Make it a string.")
+            raise InputError(
+                f"{self.place}: '{column}' is {brief(value)}. Make it a string, or rename the column."
+            )
         return checked_text(value or "", f"{self.place}: '{column}'")
 
     def fill(self, template: str, answers: Iterable[str]) -> str:

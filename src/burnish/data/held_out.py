@@ -30,15 +30,20 @@ def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
 
     Rows with the same prompt stay on one side.
     """
-    prompts = np.unique(rows.keys)  # sorted by hash, which is as good as a shuffle
+    prompts = np.unique(rows.all_keys)  # sorted by hash, which is as good as a shuffle
     count = int(size) if size >= 1 else max(1, round(size * len(prompts)))
     if count >= len(prompts):
         raise InputError(
             f"data.eval_split would hold out {count:,} of {len(prompts):,} different prompts, and leave none "
             "to train on. Lower it."
         )
-    is_held_out = rows.keys < prompts[count]
-    return rows.where(~is_held_out), rows.where(is_held_out)
+    train, held_out = rows.parted(prompts[count])
+    if not train or not held_out:
+        raise InputError(
+            f"data.eval_split leaves no {'held-out' if train else 'training'} rows but those that are marked "
+            "as unwanted. Change it, or remove those rows."
+        )
+    return train, held_out
 
 
 def warn_of_overlap(train: Rows, held_out: Rows, voice: Voice) -> list[str]:

@@ -1,6 +1,6 @@
 """Which rows a step trains on: a function of the seed and the step alone, so a resume needs no state."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,73 +9,121 @@ from numpy.typing import NDArray
 from burnish.data.row import Row
 from burnish.data.rows import ROLES, Rows
 from burnish.data.spool import Spool
-from burnish.data.tally import Dropped, Tally, Voice
-from burnish.errors import InputError
+from burnish.data.survey import SURVEY, Survey, SurveyFile
+from burnish.data.tally import Dropped, Pace, Tally, Voice
+from burnish.errors import InputError, RunFailed
 
 T = TypeVar("T")
-Encoder = Callable[[Row, Tally], T]
+Encoder = Callable[[Row, Tally], T]  # it may also have `many(rows, tally)`, with None for a dropped row
 
 _ALWAYS_ENCODED = 10_000
+_WORTH_REMEMBERING = 1_000
+_CHUNK = 256
 
 
 class Batches(Generic[T]):
     """The training rows as tokens. Each epoch is a fresh shuffle, less the rows that were dropped."""
 
-    def __init__(self, rows: Rows, encode: Encoder[T], seed: int, draws: int | None, voice: Voice) -> None:
-        """A run that makes only so many `draws` does not tokenise the rows that it will never reach."""
-        self._seed, self._slots = seed, np.full(len(rows), -1)
+    def __init__(
+        self,
+        rows: Rows,
+        encode: Encoder[T],
+        seed: int,
+        draws: int | None,
+        voice: Voice,
+        file: SurveyFile | None = None,
+    ) -> None:
+        """A run that makes only so many `draws` does not tokenise the rows that it will never reach.
+
+        If the `file` says which rows are dropped, the others are tokenised only as they come up.
+        """
+        self._rows, self._encode, self._seed, self._file = rows, encode, seed, file
         self._items: list[T] | Spool[T] = [] if isinstance(rows.store, list) else Spool()
-        self._epoch, self._order = -1, self._slots
-        enough = len(rows) if draws is None else max(draws, _ALWAYS_ENCODED)
-        tally, seen = Tally(), 0
-        for index in range(len(rows)) if enough >= len(rows) else self._shuffle(0):
-            seen += 1
-            for item in _encode([rows[index]], encode, tally):
-                self._slots[index] = len(self._items)
-                self._items.append(item)
-            if len(self._items) == enough:
-                break
-        label = ROLES["train"] if seen == len(rows) else "training rows that were tokenised"
-        _report(tally, len(self._items), seen, label, voice)
-        self.size = round(len(self._items) * len(rows) / seen)  # of an epoch; exact if every row was seen
-        self.first = self._items[0]
+        self._slots = np.full(len(rows), -1)  # where each row's tokens are among the items
+        enough = len(rows) if draws is None else min(len(rows), max(draws, _ALWAYS_ENCODED))
+        candidates = np.arange(len(rows)) if enough == len(rows) else self._shuffle(0)
+        self._identity = [rows.fingerprint, len(rows), seed, enough]
+        self._survey = (file and file.read(self._identity)) or self._encode_all(candidates, enough, voice)
+        for sentence in self._survey.warnings:
+            voice.warn(sentence)
+        seen = candidates[: self._survey.seen]
+        kept = seen[~np.isin(seen, self._survey.dropped)]
+        self._is_kept = np.isin(np.arange(len(rows)), kept)
+        self._epoch, self._order = -1, kept
+        self.size = round(len(kept) * len(rows) / len(seen))  # of an epoch; exact if every row was seen
+        self.first = self._item(int(kept[0]))
 
     def take(self, batch: int, size: int) -> list[T]:
         """The batch'th batch, counted from 0. A batch runs on into the next epoch, so none is short."""
         items = []
         for draw in range(batch * size, (batch + 1) * size):
-            epoch, place = divmod(draw, len(self._items))
+            epoch, place = divmod(draw, len(self._order))
             if epoch != self._epoch:
-                slots = self._slots[self._shuffle(epoch)]
-                self._epoch, self._order = epoch, slots[slots >= 0]
-            items.append(self._items[int(self._order[place])])
+                shuffled = self._shuffle(epoch)
+                self._epoch, self._order = epoch, shuffled[self._is_kept[shuffled]]
+            items.append(self._item(int(self._order[place])))
         return items
+
+    def remember(self) -> None:
+        """Write the file for a resume. The run's folder must exist."""
+        if self._file and self._survey.seen >= _WORTH_REMEMBERING:
+            self._file.write(self._identity, self._survey)
+
+    def _encode_all(self, candidates: NDArray[np.int64], enough: int, voice: Voice) -> Survey:
+        tally, pace, seen, dropped = Tally(), Pace(voice), 0, []
+        if enough >= _WORTH_REMEMBERING:
+            voice.note(f"Tokenising {enough:,} training rows.", "dim")
+        while (chunk := candidates[seen : seen + min(_CHUNK, enough - len(self._items))].tolist()) != []:
+            items = _encode([self._rows[index] for index in chunk], self._encode, tally)
+            for index, item in zip(chunk, items, strict=True):
+                if item is None:
+                    dropped.append(index)
+                else:
+                    self._keep(index, item)
+            seen += len(chunk)
+            pace.note(f"Tokenised {len(self._items):,} of {enough:,} training rows.")
+        label = ROLES["train"] if seen == len(candidates) else "training rows that were tokenised"
+        return Survey(seen, dropped, _warnings(tally, len(self._items), seen, label))
+
+    def _item(self, index: int) -> T:
+        if self._slots[index] < 0:
+            row = self._rows[index]
+            try:
+                self._keep(index, self._encode(row, Tally()))
+            except Dropped as reason:
+                raise RunFailed(
+                    f"{row.place} could be trained on when the run began, and now {reason}. Delete {SURVEY} "
+                    "in the run's folder, and resume."
+                ) from None
+        return self._items[int(self._slots[index])]
+
+    def _keep(self, index: int, item: T) -> None:
+        self._slots[index] = len(self._items)
+        self._items.append(item)
 
     def _shuffle(self, epoch: int) -> NDArray[np.int64]:
         return np.random.default_rng([self._seed, epoch]).permutation(len(self._slots))
 
 
 def encode_held_out(rows: list[Row], encode: Encoder[T], voice: Voice) -> list[T]:
-    tally = Tally()
-    items = _encode(rows, encode, tally)
-    if rows:
-        _report(tally, len(items), len(rows), ROLES["eval"], voice)
-    return items
-
-
-def _encode(rows: Iterable[Row], encode: Encoder[T], tally: Tally) -> list[T]:
-    items = []
-    for row in rows:
-        try:
-            items.append(encode(row, tally))
-        except Dropped as reason:
-            tally.drop(reason, row.place)
-    return items
-
-
-def _report(tally: Tally, kept: int, seen: int, label: str, voice: Voice) -> None:
-    sentences = tally.sentences(seen, label)
-    if not kept:
-        raise InputError(f"No row is left. {' '.join(sentences)} Change that setting, or the rows.")
-    for sentence in sentences:
+    tally, pace = Tally(), Pace(voice)
+    items: list[T] = []
+    for start in range(0, len(rows), _CHUNK):
+        items += [item for item in _encode(rows[start : start + _CHUNK], encode, tally) if item is not None]
+        pace.note(f"Tokenised {len(items):,} of {len(rows):,} held-out rows.")
+    for sentence in _warnings(tally, len(items), len(rows), ROLES["eval"]):
         voice.warn(sentence)
+    return items
+
+
+def _encode(rows: Sequence[Row], encode: Encoder[T], tally: Tally) -> list[T | None]:
+    if many := getattr(encode, "many", None):
+        return list(many(rows, tally))
+    return [tally.attempt(encode, row, tally, place=row.place) for row in rows]
+
+
+def _warnings(tally: Tally, kept: int, seen: int, label: str) -> list[str]:
+    sentences = tally.sentences(seen, label)
+    if seen and not kept:
+        raise InputError(f"No row is left. {' '.join(sentences)} Change that setting, or the rows.")
+    return sentences

@@ -21,6 +21,8 @@ class Row:
     chat: bool | None = None  # True: it is meant for an assistant. False: it is running text
     situation: str = ""  # what an environment is given, which tells rows with one prompt apart
     template_options: Mapping[str, Any] | None = None  # its chat_template_kwargs, over those of the run
+    reasoning: str = ""  # from a column, for the last turn of the reply
+    was_continued: bool = False  # its replies were cut from behind the prompt, and keep the space between
 
     @property
     def messages(self) -> list[Message]:

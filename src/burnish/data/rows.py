@@ -2,29 +2,35 @@
 
 import hashlib
 import json
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from burnish.config.schema import Config
+from burnish.data.cells import is_in_table
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
+from burnish.data.marks import Marks, unsupported
 from burnish.data.row import Row
-from burnish.data.shapes import Reading, known_columns
+from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
-from burnish.data.tally import Dropped, Tally, Voice
+from burnish.data.tally import Pace, Tally, Voice
 from burnish.errors import InputError, counted
 from burnish.plugins import split_reference
 
 ROLES = {"train": "training rows", "eval": "held-out rows"}
 
+_KINDS: dict[str, Kind] = {"grpo": "prompts", "sft": "replies", "dpo": "pairs"}
 _LONG_SYSTEM = 200  # characters
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _ENCODER = json.JSONEncoder(
     default=lambda value: str(value) if isinstance(value, Decimal) else type(value).__name__,
     ensure_ascii=False,
@@ -39,7 +45,8 @@ class Rows:
     keys: NDArray[np.uint64]  # equal for rows that ask the same thing
     fingerprint: str  # by content and order, wherever it is stored
     wants_chat: bool  # some row is meant for an assistant
-    unread: tuple[str, ...] = ()  # the columns that no shape, template, mapping or environment took
+    unread: tuple[str, ...]  # the columns that no shape, template, mapping or environment took
+    all_keys: NDArray[np.uint64]  # also of the rows that a column marks as unwanted
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -51,60 +58,103 @@ class Rows:
         return map(self.__getitem__, range(len(self)))
 
     def where(self, wanted: NDArray[np.bool_]) -> "Rows":
-        digest = hashlib.sha256(self.fingerprint.encode() + wanted.tobytes()).hexdigest()[:16]
-        return replace(self, indices=self.indices[wanted], keys=self.keys[wanted], fingerprint=digest)
+        keys = self.keys[wanted]
+        return replace(
+            self, indices=self.indices[wanted], keys=keys, all_keys=keys, fingerprint=self._digest(wanted)
+        )
+
+    def parted(self, border: np.uint64) -> tuple["Rows", "Rows"]:
+        """The rows whose keys are at least `border`, and the others. Marks change neither fingerprint."""
+        above, all_above = self.keys >= border, self.all_keys >= border
+        return (
+            replace(self.where(above), fingerprint=self._digest(all_above)),
+            replace(self.where(~above), fingerprint=self._digest(~all_above)),
+        )
+
+    def _digest(self, wanted: NDArray[np.bool_]) -> str:
+        return hashlib.sha256(self.fingerprint.encode() + wanted.tobytes()).hexdigest()[:16]
 
 
 def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     """The rows of `data.train` or `data.eval`."""
-    source = getattr(config.data, role)
+    source, kind = getattr(config.data, role), _KINDS[config.method]
+    has_replies, has_tasks = kind != "prompts", config.environment and config.environment.use != "tools"
     store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
-    keys, digest, tally = array("Q"), hashlib.sha256(), Tally()
+    keys, digest, tally, pace = array("Q"), hashlib.sha256(), Tally(), Pace(voice)
+    marks, objections = Marks(has_replies, role == "train"), _Objections(config, voice)
     shapes: Counter[tuple[str, ...]] = Counter()
-    present: dict[str, Any] = {}
+    spare: dict[str, Any] = {}
     total, wants_chat = 0, False
-    has_tasks = config.environment and config.environment.use != "tools"
     for place, record in read_source(
         source, role, known_columns(config.data), lambda m: voice.note(m, "dim")
     ):
         total += 1
-        reading = Reading(place, _checked(record, place), config.method, config.data)
+        pace.note(f"Read {total:,} {ROLES[role]}.")
+        graded = _with_whole_answer(_checked(record, place), place)
+        reading = Reading(place, graded, kind, config.data)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
             too_large(place)
         digest.update(content.encode(errors="surrogatepass"))
+        if has_replies and graded is not record:  # text that is trained on stays as written
+            reading = Reading(place, record, kind, config.data)
         try:
-            row = replace(reading.episode_row(), situation=content) if has_tasks else reading.row()
-        except Dropped as reason:
-            tally.drop(reason, place)
+            row = tally.attempt(reading.episode_row if has_tasks else reading.row, place=place)
+        except InputError:  # for a row of tokens, the objection says more than "it has no prompt"
+            objections.add(unsupported(place, reading.spare(), has_replies) if not reading.used else ())
+            raise
+        if row is None:
             continue
-        if config.method == "grpo" and row.messages[-1]["role"] == "assistant":
-            tally.add(
-                "end with an assistant message, which the model will continue. If it is the answer, put the "
-                "conversation in a 'messages' column",
-                place,
-            )
+        if has_tasks:
+            row = replace(row, situation=content)
+        else:
+            spare |= (others := reading.spare())
+            objections.add(unsupported(place, others, has_replies))
+            marks.read(len(store), place, others)
+        if has_replies:
+            objections.add(reading.objections)
+            row = replace(row, columns={})  # only rewards read the columns
+        for event in dict.fromkeys(reading.events):
+            tally.add(event, place)
         shapes[reading.form, *reading.used] += 1
-        present |= row.columns
-        if config.method != "grpo":  # only rewards read the columns
-            row = replace(row, columns={})
         store.append(row)
         keys.append(prompt_key(row))
         wants_chat |= bool(row.chat or config.environment)
 
-    dropped = tally.sentences(total, ROLES[role])
-    if not store:
+    wanted, doubts = marks.settle(len(store), tally)
+    objections.add(doubts)
+    sentences = tally.sentences(total, ROLES[role])
+    if not wanted.any():
         name = source if isinstance(source, str) else f"data.{role}"
-        problem = f"has no usable rows: {' '.join(dropped)}" if total else "has no rows."
+        problem = f"has no usable rows: {' '.join(sentences)}" if total else "has no rows."
         raise InputError(f"{name} {problem} Give data.{role} at least one.")
-    used = {column for _, *columns in shapes for column in columns}
-    mapped = {name.lower() for name in config.data.columns.values()}
-    unread = () if has_tasks else tuple(n for n in present if n not in used and n.lower() not in mapped)
-    voice.note(_recognised(shapes, () if config.method == "grpo" else unread, role), "dim")
-    for sentence in dropped:
+    used = marks.taken.union(*(columns for _, *columns in shapes))
+    unread = tuple(name for name in spare if name not in used)
+    voice.note(_recognised(shapes, unread if has_replies else (), role), "dim")
+    for sentence in sentences:
         voice.warn(sentence)
-    indices = np.arange(len(store))
-    return Rows(store, indices, np.array(keys, np.uint64), digest.hexdigest()[:16], wants_chat, unread)
+    all_keys, content = np.array(keys, np.uint64), digest.hexdigest()[:16]
+    return Rows(store, np.flatnonzero(wanted), all_keys[wanted], content, wants_chat, unread, all_keys)
+
+
+class _Objections:
+    """Refuses rows that ask for what cannot be done.
+
+    A run that has already trained is only warned, since other rows would keep it from resuming.
+    """
+
+    def __init__(self, config: Config, voice: Voice) -> None:
+        folder = Path(config.output)
+        self._has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
+        self._voice, self._has_warned = voice, False
+
+    def add(self, objections: Iterable[str]) -> None:
+        for objection in objections:
+            if not self._has_trained:
+                raise InputError(objection)
+            if not self._has_warned:
+                self._voice.warn(f"{objection} This run has already begun, so it ignores that.")
+            self._has_warned = True
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
@@ -112,6 +162,8 @@ def fingerprint(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
         content = _ENCODER.encode([row.prompt, row.replies, row.system, row.tools]) + _content(row.columns)
+        if row.template_options or row.reasoning:
+            content += _ENCODER.encode([row.template_options, row.reasoning])
         digest.update(content.encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
 
@@ -126,6 +178,14 @@ def _checked(record: Any, place: str) -> Mapping[str, Any]:
             f'{place} is a {type(record).__name__}. Give one object per row, like {{"prompt": "..."}}.'
         )
     check_depth(record.values(), place)
+    return record
+
+
+def _with_whole_answer(record: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+    """For rewards and fingerprints: pandas writes 72 as 72.0 in a column of whole numbers that has a gap."""
+    answer = record.get("answer")
+    if isinstance(answer, str) and _WHOLE_FLOAT.fullmatch(answer) and is_in_table(place):
+        return {**record, "answer": answer.removesuffix(".0")}
     return record
 
 

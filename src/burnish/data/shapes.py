@@ -1,13 +1,27 @@
 """Recognises which columns of a record hold the prompt and the replies. docs/data.md lists the shapes."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from burnish.config.schema import DataConfig
-from burnish.data.cells import TRANSCRIPTS, Cells, named_columns
-from burnish.data.messages import Message, is_empty, is_trained, read_tools, read_turns
+from burnish.data.cells import TRANSCRIPTS, Cells, is_in_table, named_columns
+from burnish.data.messages import (
+    REASONING,
+    Message,
+    as_flag,
+    is_empty,
+    is_filled,
+    is_trained,
+    is_transcript,
+    is_written_out,
+    parsed,
+    read_tools,
+    read_turns,
+)
 from burnish.data.row import Row, Turns, as_messages
 from burnish.data.tally import Dropped
 from burnish.errors import InputError, brief
@@ -27,6 +41,15 @@ _PAIRS = (
 _SIDES = sum(_PAIRS, ())
 _KNOWN = frozenset((*_PROMPTS, *_REPLIES, *_SYSTEMS, *_DETAILS, *_SIDES, "text", "tools", "history"))
 _RUNNING_TEXT = "running text"
+_DISTINCTIVE = 10  # characters. A reply may open with a shorter prompt, such as "Hello", by chance
+# Arguments of apply_chat_template itself, as opposed to variables of the template.
+_NOT_OPTIONS = frozenset(
+    ("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message",
+     "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict",
+     "return_assistant_tokens_mask", "tokenizer_kwargs")
+)  # fmt: skip
+
+Kind = Literal["prompts", "replies", "pairs"]  # what a method takes from a row
 
 _Parts = tuple[Turns, tuple[Turns, ...]]  # a prompt and its replies
 
@@ -37,18 +60,22 @@ def known_columns(data: DataConfig) -> frozenset[str]:
 
 
 class Reading(Cells):
-    """One record, read for one method."""
+    """One record, read as one kind of row. `events` gathers what the user should be told about it."""
 
-    def __init__(self, place: str, record: Mapping[str, Any], method: str, data: DataConfig) -> None:
+    def __init__(self, place: str, record: Mapping[str, Any], kind: Kind, data: DataConfig) -> None:
         super().__init__(place, record, data, _KNOWN)
-        self._method, self._template = method, data.prompt_template
+        self._kind, self._template = kind, data.prompt_template
+        self.events: list[str] = []
+        self._was_continued = False
         grading = self.columns.get("reward_model")
-        if isinstance(grading, dict) and "ground_truth" in grading:  # verl
-            self.columns.setdefault("answer", grading["ground_truth"])
+        if isinstance(grading, dict) and "ground_truth" in grading and "answer" not in self.columns:  # verl
+            self.columns["answer"] = grading["ground_truth"]
+            self._lent.add("reward_model")
 
     def row(self) -> Row:
         """Raises Dropped if there is nothing in it to learn."""
-        prompt, replies = {"grpo": self._for_grpo, "sft": self._for_sft, "dpo": self._for_dpo}[self._method]()
+        readers = {"prompts": self._as_prompt, "replies": self._as_reply, "pairs": self._as_pair}
+        prompt, replies = readers[self._kind]()
         if any(isinstance(reply, list) for reply in replies):
             prompt = as_messages(prompt, "user")
         if isinstance(prompt, list) and not any(message["content"].strip() for message in prompt):
@@ -61,23 +88,85 @@ class Reading(Cells):
                 raise Dropped("a reply is empty" if trained else "there is no assistant turn to train on")
         is_for_assistant = isinstance(prompt, list) or self.used[0] != "prompt"
         chat = False if self.form == _RUNNING_TEXT else is_for_assistant or None
-        system = self.text(self.first(_SYSTEMS))
-        tools = read_tools(self.columns.get("tools"), f"{self.place}: 'tools'")
-        self.used += ["tools"] if tools else []
-        return Row(self.place, prompt, self.columns, replies, system or None, tools, chat)
+        if not replies and as_messages(prompt, "user")[-1]["role"] == "assistant":
+            self.events.append(
+                "end with an assistant message, which the model will continue. If it is the answer, put the "
+                "conversation in a 'messages' column"
+            )
+        asked = _asked(prompt)
+        if len(asked) >= _DISTINCTIVE and replies and all(_opening(r).startswith(asked) for r in replies):
+            self.events.append("have a reply that opens with the whole prompt, and is trained on as written")
+        system, tools = self._system(prompt), self._tools()
+        return Row(
+            self.place,
+            prompt,
+            self.columns,
+            replies,
+            system,
+            tools,
+            chat,
+            template_options=self._template_options(),
+            reasoning=self._reasoning() if self._kind == "replies" else "",
+            was_continued=self._was_continued,
+        )
 
     def episode_row(self) -> Row:
         """An environment may write the whole prompt itself."""
         if self._has_prompt():
             return replace(self.row(), chat=True)
+        system, options = self._system(""), self._template_options()
         self.used, self.form = list(self.columns), "for the environment"
-        return Row(self.place, "", self.columns, system=self.text(self.first(_SYSTEMS)) or None, chat=True)
+        return Row(self.place, "", self.columns, system=system, chat=True, template_options=options)
 
-    def _for_grpo(self) -> _Parts:
+    def _system(self, prompt: Turns) -> str | None:
+        column = self.first(_SYSTEMS)
+        if column and self._kind == "prompts" and isinstance(self.columns[column], dict | list):
+            self.events.append(f"have a '{column}' that is not text, so it stays out of the prompt")
+            return None
+        system, opening = self.text(column), as_messages(prompt, "user")[0]
+        if system and opening["role"] == "system" and system.strip() not in opening["content"]:
+            self.events.append(f"open with a system message, which is used in place of their '{column}'")
+        return system or None
+
+    def _tools(self) -> list[dict[str, Any]] | None:
+        if not (column := self.find(["tools"] if self.form == "text" else ["tools", "functions"])):
+            return None
+        value = self.columns[column]
+        if tools := read_tools(value, f"{self.place}: '{column}'"):
+            self.used.append(column)
+        elif column == "tools" and value and str(value).strip() not in ("", "null", "None", "{}"):
+            self.events.append("have 'tools' that are not JSON schemas, so they stay out of the prompt")
+        return tools
+
+    def _template_options(self) -> dict[str, Any] | None:
+        options: dict[str, Any] = {}
+        if (column := self.find(["enable_thinking"])) and (flag := as_flag(self.columns[column])) is not None:
+            self.used.append(column)
+            options["enable_thinking"] = flag
+        if column := self.find(["chat_template_kwargs"]):
+            self.used.append(column)
+            place, value = f"{self.place}: '{column}'", self.columns[column]
+            given = parsed(value, place) if isinstance(value, str) else value
+            if not isinstance(given, dict | None):
+                raise InputError(
+                    f'{place} is {brief(value)}. Make it an object, like {{"enable_thinking": false}}.'
+                )
+            # A table gives each row's object the keys of all the others, as nulls.
+            options |= {str(key): item for key, item in (given or {}).items() if item is not None}
+            if reserved := sorted(options.keys() & _NOT_OPTIONS):
+                raise InputError(f"{place} sets '{reserved[0]}', which Burnish decides itself. Remove it.")
+        return options or None
+
+    def _reasoning(self) -> str:
+        column = self.find(self.mapped(REASONING) or REASONING)
+        is_text = column and isinstance(self.columns[column], str)
+        return self.text(column).strip() if is_text else ""
+
+    def _as_prompt(self) -> _Parts:
         pair = self._pair_columns()
         return (self._pair(pair)[0] if pair and not self._has_prompt() else self._prompt()), ()
 
-    def _for_sft(self) -> _Parts:
+    def _as_reply(self) -> _Parts:
         is_explicit = self._template or self.mapped(("prompt", *_REPLIES)) or "completion" in self.columns
         reply, pair = self.first(_REPLIES), self._pair_columns()
         if not is_explicit and (column := self.first(_CONVERSATIONS)):
@@ -89,21 +178,23 @@ class Reading(Cells):
             prompt, replies = self._pair(pair)
             return prompt, replies[:1]
         if "text" in self.columns and not self.columns.keys() & (*_PROMPTS, *_REPLIES) and not is_explicit:
-            text = self.turns("text")
+            value = self.columns["text"]
+            is_literal = isinstance(value, str) and is_written_out(value) and not is_in_table(self.place)
+            text = self.text("text") if is_literal else self.turns("text")
             if isinstance(text, list):
                 return _split_at_first_reply(text)
             self.form = _RUNNING_TEXT
             return "", (text,)
         prompt = self._prompt()
         if reply:
-            return prompt, (self.turns(reply),)
+            return prompt, (self._reply(reply),)
         if self.columns.keys() & _REPLIES:
             raise Dropped("a reply is empty")
         if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
             return _split_at_first_reply(prompt)
         self._lacks("reply", _REPLIES, "completion")
 
-    def _for_dpo(self) -> _Parts:
+    def _as_pair(self) -> _Parts:
         pair = self._pair_columns()
         if pair is None:
             raise InputError(
@@ -117,21 +208,22 @@ class Reading(Cells):
         return prompt, replies
 
     def _pair(self, columns: tuple[str, str]) -> _Parts:
-        chosen, rejected = map(self.turns, columns)
+        chosen, rejected = map(self._side, columns)
         if conversations := _whole_conversations(chosen, rejected):
             if self._template:
                 raise InputError(
                     f"{self.place}: '{columns[0]}' is a whole conversation, so data.prompt_template has no "
                     "prompt to build. Remove the setting, or use data.system_prompt."
                 )
-            return _split_conversations(*conversations)
+            prompt, replies = _split_conversations(*conversations)
+            return prompt, self._without_prompt(prompt, replies)
         if self._has_prompt():
             self.used.clear()
             prompt = self._prompt()
             self.used += columns
             if self.form == TRANSCRIPTS:  # their replies open with the space after the colon
-                return prompt, tuple(r.strip() if isinstance(r, str) else r for r in (chosen, rejected))
-            return prompt, (chosen, rejected)
+                chosen, rejected = (r.strip() if isinstance(r, str) else r for r in (chosen, rejected))
+            return prompt, self._without_prompt(prompt, (chosen, rejected))
         if not chosen or not rejected:
             raise Dropped("a reply is empty")
         if isinstance(chosen, str) and isinstance(rejected, str):
@@ -143,10 +235,59 @@ class Reading(Cells):
                 return prompt, (chosen[len(prompt) :], rejected[len(prompt) :])
         self._lacks("prompt", _PROMPTS, "prompt")
 
+    def _reply(self, column: str) -> Turns:
+        """A string stays text, whatever it looks like, unless the row had no other way to hold messages."""
+        value = self.columns[column]
+        if isinstance(value, float) and value.is_integer():
+            self.events.append("have a number such as 3.0 for a reply, which becomes 3. Quotes would keep it")
+        if not isinstance(value, str):
+            return self.turns(column)
+        if is_written_out(value) and (is_in_table(self.place) or self._is_prompt_written_out()):
+            form, turns = self.form, self.turns(column)
+            if column in _SIDES or as_messages(turns, "assistant")[0]["role"] == "assistant":
+                return turns
+            self.form = form
+        return self.text(column)
+
+    def _side(self, column: str) -> Turns:
+        """One side of a pair. Here a string may also be the whole conversation."""
+        value, prompt = self.columns[column], self.columns.get(self.first(_PROMPTS) or "")
+        if not isinstance(value, str) or is_transcript(value) or not (self._template or is_filled(prompt)):
+            return self.turns(column)
+        if is_written_out(value) and isinstance(prompt, str):
+            with suppress(InputError):
+                messages = as_messages(read_turns(value, self.place, False), "assistant")
+                if any(m["role"] == "user" and m["content"].strip() == prompt.strip() for m in messages):
+                    return self.turns(column)
+        return self._reply(column)
+
+    def _is_prompt_written_out(self) -> bool:
+        prompt = self.columns.get(self.first(_PROMPTS) or "")
+        return isinstance(prompt, str) and is_written_out(prompt)
+
+    def _without_prompt(self, prompt: Turns, replies: tuple[Turns, ...]) -> tuple[Turns, ...]:
+        """Pairs are often saved with the prompt in its column and again at the head of both replies."""
+        asked, openings = _asked(prompt), [_opening(reply) for reply in replies]
+        if not asked or not all(asked in opening for opening in openings):
+            return replies
+        rests = [opening[len(asked) :] for opening in openings if opening.startswith(asked)]
+        splits_word = any(re.fullmatch(r"\w\w", asked[-1] + rest[:1], re.ASCII) for rest in rests)
+        is_sure = len(asked) >= _DISTINCTIVE or re.search(r"[?:=\uff1f\uff1a]\Z", asked)
+        if len(rests) < len(replies) or splits_word or not is_sure or not all(map(str.strip, rests)):
+            if len(asked) > 2 and asked in os.path.commonprefix(openings):  # noqa: RUF071
+                self.events.append("repeat the prompt in both replies, which are trained on as written")
+            return replies
+        self.events.append("repeat the prompt at the head of both replies, where it is left out")
+        self._was_continued = True
+        return tuple(
+            rest if isinstance(reply, str) else [reply[0] | {"content": rest.lstrip()}, *reply[1:]]
+            for reply, rest in zip(replies, rests, strict=True)
+        )
+
     def _prompt(self) -> Turns:
         if self._template:
-            mapped = self.mapped(_REPLIES) if self._method == "sft" else []
-            reply = self.first(_REPLIES) if self._method == "sft" else None
+            mapped = self.mapped(_REPLIES) if self._kind == "replies" else []
+            reply = self.first(_REPLIES) if self._kind == "replies" else None
             return self.fill(self._template, mapped or [reply or "answer", "answer", "solution", *_SIDES])
         present = self.mapped(_PROMPTS) or [name for name in _PROMPTS if name in self.columns]
         column = self.first(present) or next(iter(present), None)
@@ -163,14 +304,19 @@ class Reading(Cells):
             prompt = f"{prompt}\n\n{details}" if prompt.strip() else details
         if not prompt.strip():
             raise InputError(f"{self.place}: '{column}' is empty. Fill it in or remove the row.")
-        if column in ("instruction", "query") and self.columns.get("history"):
+        if column in ("instruction", "query") and is_filled(self.columns.get("history")):
             return [*self._history(), {"role": "user", "content": prompt}]
         return prompt
 
     def _history(self) -> list[Message]:
         history = self.columns["history"]
+        if isinstance(history, str) and history.lstrip().startswith("["):
+            history = parsed(history, f"{self.place}: 'history'")
         if not isinstance(history, list) or any(not isinstance(h, list) or len(h) != 2 for h in history):
-            raise InputError(f"{self.place}: 'history' is {brief(history)}. Make it [[user, reply], ...].")
+            raise InputError(
+                f"{self.place}: 'history' is {brief(history)}. Make it [[user, reply], ...], or rename the "
+                "column."
+            )
         self.used.append("history")
         roles = ("user", "assistant")
         turns = [
@@ -190,6 +336,14 @@ class Reading(Cells):
             f"one of {', '.join(names)}, or name yours with data.columns.{key}=NAME "
             "(data.columns.messages=NAME for conversations that end with the answer)."
         )
+
+
+def _asked(prompt: Turns) -> str:
+    return (prompt if isinstance(prompt, str) else prompt[-1]["content"] if prompt else "").strip()
+
+
+def _opening(reply: Turns) -> str:
+    return (reply if isinstance(reply, str) else reply[0]["content"] if reply else "").lstrip()
 
 
 def _last_word(text: str) -> int:

@@ -1,13 +1,31 @@
 """Counts the rows that something happened to, so that it is said once and never left unsaid."""
 
+import time
 from collections import Counter
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_NOTES = 5.0
 
 
 class Voice(Protocol):
     def note(self, message: str, style: str = "") -> None: ...
 
     def warn(self, message: str) -> None: ...
+
+
+class Pace:
+    """Shows the progress of work that turns out to be slow."""
+
+    def __init__(self, voice: Voice) -> None:
+        self._voice, self._last = voice, time.monotonic()
+
+    def note(self, message: str) -> None:
+        if (now := time.monotonic()) - self._last >= _SECONDS_BETWEEN_NOTES:
+            self._voice.note(message, "dim")
+            self._last = now
 
 
 class Dropped(Exception):
@@ -19,12 +37,17 @@ class Tally:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
 
-    def add(self, event: str, place: str) -> None:
-        self._counts[event] += 1
+    def add(self, event: str, place: str, count: int = 1) -> None:
+        self._counts[event] += count
         self._first.setdefault(event, place)
 
-    def drop(self, reason: Dropped, place: str) -> None:
-        self.add(f"dropped: {reason}", place)
+    def attempt(self, work: Callable[..., T], *arguments: Any, place: str) -> T | None:
+        """The result of some work on a row, or None if it drops the row."""
+        try:
+            return work(*arguments)
+        except Dropped as reason:
+            self.add(f"dropped: {reason}", place)
+            return None
 
     def events(self) -> list[str]:
         return list(self._counts)

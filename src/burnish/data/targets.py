@@ -5,15 +5,28 @@ stop set. Templates need no markup for this: a turn is what rendering it adds to
 """
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from burnish.data.messages import Message, is_trained
+from burnish.data.messages import REASONING, Message, is_trained
 from burnish.data.prompts import open_tag
 from burnish.data.row import Row, Turns, as_messages
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
 from burnish.errors import InputError
+
+_HALF_TAG = re.compile(r"<[^<>\s]*\Z")
+# From the tag that opens a block to the one that closes it.
+_CLOSINGS = (
+    (r"([<\[])(?=[\w:]+[>\]])", r"\1/"),
+    (r"<\|(\w+)>\w*", r"<\1|>"),
+    (r"<\|start_", "<|end_"),
+    (r"<\|START_", "<|END_"),
+    (r"<\|begin_", "<|end_"),
+)
+_LAST_TAG = re.compile(r"(<[^<>]+>)\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -43,9 +56,58 @@ class _Turn:
     start: int  # of the reply
 
 
+@dataclass(frozen=True)
+class _Texts:
+    """An assistant's turn before it is tokenised."""
+
+    prompt: str
+    whole: str
+    is_chat: bool
+
+
+@dataclass(frozen=True)
+class ReplyEncoder:
+    """Turns rows into `Written` ones."""
+
+    template: Template
+    max_length: int
+
+    def __call__(self, row: Row, tally: Tally) -> Written:
+        return encode_replies(self.template, self.max_length, row, tally)
+
+    def many(self, rows: Sequence[Row], tally: Tally) -> list[Written | None]:
+        """The same for each row, or None where it is dropped, with one call of the tokenizer."""
+        return [
+            tally.attempt(_written, self.max_length, row, sides, events, tally, place=row.place)
+            for row, (sides, events) in zip(rows, _tokenised(self.template, rows), strict=True)
+        ]
+
+
 def encode_replies(template: Template, max_length: int, row: Row, tally: Tally) -> Written:
-    events = Tally()  # so that a row counts once, however many turns it has
-    sides = [list(_turns(template, row, reply, events)) for reply in row.replies]
+    return _written(max_length, row, *_tokenised(template, [row])[0], tally)
+
+
+def _tokenised(template: Template, rows: Sequence[Row]) -> list[tuple[list[list[_Turn]], Tally]]:
+    """The turns of each row's replies, and its events, so that it counts once however many turns it has."""
+    rendered = []
+    for row in rows:
+        events = Tally()
+        rendered.append((row, [list(_texts(template, row, reply, events)) for reply in row.replies], events))
+    items = [
+        (row, text, turn.is_chat)
+        for row, sides, _ in rendered
+        for side in sides
+        for turn in side
+        for text in (turn.prompt, turn.whole)
+    ]
+    ids = iter(template.ids_of_many(items))
+    return [
+        ([[_turn(template, row, t, next(ids), next(ids), events) for t in side] for side in sides], events)
+        for row, sides, events in rendered
+    ]
+
+
+def _written(max_length: int, row: Row, sides: list[list[_Turn]], events: Tally, tally: Tally) -> Written:
     start = min(turns[0].start for turns in sides)  # both replies of a pair follow the same ids
     if start == 0 and row.prompt:
         raise Dropped("the prompt has no token of its own")
@@ -62,18 +124,35 @@ def encode_replies(template: Template, max_length: int, row: Row, tally: Tally) 
     return Written(row, replies)
 
 
-def _turns(template: Template, row: Row, reply: Turns, tally: Tally) -> Iterator[_Turn]:
+def _texts(template: Template, row: Row, reply: Turns, tally: Tally) -> Iterator[_Texts]:
     if not template.is_chat(row):
         assert isinstance(reply, str)
+        if _squeezed(row.reasoning) not in _squeezed(reply):
+            tally.add("lose the reasoning in their column, for which plain text has no place", row.place)
         prompt = template.raw_prompt(row, tally)
-        yield _turn(template, row, prompt, prompt + reply, False, tally)
+        yield _Texts(prompt, prompt + reply, False)
         return
-    reply = as_messages(reply, "assistant")
-    messages = template.conversation(row, reply, tally)
+    reply = as_messages(
+        reply.lstrip() if row.was_continued and isinstance(reply, str) else reply, "assistant"
+    )
+    messages = template.conversation(row, _with_reasoning(row, reply, tally), tally)
     for index in range(len(messages) - len(reply), len(messages)):
         if is_trained(messages[index]):
-            prompt, whole = _render_turn(template, row, messages[:index], messages[index], tally)
-            yield _turn(template, row, prompt, whole, True, tally)
+            yield _Texts(*_render_turn(template, row, messages[:index], messages[index], tally), True)
+
+
+def _with_reasoning(row: Row, reply: list[Message], tally: Tally) -> list[Message]:
+    """The reasoning of a row's column goes to the last turn that is trained."""
+    if not row.reasoning:
+        return reply
+    index = max(index for index, message in enumerate(reply) if is_trained(message))
+    last = reply[index]
+    if _squeezed(row.reasoning) in _squeezed(_reasoning(last) + last["content"]):
+        return reply
+    if _reasoning(last) or "</think>" in last["content"]:
+        tally.add("lose the reasoning in their column, since the reply has its own", row.place)
+        return reply
+    return [*reply[:index], last | {"reasoning_content": row.reasoning}, *reply[index + 1 :]]
 
 
 def _render_turn(
@@ -82,33 +161,88 @@ def _render_turn(
     """The prompt of an assistant's turn, and the text with that turn finished."""
     prompt = template.render(row, history, add_generation_prompt=True)
     whole = template.render(row, [*history, message])
-    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    content, reasoning = message["content"], _reasoning(message)
+    if reasoning and _squeezed(reasoning) not in _squeezed(whole):  # templates differ in the key they read
+        with suppress(InputError):
+            whole = template.render(row, [*history, message | dict.fromkeys(REASONING, reasoning)])
+    shared = prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole])  # noqa: RUF071
     # A finished turn may open differently, without a prefilled <think>. Earlier text must not change.
     keeps_history = shared == prompt or shared.startswith(
         os.path.commonprefix([prompt, template.render(row, history)])  # noqa: RUF071
     )
-    keeps_words = _squeezed(message["content"]) in _squeezed(whole)
+    tag = open_tag(prompt)
+    keeps_words = content in whole or _squeezed(content) in _squeezed(whole)
     if "tool_calls" not in message and not (keeps_history and keeps_words):
-        tag = open_tag(prompt).strip()
-        content = message["content"]
-        whole = prompt + (content.lstrip().removeprefix(tag).lstrip() if tag else content)
+        whole = prompt + (content.lstrip() if tag else content)
     elif not keeps_history:
         raise InputError(
             f"{row.place}: the chat template rewrites the prompt once a tool call follows it, so the call "
             "cannot be told from the prompt. Use another template."
         )
-    texts = [message.get(key) for key in ("content", "reasoning_content", "reasoning", "thinking")]
-    if any(isinstance(text, str) and _squeezed(text) not in _squeezed(whole) for text in texts):
+    elif tag and shared != prompt:  # the finished turn has no such tag, or spaces it differently
+        before = prompt.removesuffix(tag)
+        whole = prompt + whole[len(before if whole.startswith(before) else shared) :].lstrip()
+    elif prompt[len(shared) :].strip():
+        whole = _after_prefill(row, prompt, whole, shared, message, tally)
+    if tag:
+        whole = prompt + _closed(row, tag.strip(), whole[len(prompt) :], reasoning, tally)
+    texts = [message.get(key) for key in ("content", *REASONING)]
+    if any(isinstance(t, str) and t not in whole and _squeezed(t) not in _squeezed(whole) for t in texts):
         tally.add(
             "lose some of an assistant's text or reasoning, which the chat template leaves out", row.place
         )
     return prompt, whole
 
 
-def _turn(template: Template, row: Row, prompt: str, whole: str, is_chat: bool, tally: Tally) -> _Turn:
-    """Both texts are tokenised whole, so no character is lost where a token spans their border."""
-    context, ids = (template.ids(row, text, is_chat) for text in (prompt, whole))
-    start = len(os.path.commonprefix([context, ids]))  # noqa: RUF071
+def _after_prefill(row: Row, prompt: str, whole: str, shared: str, message: Message, tally: Tally) -> str:
+    """The turn behind the sampler's whole prompt, whose ending the template leaves out of a finished turn."""
+    rest, reasoning = whole[len(_HALF_TAG.sub("", shared)) :], _reasoning(message)
+    if (reasoning and _squeezed(reasoning) in _squeezed(rest)) or "</think>" in message["content"]:
+        tally.add(
+            "have reasoning, though the sampler's prompt closes the think block before it. To sample as "
+            "they are trained, switch thinking on in chat_template_kwargs",
+            row.place,
+        )
+        return whole
+    if "tool_calls" not in message:
+        return prompt + str(message["content"])
+    last_tag = _LAST_TAG.search(prompt)
+    return prompt + (rest.split(last_tag[1], 1)[-1].lstrip() if last_tag else rest)
+
+
+def _closed(row: Row, tag: str, reply: str, reasoning: str, tally: Tally) -> str:
+    """A reply to a prompt that ends in `tag`. It opens no second block, and closes that one to answer."""
+    if reply.lstrip().startswith(tag):
+        return reply.lstrip().removeprefix(tag).lstrip()
+    closing = next((re.sub(*rule, tag) for rule in _CLOSINGS if re.match(rule[0], tag)), None)
+    if (closing and closing in reply) or (reasoning and reasoning.strip() in reply and not closing):
+        return reply
+    if not closing:
+        raise InputError(
+            f"{row.place}: the chat template opens reasoning with {tag}, and this reply does not close it. "
+            "Give the reply a reasoning_content, or switch thinking off in chat_template_kwargs."
+        )
+    if not reasoning:
+        tally.add(
+            f"have no reasoning, so they train the model to close the prompt's {tag} at once", row.place
+        )
+    return f"{reasoning.strip()}\n{closing}\n\n{reply.lstrip()}"
+
+
+def _reasoning(message: Message) -> str:
+    return next((text for key in REASONING if isinstance(text := message.get(key), str) and text.strip()), "")
+
+
+def _turn(
+    template: Template, row: Row, texts: _Texts, context: tuple[int, ...], ids: tuple[int, ...], tally: Tally
+) -> _Turn:
+    """Both texts were tokenised whole, so no character is lost where a token spans their border."""
+    if texts.is_chat and ids[: len(context)] != context and open_tag(texts.prompt):
+        # The sampler always draws after the tag's own line break, which would merge with the reply's.
+        apart = context + template.ids(row, texts.whole[len(texts.prompt) :], True)
+        ids = apart if template.tokenizer.decode(apart) == template.tokenizer.decode(ids) else ids
+    is_kept = ids[: len(context)] == context
+    start = len(context if is_kept else os.path.commonprefix([context, ids]))  # noqa: RUF071
     if start < len(context):
         tally.add(
             "have a prompt whose last tokens change once the reply follows, and count as part of the reply",
@@ -124,7 +258,9 @@ def _turn(template: Template, row: Row, prompt: str, whole: str, is_chat: bool, 
     if stop is not None:
         return _Turn(ids[: stop + 1], start)
     closer = (
-        template.turn_end if is_chat and template.turn_end is not None else template.tokenizer.eos_token_id
+        template.turn_end
+        if texts.is_chat and template.turn_end is not None
+        else template.tokenizer.eos_token_id
     )
     if not template.stops:
         raise InputError(
