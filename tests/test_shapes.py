@@ -274,7 +274,7 @@ def test_a_row_gives_its_template_options(cells, method):
     assert not cells.keys() & rows.unread
 
 
-@pytest.mark.parametrize("options", ["off", [1], {"tokenize": True}, {"chat_template": "{{ 1 }}"}])
+@pytest.mark.parametrize("options", ["off", [1]])
 def test_template_options_that_are_not_options_are_refused(options):
     with pytest.raises(InputError, match="row 1: 'chat_template_kwargs'"):
         read({"prompt": "Q", "chat_template_kwargs": options}, "grpo")
@@ -299,3 +299,11 @@ def test_a_column_that_is_not_for_the_prompt_is_left_for_rewards(cells):
 def test_a_system_column_that_gives_way_is_named():
     tiny.rows([{"system": "Be brief.", "messages": chat("s:Be kind.") + TALK}], "sft", said := tiny.Voice())
     assert "used in place of their 'system'" in said[1]
+
+
+def test_a_tables_number_is_trained_as_written_and_graded_as_a_number(tmp_path):
+    for name, answer in (("point", "3.0"), ("whole", "3")):
+        (tmp_path / f"{name}.csv").write_text(f"question,answer\nVersion?,{answer}\n")
+    point, whole = (tiny.rows(tmp_path / f"{name}.csv", "sft") for name in ("point", "whole"))
+    assert (point[0].replies, tiny.rows(tmp_path / "point.csv")[0].columns["answer"]) == (("3.0",), "3")
+    assert point.fingerprint == whole.fingerprint  # as in stored runs

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from burnish.config.schema import DataConfig
+from burnish.data.csv_rows import TextRecord
 from burnish.data.messages import checked_text, is_filled, read_turns
 from burnish.data.row import Turns
 from burnish.errors import InputError, brief, suggest
@@ -13,12 +14,6 @@ from burnish.errors import InputError, brief, suggest
 TRANSCRIPTS = "Human/Assistant transcripts"
 
 _FIELD = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")
-_TABLE = re.compile(r"\.(csv|tsv|txt|xlsx)(\.\w+)?(,| \()", re.IGNORECASE)
-
-
-def is_in_table(place: str) -> bool:
-    """Whether a record is from a file whose cells can hold lists and numbers only as text."""
-    return bool(_TABLE.search(place))
 
 
 def named_columns(data: DataConfig) -> set[str]:
@@ -44,6 +39,7 @@ class Cells:
         self.place, self._data = place, data
         self.used: list[str] = []
         self.form = "text"
+        self.is_untyped = isinstance(record, TextRecord)  # so it can hold a list only as text
         self.objections: list[str] = []
         self.columns: dict[str, Any] = {}
         for name, value in record.items():

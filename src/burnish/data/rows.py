@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.config.schema import Config
-from burnish.data.cells import is_in_table
+from burnish.data.csv_rows import with_whole_answer
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
 from burnish.data.row import Row
@@ -30,7 +29,6 @@ ROLES = {"train": "training rows", "eval": "held-out rows"}
 
 _KINDS: dict[str, Kind] = {"grpo": "prompts", "sft": "replies", "dpo": "pairs"}
 _LONG_SYSTEM = 200  # characters
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _ENCODER = json.JSONEncoder(
     default=lambda value: str(value) if isinstance(value, Decimal) else type(value).__name__,
     ensure_ascii=False,
@@ -90,7 +88,7 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     ):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
-        graded = _with_whole_answer(_checked(record, place), place)
+        graded = with_whole_answer(_checked(record, place))  # as rewards and fingerprints take it
         reading = Reading(place, graded, kind, config.data)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
@@ -178,14 +176,6 @@ def _checked(record: Any, place: str) -> Mapping[str, Any]:
             f'{place} is a {type(record).__name__}. Give one object per row, like {{"prompt": "..."}}.'
         )
     check_depth(record.values(), place)
-    return record
-
-
-def _with_whole_answer(record: Mapping[str, Any], place: str) -> Mapping[str, Any]:
-    """For rewards and fingerprints: pandas writes 72 as 72.0 in a column of whole numbers that has a gap."""
-    answer = record.get("answer")
-    if isinstance(answer, str) and _WHOLE_FLOAT.fullmatch(answer) and is_in_table(place):
-        return {**record, "answer": answer.removesuffix(".0")}
     return record
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from burnish.config.schema import DataConfig
-from burnish.data.cells import TRANSCRIPTS, Cells, is_in_table, named_columns
+from burnish.data.cells import TRANSCRIPTS, Cells, named_columns
 from burnish.data.messages import (
     REASONING,
     Message,
@@ -42,12 +42,6 @@ _SIDES = sum(_PAIRS, ())
 _KNOWN = frozenset((*_PROMPTS, *_REPLIES, *_SYSTEMS, *_DETAILS, *_SIDES, "text", "tools", "history"))
 _RUNNING_TEXT = "running text"
 _DISTINCTIVE = 10  # characters. A reply may open with a shorter prompt, such as "Hello", by chance
-# Arguments of apply_chat_template itself, as opposed to variables of the template.
-_NOT_OPTIONS = frozenset(
-    ("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message",
-     "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict",
-     "return_assistant_tokens_mask", "tokenizer_kwargs")
-)  # fmt: skip
 
 Kind = Literal["prompts", "replies", "pairs"]  # what a method takes from a row
 
@@ -153,8 +147,6 @@ class Reading(Cells):
                 )
             # A table gives each row's object the keys of all the others, as nulls.
             options |= {str(key): item for key, item in (given or {}).items() if item is not None}
-            if reserved := sorted(options.keys() & _NOT_OPTIONS):
-                raise InputError(f"{place} sets '{reserved[0]}', which Burnish decides itself. Remove it.")
         return options or None
 
     def _reasoning(self) -> str:
@@ -179,7 +171,7 @@ class Reading(Cells):
             return prompt, replies[:1]
         if "text" in self.columns and not self.columns.keys() & (*_PROMPTS, *_REPLIES) and not is_explicit:
             value = self.columns["text"]
-            is_literal = isinstance(value, str) and is_written_out(value) and not is_in_table(self.place)
+            is_literal = isinstance(value, str) and is_written_out(value) and not self.is_untyped
             text = self.text("text") if is_literal else self.turns("text")
             if isinstance(text, list):
                 return _split_at_first_reply(text)
@@ -242,7 +234,7 @@ class Reading(Cells):
             self.events.append("have a number such as 3.0 for a reply, which becomes 3. Quotes would keep it")
         if not isinstance(value, str):
             return self.turns(column)
-        if is_written_out(value) and (is_in_table(self.place) or self._is_prompt_written_out()):
+        if is_written_out(value) and (self.is_untyped or self._is_prompt_written_out()):
             form, turns = self.form, self.turns(column)
             if column in _SIDES or as_messages(turns, "assistant")[0]["role"] == "assistant":
                 return turns

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from burnish.data.messages import REASONING, Message, is_trained
-from burnish.data.prompts import open_tag
 from burnish.data.row import Row, Turns, as_messages
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
@@ -170,7 +169,7 @@ def _render_turn(
     keeps_history = shared == prompt or shared.startswith(
         os.path.commonprefix([prompt, template.render(row, history)])  # noqa: RUF071
     )
-    tag = open_tag(prompt)
+    tag = template.open_tag(row, prompt)
     keeps_words = content in whole or _squeezed(content) in _squeezed(whole)
     if "tool_calls" not in message and not (keeps_history and keeps_words):
         whole = prompt + (content.lstrip() if tag else content)
@@ -237,7 +236,7 @@ def _turn(
     template: Template, row: Row, texts: _Texts, context: tuple[int, ...], ids: tuple[int, ...], tally: Tally
 ) -> _Turn:
     """Both texts were tokenised whole, so no character is lost where a token spans their border."""
-    if texts.is_chat and ids[: len(context)] != context and open_tag(texts.prompt):
+    if texts.is_chat and ids[: len(context)] != context and template.open_tag(row, texts.prompt):
         # The sampler always draws after the tag's own line break, which would merge with the reply's.
         apart = context + template.ids(row, texts.whole[len(texts.prompt) :], True)
         ids = apart if template.tokenizer.decode(apart) == template.tokenizer.decode(ids) else ids
