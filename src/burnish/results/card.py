@@ -12,8 +12,9 @@ import yaml
 
 from burnish.config.stored import earlier_run
 from burnish.config.yaml_files import RUN_KEY
+from burnish.logs.comparisons import COMPARISON
 from burnish.logs.display import printable
-from burnish.results.comparison import COMPARISON, conclude, table
+from burnish.results.comparison import conclude, table
 from burnish.results.intervals import Measure
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__

@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 from burnish.results.intervals import MIN_PROMPTS, Measure
 
-COMPARISON = "comparison.json"
-
 
 @dataclass(frozen=True)
 class Comparison:
