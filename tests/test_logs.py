@@ -130,8 +130,12 @@ def test_numbers_as_each_country_writes_them(read, cells):
 
 
 def test_a_number_is_never_guessed(read):
-    with pytest.raises(InputError, match=r"log\.txt: the loss 1,234 may have a decimal comma"):
+    with pytest.raises(InputError, match=r"log\.txt: the loss 1,234 may have a decimal mark"):
         read("step;loss\n1;1,234\n2;1,125\n")
+    with pytest.raises(InputError, match=r"the loss 1\.234 may have"):
+        read("step;loss\n1;1.234\n2;0.5\n3;0,5\n")
+    (log,) = read("step;gpus;loss\n1,000;0,1;1.234\n1,000,000;0,1;0.5\n")
+    assert (log.steps.tolist(), log["loss"].values.tolist()) == ([1000, 1_000_000], [1.234, 0.5])
     late = "step;loss\n" + "".join(f"{step};1,234\n" for step in range(600)) + "600;0,5\n"
     assert read(late)[0]["loss"].values[[0, -1]].tolist() == [1.234, 0.5]
     for content in ("step,reward,loss\n1,1,1.2.3\n", '{"step": 1, "reward": 1, "loss": "1,5"}\n'):

@@ -80,7 +80,7 @@ def as_text(file: Any, legacy: str | None) -> io.TextIOWrapper:
 
     A byte that does not belong to the encoding becomes half a character, so that its line can be named.
     """
-    encoding = json.detect_encoding(file.peek(4)[:4])
+    encoding: str = json.detect_encoding(file.peek(4)[:4])
     if legacy and encoding == "utf-8":  # one setting serves all of a run's files, and some may be UTF-8
         try:
             for _ in codecs.iterdecode(iter(lambda: file.read(1 << 18), b""), encoding):

@@ -41,13 +41,15 @@ def number(cell: Any, decimal_comma: bool = False) -> float | None:
             return math.inf
         except (TypeError, ValueError):
             return None
+    if cell.isascii() and cell.replace(",", "", decimal_comma).isdigit():  # most cells, and quickly
+        return float(cell.replace(",", "."))
     text = unicodedata.normalize("NFKC", cell).strip().lstrip("'").replace("\u2212", "-")
     text = re.sub(r"\A\(([\d.,]+)\)\Z|\A([\d.,]+)-\Z", r"-\1\2", text)  # as accountants write it
     if text in ("#NUM!", "#DIV/0!"):
         return math.nan
     digits = text.removesuffix("%").rstrip()
     value = _parsed(digits, decimal_comma)
-    if value is None and decimal_comma and "," not in digits:  # a spreadsheet leaves 0.5 as it finds it
+    if value is None and decimal_comma:  # a spreadsheet leaves 0.5 as it finds it
         value = _parsed(digits, False)
     return value / 100 if value is not None and text.endswith("%") else value
 
@@ -69,11 +71,12 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
-def decimal_mark(cell: str) -> str | None:
-    """A comma or a point, if the cell is a number with only one of them as its decimal mark."""
+def has_decimal_mark(cell: str, mark: str) -> bool:
+    """Whether the cell is a number only if this comma or point is its decimal mark."""
+    if cell.rfind(mark) <= cell.rfind("." if mark == "," else ","):
+        return False
     text = unicodedata.normalize("NFKC", cell).strip(" '%()-\u2212")
-    with_comma, with_point = (_parsed(text, flag) is not None for flag in (True, False))
-    return None if with_comma == with_point else "," if with_comma else "."
+    return _parsed(text, mark == ",") is not None and _parsed(text, mark != ",") is None
 
 
 def seconds(cell: Any) -> Any:

@@ -8,13 +8,14 @@ from itertools import chain, islice
 
 from burnish.errors import InputError, counted
 from burnish.files.tables import header_readings
-from burnish.logs.reading.cells import decimal_mark, is_empty, number
+from burnish.logs.reading.cells import has_decimal_mark, is_empty, number
 from burnish.logs.reading.names import STEP_NAMES, is_metric, plain
 from burnish.logs.reading.table import BREAKS_OFF, Table
 
 _HEADER_WITHIN = 5000  # lines
 _HINT = re.compile("step|iter|epoch|loss|reward|entropy|acc|kl|grad", re.I)
 _RULE = re.compile(r"^[ \t]*+\|?(?: *+:?-{3,}+:? *+\|)++(?: *+:?-{3,}+:?)?[ \t]*+$", re.MULTILINE)
+_UNCLEAR = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 _TYPE = re.compile(r"(u?int|float|string|large_string|bool|null|timestamp|list|dict)")
 
 
@@ -116,17 +117,24 @@ def _table(names: list[str], lines: Iterable[list[str]], is_whole: bool) -> Tabl
 
 
 def _has_decimal_commas(columns: dict[str, list[str | None]]) -> bool:
-    """One number that can be read in only one way decides for the whole table."""
-    with_commas = {name: [cell for cell in cells if cell and "," in cell] for name, cells in columns.items()}
-    if "," in map(decimal_mark, chain.from_iterable(with_commas.values())):
-        return True
-    unclear = (
-        (name, cell) for name in filter(is_metric, columns) for cell in with_commas[name] if number(cell)
-    )
-    first = next(unclear, None)
-    if first and "." not in map(decimal_mark, filter(None, chain.from_iterable(columns.values()))):
-        raise InputError(
-            f"the {first[0]} {first[1]} may have a decimal comma or a separator of thousands, and no other "
-            "number shows which. Save the table with decimal points, and no such separators."
-        )
-    return False
+    """A number that can be read in only one way decides for the whole table. A metric's comes first."""
+    if not any("," in cell for cells in columns.values() for cell in cells if cell):
+        return False
+    metrics = list(filter(is_metric, columns))
+
+    def marks_in(names: Iterable[str]) -> list[str]:
+        cells = [cell for name in names for cell in columns[name] if cell]
+        return [mark for mark in ",." if any(has_decimal_mark(cell, mark) for cell in cells)]
+
+    marks = marks_in(metrics) or marks_in(columns)
+    if len(marks) != 1:
+        for name in metrics:
+            # With no decimal comma in sight, a point is a decimal point.
+            for cell in (cell for cell in columns[name] if cell and _UNCLEAR.fullmatch(cell.strip())):
+                if marks or "," in cell:
+                    raise InputError(
+                        f"the {name} {cell} may have a decimal mark or a separator of thousands, and the "
+                        "other numbers do not show which. Save the table with decimal points, and no such "
+                        "separators."
+                    )
+    return "," in marks

@@ -21,6 +21,7 @@ class Table:
     name: str = ""  # of the run, if the file gives one
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    _parsed: dict[str, tuple[Numbers, NDArray[np.bool_]]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -33,9 +34,11 @@ class Table:
         )
 
     def numbers(self, key: str) -> tuple[Numbers, NDArray[np.bool_]]:
-        cells = self.columns[key]
-        cells = list(map(seconds, cells)) if our_name(key) == "timestamp" else cells
-        return numbers(cells, self.facts.get("decimal_comma", False))
+        if key not in self._parsed:
+            cells = self.columns[key]
+            cells = list(map(seconds, cells)) if our_name(key) == "timestamp" else cells
+            self._parsed[key] = numbers(cells, self.facts.get("decimal_comma", False))
+        return self._parsed[key]
 
 
 class TooWide(Exception):
