@@ -293,6 +293,23 @@ def test_a_run_on_a_multimodal_checkpoint_resumes_and_exports(written, multimoda
     assert (folder / "preprocessor_config.json").is_file()
 
 
+def test_all_weights_train_on_from_an_adapter_of_the_published_class(written, multimodal, tmp_path):
+    make_adapter(multimodal, tmp_path / "a", PUBLISHED)
+    written |= {"model": tmp_path / "a", "lora": None}
+    burnish.train(written, steps=1)
+    assert burnish.train(written, steps=2).steps == 2
+
+
+def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(written, tmp_path, monkeypatch):
+    make_adapter(written["model"], tmp_path / "a")
+    embeddings = torch.randn(tiny.VOCABULARY, 32)
+    rewrite(tmp_path / "a", stored_too("model.embed_tokens.weight", embeddings))
+    monkeypatch.setattr("burnish.model.adapters._replaced_weights", lambda _: ())  # as earlier versions saved
+    run = burnish.train(written | {"lora": {}}, model=tmp_path / "a", steps=1).output
+    exported = CAUSAL.from_pretrained(burnish.export(run, tmp_path / "export"))
+    assert torch.equal(exported.get_input_embeddings().weight, embeddings)
+
+
 def test_exports_check_does_not_trust_burnishs_loading(written, tmp_path, monkeypatch):
     run = burnish.train(written, steps=2).output
     monkeypatch.setattr("burnish.model.adapters._fill", lambda *_: None)

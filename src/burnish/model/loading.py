@@ -16,7 +16,7 @@ from burnish.errors import InputError, describe
 from burnish.model.adapter_files import Adapter, find_file, open_adapter
 from burnish.model.adapters import apply_adapter, merge_adapter
 from burnish.model.lora import add_lora, check_adapter
-from burnish.model.published import causal_class
+from burnish.model.published import causal_class, published_class
 from burnish.ranks import ALONE, Ranks
 
 
@@ -45,7 +45,7 @@ class Source:
     def fingerprint(self) -> str:
         """Changes when weights in a local folder do. It reads samples of them, so that it is quick."""
         digest = hashlib.sha256()
-        for folder in filter(None, (self.base, self.stored.folder if self.stored else None)):
+        for folder in filter(None, (self.base, str(self.stored.folder) if self.stored else None)):
             for path in sorted(Path(folder).glob("*.safetensors")):
                 size = path.stat().st_size
                 with path.open("rb") as file:
@@ -198,6 +198,12 @@ def load_weights(
         )
     model.published_config = config  # for saving an adapter
     return model
+
+
+def saved_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """A whole model's weights, under their names in the class that saved them."""
+    kind = published_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return dict(load_weights(str(folder), torch.float32, kind).state_dict())
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from burnish.model.attention import States, block_size, key_copies
 from burnish.model.budget import Budget, activation_bytes, cache_bytes, fitted, free_bytes, most
 from burnish.model.fast import FastEngine
 from burnish.model.layers import find_layers, recomputed
-from burnish.model.loading import context_length, load_weights
+from burnish.model.loading import context_length, saved_weights
 from burnish.model.matmul import fastest_matmul, has_onednn
 from burnish.model.probe import choose_engine
 from burnish.model.shards import Shards, local, own_rows
@@ -215,7 +215,7 @@ class Policy:
         if self.has_lora:
             load_adapter(self.model, folder)
             return
-        state = load_weights(str(folder), torch.float32).state_dict()
+        state = saved_weights(folder)
         if not self.is_sharded:
             self.model.load_state_dict(state)
         for name, parameter in self.parameters.items() if self.is_sharded else ():

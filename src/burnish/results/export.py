@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from burnish.errors import RunFailed
 from burnish.logs.display import Display
 from burnish.logs.files import as_os_error, new_folder
-from burnish.model.adapter_files import find_file
+from burnish.model.adapter_files import find_file, read_tensors
 from burnish.model.adapters import merge_adapter
 from burnish.model.loading import Source, load_base, load_trained, load_weights
 from burnish.results.card import model_card
@@ -74,11 +74,16 @@ def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
 def _as_stored(source: Source) -> Any:
     """The trained model as plain peft reads it, so that a fault in Burnish's own loading would show."""
     model = load_base(source, torch.float32)
-    if not source.adapter:
+    if not source.stored:
         return model
     if source.vocabulary != source.config.get_text_config().vocab_size:
         model.resize_token_embeddings(source.vocabulary, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, source.adapter, torch_device="cpu").eval()
+    model = peft.PeftModel.from_pretrained(model, source.stored.name, torch_device="cpu")
+    inherited = source.stored.tensors.keys() - read_tensors(source.stored.folder).keys()  # see open_trained
+    model.get_base_model().load_state_dict(
+        {key: source.stored.tensors[key] for key in inherited}, strict=False
+    )
+    return model.eval()
 
 
 def _with_defaults(template: Any, options: Mapping[str, Any]) -> Any:
