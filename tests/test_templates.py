@@ -10,8 +10,9 @@ import tiny
 
 from burnish import InputError
 from burnish.config.schema import DataConfig
+from burnish.data.calls import read_calls
 from burnish.data.prompts import encode_prompt
-from burnish.data.replies import quoted_arguments, with_calls, without_reasoning
+from burnish.data.replies import json_in, quoted_arguments, with_calls, without_reasoning
 from burnish.data.row import Row
 from burnish.data.tally import Tally
 from burnish.data.targets import encode_replies
@@ -111,7 +112,7 @@ def test_an_episode_with_tools_has_the_ids_that_its_template_renders(name, stop,
         message = read_turn(template, row, context, list(turn), "")
         assert [call["function"] for call in message["tool_calls"]] == calls
         results = toolbox.answer(message)
-        context, _ = observation_ids(template, results, turn[-1], row, transcript)
+        context, _ = observation_ids(template, results, turn[-1], row, [*transcript, message])
         ids += turn + context
         transcript += [with_calls("", calls), *results]
         if name.startswith("deepseekv3"):  # it writes a second turn of calls differently from a first
@@ -188,6 +189,31 @@ def test_a_turn_of_calls_is_trained_up_to_the_token_that_hands_over_to_the_tools
     assert stops == ["<|observation|>", "<|user|>"]
 
 
+def test_a_result_from_a_step_gets_the_name_of_the_call_in_the_turn():
+    template, turn = published("gptoss"), chat("a: to=functions.clock<|channel|>commentary<|message|>{}")
+    ids, _ = observation_ids(template, chat("t:Noon"), tiny.EOS, transcript=turn)
+    assert "<|start|>functions.clock to=assistant" in template.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[TOOL_CALLS] [{"name": "clock", "arguments": {"zone": "12"}, "id": "aB3dE6gH9"}]',
+        '[TOOL_CALLS]clock[CALL_ID]aB3dE6gH9[ARGS]{"zone": "12"}',
+    ],
+)
+def test_a_result_repeats_the_id_that_the_model_gave_its_call(text):
+    (result,) = Toolbox(TOOLS, lambda value: value).answer(read_calls(tiny.tokenizer(), text))
+    assert (result["tool_call_id"], result["content"]) == ("aB3dE6gH9", "Noon in 12")
+
+
+def test_a_sampled_reply_can_be_the_history_of_the_next_prompt():
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    template = published("gptoss")
+    text, said = prompt_of(template, chat("u:Hi", f"a:{reply}", "u:More."))
+    assert text == prompt_of(template, chat("u:Hi", "a:Yes.", "u:More."))[0] and "reasoning" in said
+
+
 def test_results_in_a_row_get_the_names_of_their_calls():
     turn = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in CALLS]}
     text, _ = prompt_of(published("gemma4"), [*chat("u:Go."), turn, *chat("t:Sleet", "t:Noon")])
@@ -246,6 +272,7 @@ def test_rewards_see_delimiters_that_are_special_tokens(name, text):
     template = published(name)
     ids = template.ids(Row("row 1", "", {}), f"<pad>{text}</s>", True)
     assert (template.text(ids), without_reasoning(text)) == (text, "Yes.")
+    assert json_in(text.replace("Yes.", "[1]")) == [1]
 
 
 def test_delimiters_of_any_name_are_found_from_the_template():

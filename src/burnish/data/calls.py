@@ -11,14 +11,16 @@ from typing import Any
 from burnish.data.messages import Message
 from burnish.data.replies import json_in, with_calls, without_reasoning
 
-_NAME = r"(?P<name>[\w.-]+)"
+_NAME, _ID = r"(?P<name>[\w.-]+)", r"\s*(?P<id>\w*)\s*"
 _BAR, _GAP = "\uff5c", "\u2581"  # in DeepSeek's tokens
 
 
 def _syntax(opening: str, closing: str, content: str = "json", **arguments: Any) -> dict[str, Any]:
     field = {"open_pattern": opening, "close_pattern": closing, "content": content, "content_args": arguments}
-    named = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
-    return field | {"repeats": True} | (named if _NAME in opening else {})
+    call = {"function": {"name": "{name}", "arguments": "{content}"}} | (
+        {"id": "{id}"} if _ID in opening else {}
+    )
+    return field | {"repeats": True} | ({"transform": call} if _NAME in opening else {})
 
 
 def _xml(opening: str, closing: str, key: str, end: str) -> dict[str, Any]:
@@ -67,7 +69,7 @@ _SYNTAXES = (
     # Inkling
     _syntax(r"[\w.-]*<\|content_invoke_tool_json\|>", r"<\|end_message\|>"),
     # Mistral, in its newer form and its older one
-    _syntax(rf"\[TOOL_CALLS\]\s*{_NAME}\s*(?:\[CALL_ID\]\s*\w+\s*)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
+    _syntax(rf"\[TOOL_CALLS\]\s*{_NAME}\s*(?:\[CALL_ID\])?{_ID}\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
     _syntax(r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])"),
 )
 _CALLS_BY_LINE = re.compile(r"(?<=<function_calls>)\s*([\w.-]+\(.*?)\s*(?=</function_calls>|\Z)", re.DOTALL)
@@ -109,7 +111,11 @@ def _function(call: Any, needs_arguments: bool) -> dict[str, Any] | None:
     given = (function[key] for key in ("arguments", "parameters", "args") if key in function)
     arguments = next(given, None if needs_arguments else {})
     arguments = json_in(arguments) if isinstance(arguments, str) else arguments
-    return {"name": function["name"], "arguments": arguments} if isinstance(arguments, dict) else None
+    if not isinstance(arguments, dict):
+        return None
+    # Mistral's models give a call an id, which its result repeats. Their templates take only this form.
+    identity = {"id": call["id"]} if re.fullmatch("[A-Za-z0-9]{9}", str(call.get("id"))) else {}
+    return {"name": function["name"], "arguments": arguments} | identity
 
 
 def _with_structures(call: dict[str, Any], tools: Sequence[dict[str, Any]]) -> dict[str, Any]:

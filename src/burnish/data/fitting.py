@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from burnish.data.messages import Message, is_trained
 from burnish.data.probe import TOOL, Probe
-from burnish.data.replies import as_json, quoted_arguments, with_calls
+from burnish.data.replies import as_json, quoted_arguments, with_calls, without_reasoning
 from burnish.data.row import Row
 from burnish.data.tally import Tally
 from burnish.errors import InputError
 
 INSTRUCTIONS = ("system", "developer")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_EARLIER_REASONING = "the reasoning of an earlier assistant's turn"
 _JOINS = "joins_neighbour"  # such a message is rendered as one with a neighbour of the same role
 
 Repair = Callable[[list[Message]], list[Message]]
@@ -42,6 +43,8 @@ class _Plan:
 
 def fit(probe: Probe, row: Row, prompt: list[Message], reply: list[Message], tally: Tally) -> list[Message]:
     """The prompt and the reply, which keeps its number of messages. Render them through `joined`."""
+    if probe.refuses_delimiters:
+        prompt = [_answer_only(probe, row, message, tally) for message in prompt]
     messages = [*prompt, *reply]
     if row.tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
         messages = _fit_tools(probe, row, messages, tally)
@@ -74,6 +77,18 @@ def in_role(message: Message, role: str) -> Message:
     return message | {"role": role, _JOINS: True}
 
 
+def _answer_only(probe: Probe, row: Row, message: Message, tally: Tally) -> Message:
+    """An earlier turn as it was sampled, in `burnish chat`, for a template that refuses its delimiters."""
+    if message["role"] != "assistant":
+        return message
+    answer = without_reasoning(message["content"])
+    for token in probe.delimiters:
+        answer = answer.replace(token, "")
+    if answer != message["content"]:
+        tally.add(f"lose {_EARLIER_REASONING}, which the chat template leaves out", row.place)
+    return message | {"content": answer}
+
+
 def _fit_tools(probe: Probe, row: Row, messages: list[Message], tally: Tally) -> list[Message]:
     as_text = bool(row.tools) and not probe.shows_tools
     if row.tools and as_text:
@@ -82,7 +97,7 @@ def _fit_tools(probe: Probe, row: Row, messages: list[Message], tally: Tally) ->
         text = "\n\n".join([*system, f"You can call these tools:\n<tools>\n{listed}\n</tools>"])
         messages.insert(0, {"role": "system", "content": text})
     fitted = []
-    for message in _paired(messages):
+    for message in paired(messages):
         if message["role"] == "tool" and not probe.shows_results:
             as_text, text = True, f"<tool_response>\n{message['content']}\n</tool_response>"
             message = {"role": "user", "content": text}
@@ -104,7 +119,7 @@ def _fit_tools(probe: Probe, row: Row, messages: list[Message], tally: Tally) ->
     return fitted
 
 
-def _paired(messages: list[Message]) -> Iterator[Message]:
+def paired(messages: list[Message]) -> Iterator[Message]:
     """Gives each result its call's id and name. Without them, templates write a stand-in or a wrong name."""
     waiting: list[dict[str, Any]] = []
     for message in messages:
@@ -166,7 +181,7 @@ _REPAIRS: dict[Repair, str] = {
 @lru_cache(maxsize=4096)
 def _plan(probe: Probe, shapes: tuple[_Shape, ...], has_tools: bool) -> _Plan:
     marked = [_marked(probe, index, shape) for index, shape in enumerate(shapes)]
-    marked, tools = list(_paired(marked)), [TOOL] if has_tools else None
+    marked, tools = list(paired(marked)), [TOOL] if has_tools else None
     # The prompt of the last assistant's turn, or of the next one.
     answered = [index for index, shape in enumerate(shapes) if shape.role == "assistant"]
     end = answered[-1] if answered and shapes[-1].role == "assistant" else len(shapes)
@@ -214,7 +229,7 @@ def _omissions(shapes: tuple[_Shape, ...], shown: str) -> list[str]:
         for what, part, is_there in (
             ("a speaker's 'name'", "name", shape.has_name),
             ("the text of an earlier assistant's turn", "words", shape.has_words),
-            ("the reasoning of an earlier assistant's turn", "thought", shape.has_reasoning),
+            (_EARLIER_REASONING, "thought", shape.has_reasoning),
             *(("a tool call", f"call{n}x", True) for n in range(shape.calls)),
         )
         if is_there

@@ -143,6 +143,13 @@ class Probe:
         return (set(known) - around) | set(self._tokens.findall("".join(within)))
 
     @cached_property
+    def refuses_delimiters(self) -> bool:
+        """Whether an earlier turn's content may not hold reasoning as the model wrote it."""
+        written = self._reasoned.partition(_ASKED)[2].removeprefix(self._header(self._reasoned))
+        turn = _REPLY | {"content": "".join(written.partition(_SAID)[:2])}
+        return bool(self.render([_USER, _REPLY, _USER])) and not self.render([_USER, turn, _USER])
+
+    @cached_property
     def _reasoned(self) -> str:
         """A turn with reasoning. Some templates show it only beside a tool call, or only when asked to."""
         turns = (_REPLY | _REASONING, self._call | _REASONING)

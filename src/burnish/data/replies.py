@@ -10,8 +10,8 @@ NOT_JSON: Any = object()
 
 # Tags whose name says that they hold reasoning, such as <think>, <seed:think> and [THINK].
 _WORD = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
-REASONING_START = rf"(?i:<{_WORD}>|\[{_WORD}\]|<\|start_{_WORD}\|>)|<\|channel>thought"
-REASONING_END = rf"(?i:</{_WORD}>|\[/{_WORD}\]|<\|end_{_WORD}\|>)|<channel\|>"
+REASONING_START = rf"(?i:[<\[◁]{_WORD}[>\]▷]|<\|(?:start|begin_of)_{_WORD}\|>)|<\|channel>thought"
+REASONING_END = rf"(?i:[<\[◁]/{_WORD}[>\]▷]|<\|end_(?:of_)?{_WORD}\|>)|<channel\|>"
 # Some formats mark where the answer starts instead.
 _BEFORE_ANSWER = re.compile(rf"{REASONING_END}|(?:<\|channel\|>final|to=user)<\|message\|>")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
@@ -23,7 +23,9 @@ def without_reasoning(text: str) -> str:
 
 def json_in(text: str, fenced: bool = True) -> Any:
     """The value that an answer consists of, perhaps in a code fence, or else NOT_JSON."""
-    text = without_reasoning(text).strip() if not text.lstrip().startswith(("{", "[", '"')) else text.strip()
+    text = text.strip()
+    if not text.startswith(("{", "[", '"')) or re.match(REASONING_START, text):
+        text = without_reasoning(text).strip()
     fence = _FENCE.fullmatch(text) if fenced else None
     try:
         return json.loads(fence[1] if fence else text, parse_constant=_refuse)
@@ -32,9 +34,14 @@ def json_in(text: str, fenced: bool = True) -> Any:
 
 
 def with_calls(content: str, calls: list[Any]) -> Message:
+    """Each call is a name, arguments and perhaps an id, or None if it cannot be read."""
     listed = [
-        {"id": f"call{index:05}", "type": "function", "function": call or {"name": "", "arguments": {}}}
-        for index, call in enumerate(calls)
+        {
+            "id": call.get("id", f"call{index:05}"),
+            "type": "function",
+            "function": {"name": call.get("name", ""), "arguments": call.get("arguments", {})},
+        }
+        for index, call in enumerate(call or {} for call in calls)
     ]
     return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
 

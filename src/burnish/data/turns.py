@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from burnish.data.calls import functions, read_calls
-from burnish.data.fitting import INSTRUCTIONS, in_role
+from burnish.data.fitting import INSTRUCTIONS, in_role, paired
 from burnish.data.messages import Message
 from burnish.data.probe import TOOL
 from burnish.data.replies import with_calls
@@ -30,13 +30,16 @@ def observation_ids(
     messages: list[Message],
     stop: int,
     row: Row = _STUB,
-    earlier: Sequence[Message] = (),
+    transcript: Sequence[Message] = (),
     tally: Tally | None = None,
 ) -> tuple[tuple[int, ...], str]:
     """What follows a turn that ended with `stop`, up to the assistant's next words, and their prefill.
 
-    `row` holds the episode's first prompt, and `earlier` the messages from there to that turn.
+    `row` holds the episode's first prompt, and `transcript` the messages from there on, with that turn last.
     """
+    *earlier, turn = transcript or [with_calls("", [])]
+    if any(message["role"] == "tool" and "name" not in message for message in messages):  # from a `step`
+        _, *messages = paired([read_calls(template.tokenizer, turn["content"]), *messages])
     messages, tally = [defused(template, message) for message in messages], tally or Tally()
     skips_calls = any(message["role"] == "tool" for message in messages) and template.closes_calls
     try:

@@ -102,9 +102,9 @@ class _Side:
         messages = self.episode.observation()
         if messages is None:
             return None
-        earlier = self.episode.transcript[: -len(messages) - 1]
+        transcript = self.episode.transcript[: -len(messages)]
         self._context, self._prefill = observation_ids(
-            self._template, messages, self._stop, self._prompt.row, earlier, self._tally
+            self._template, messages, self._stop, self._prompt.row, transcript, self._tally
         )
         return self._context
 
