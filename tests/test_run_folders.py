@@ -34,12 +34,14 @@ def project(tmp_path):
 
 
 def test_a_copy_trains_on_with_its_own_files_and_leaves_the_original_alone(project, tmp_path):
+    (project / "runs/grpo/wandb").mkdir()
+    (project / "runs/grpo/wandb/id").write_text("original")
     copy, before = shutil.copytree(project, tmp_path / "deeper/copy"), contents(project)
     (copy / "rewards.py").write_text("def vowels(completion):\n    return 100 + len(completion)\n")
     result = burnish.train(copy / "runs/grpo/config.yaml", steps=3, task_reward="vowels", reward_timeout=60)
     assert (result.output, result.steps) == (copy / "runs/grpo", 3) and result.after["reward"] >= 100
     assert str(project) not in (result.output / "config.yaml").read_text()
-    assert contents(project) == before
+    assert contents(project) == before and not (result.output / "wandb/id").exists()
 
 
 def test_what_was_not_copied_along_is_found_where_it_was(project, tmp_path):

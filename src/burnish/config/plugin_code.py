@@ -37,14 +37,13 @@ def code_fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:
     """By label, such as "reward 'brief'". Built-in ones are left out."""
     code: dict[str, list[str]] = {}
     for key, kind in _KINDS.items():
-        entries = settings.get(key)
-        for entry in entries if isinstance(entries, list | tuple) else [entries]:
+        for entry in _listed(settings.get(key)):
             use, options = (entry.use, entry.options) if isinstance(entry, Component) else (entry, {})
-            tools = list(options.get("functions", ())) if use == "tools" else []
+            tools = _listed(options.get("functions")) if use == "tools" else []
             for plugin in (use, *tools, *filter(callable, options.values())):
                 if reference := isinstance(plugin, str) and split_reference(plugin):
                     name, parts = reference[1], _of_reference(*reference)
-                elif callable(plugin) or (plugin is use and not isinstance(use, str | None)):
+                elif plugin is not None and not isinstance(plugin, str):
                     name, parts = function_name(plugin), _of_object(plugin, set())
                 else:
                     continue
@@ -59,6 +58,10 @@ def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
         for label, digest in now.items()
         if before.get(label, digest) != digest and before[label].split(":")[0] == digest.split(":")[0]
     ]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _digest(parts: list[str]) -> str:

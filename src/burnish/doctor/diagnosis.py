@@ -25,7 +25,7 @@ def diagnose_log(log: Log) -> Diagnosis:
     with np.errstate(all="ignore"):
         verdict, summary = _verdict(case, findings)
     if any(finding.code == "code-changed" for finding in findings):
-        summary += " Its code was changed part of the way through."
+        summary += " A plug-in's code was changed part of the way through."
     reasons: dict[str, list[str]] = {}
     for code, reason in skipped.items():
         reasons.setdefault(reason, []).append(code)

@@ -1,5 +1,6 @@
 """A run's folder: whose it is, and whether these settings may carry it on."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -42,6 +43,7 @@ class RunFolder:
         self._settings, self._data = resolved_settings(config), data
         self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
         self.changes: list[str] = []  # the settings that differ from that run's, as they may
+        self._is_copy = False
         self._code = code_fingerprints(dict(config))
         self.code_changes: list[dict[str, Any]] = []  # each edited plug-in, and its first step as edited
 
@@ -120,6 +122,8 @@ class RunFolder:
         }
         run = {"format": FORMAT, "versions": versions, "folder": str(self.path), "data": self._data, **facts}
         run |= {"code": self._code, "code_changes": self.code_changes}
+        if self._is_copy:  # or it would log on into the original's W&B run
+            (self.path / "wandb" / "id").unlink(missing_ok=True)
         write_text(self.path / CONFIG, to_yaml(self._settings | {RUN_KEY: run}))
 
     def check(self) -> None:
@@ -148,6 +152,8 @@ class RunFolder:
         moved, run = relocated(saved, self.path / CONFIG), saved[RUN_KEY]
         if run["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer Burnish (format {run['format']}). Upgrade.")
+        was = Path(str(run.get("folder", saved.get("output"))))
+        self._is_copy = was != self.path and os.path.isfile(was / CONFIG)  # noqa: PTH113  # it never raises
         has_steps = any(
             (p.is_dir() and p.name not in ("tensorboard", "wandb"))
             or (p.name == METRICS and p.stat().st_size)
