@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from burnish.data.messages import Message, is_trained
+from burnish.data.messages import REASONING, Message, is_trained
 from burnish.data.probe import TOOL, Probe
 from burnish.data.replies import as_json, quoted_arguments, with_calls, without_reasoning
 from burnish.data.row import Row
@@ -18,7 +18,6 @@ from burnish.data.tally import Tally
 from burnish.errors import InputError
 
 INSTRUCTIONS = ("system", "developer")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 _EARLIER_REASONING = "the reasoning of an earlier assistant's turn"
 _JOINS = "joins_neighbour"  # such a message is rendered as one with a neighbour of the same role
 
@@ -142,7 +141,7 @@ def _shape(message: Message, is_reply: bool) -> _Shape:
         len(message.get("tool_calls", ())),
         role != "tool" and bool(message.get("name")),
         is_context and bool(message["content"]),
-        is_context and any(message.get(key) for key in _REASONING),
+        is_context and any(message.get(key) for key in REASONING),
     )
 
 
@@ -218,7 +217,7 @@ def _marked(probe: Probe, index: int, shape: _Shape) -> Message:
     if shape.has_name:
         message["name"] = _mark(index, "name")
     if shape.has_reasoning:
-        message |= dict.fromkeys(_REASONING, _mark(index, "thought"))
+        message |= dict.fromkeys(REASONING, _mark(index, "thought"))
     return quoted_arguments(message) if calls and probe.arguments_as is str else message
 
 

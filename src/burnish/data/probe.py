@@ -11,13 +11,13 @@ from typing import Any
 
 import jinja2.meta
 
-from burnish.data.messages import Message
+from burnish.data.messages import REASONING, Message
 from burnish.data.replies import quoted_arguments, with_calls
 from burnish.errors import InputError
 
 _ASKED, _SAID, _THOUGHT, _ARGUMENT, _RESULT = (f"Burnish{letter}" for letter in "QSTAR")
 _USER, _REPLY = {"role": "user", "content": _ASKED}, {"role": "assistant", "content": _SAID}
-_REASONING = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+_REASONING = dict.fromkeys(REASONING, _THOUGHT)
 _CALL = with_calls("", [{"name": "a", "arguments": {"a": _ARGUMENT}}])
 _ANSWER = {"role": "tool", "name": "a", "tool_call_id": _CALL["tool_calls"][0]["id"], "content": _RESULT}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}

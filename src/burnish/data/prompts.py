@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from burnish.data.row import Row
 from burnish.data.tally import Dropped, Tally
-from burnish.data.template import Template, open_tag
+from burnish.data.template import Template
 from burnish.errors import InputError
-
-__all__ = ["Prompt", "encode_prompt", "open_tag"]
 
 
 @dataclass(frozen=True)

@@ -40,12 +40,6 @@ def add_plain_template(tokenizer: Any) -> None:
     )
 
 
-def open_tag(text: str) -> str:
-    """The tag that opens a block of reasoning at the end of a prompt, if its name says that it does."""
-    match = _OPEN_TAG.search(text[-_TAIL:])
-    return match[0] if match else ""
-
-
 class Template:
     def __init__(
         self,
@@ -133,7 +127,10 @@ class Template:
     def open_tag(self, row: Row, text: str) -> str:
         """The tag that opens a block of reasoning at the end of a prompt, if there is one."""
         tag = self._probe_for(row).reasoning_start
-        return text[text.rindex(tag) :] if tag and text.rstrip().endswith(tag) else open_tag(text)
+        if tag and text.rstrip().endswith(tag):
+            return text[text.rindex(tag) :]
+        match = _OPEN_TAG.search(text[-_TAIL:])  # a row may open one that the template does not know
+        return match[0] if match else ""
 
     def ids(self, row: Row, text: str, is_chat: bool) -> tuple[int, ...]:
         return self.ids_of_many([(row, text, is_chat)])[0]
