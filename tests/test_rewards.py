@@ -1,6 +1,8 @@
 import asyncio
 import json
 import math
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -260,7 +262,7 @@ def test_a_power_tower_is_killed_and_wrong_and_the_rest_are_graded(grader):
 
 def test_a_grader_that_dies_is_a_failure_and_is_replaced(grader):
     grade(grader, "4", "4")
-    grader._grader._process.kill()
+    os.kill(grader._grader._pool.submit(os.getpid).result(), signal.SIGKILL)
     assert grade(grader, "4", "4", "it is 4") == [Failure("the grading process died"), 1]
 
 

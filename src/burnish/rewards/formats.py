@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, validate_call
 
-from burnish.data.replies import NOT_JSON, json_in
+from burnish.data.replies import NOT_JSON
 from burnish.data.row import Row, require_column
 from burnish.errors import InputError, describe
 from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.reasoning import final_json
 
 Tag = Annotated[str, Field(pattern=r"^\w+$")]
 
@@ -68,7 +69,7 @@ class JsonSchema(Reward):
         return [self._score(attempt) for attempt in batch.attempts]
 
     def _score(self, attempt: Attempt) -> Score:
-        validator, value = self._of(attempt.row), json_in(attempt.text, self._fenced)
+        validator, value = self._of(attempt.row), final_json(attempt.text, self._fenced)
         try:
             return None if validator is None else float(value is not NOT_JSON and validator.is_valid(value))
         except (RecursionError, OverflowError):  # the answer's doing

@@ -1,51 +1,79 @@
 """The process that grades for the `math` reward.
 
-It reads `[reference, completion]` as a line of JSON, and answers with true, false or an error's text.
+math-verify's own time limit is an alarm signal, which works only on the main thread. A process can be
+killed from any thread, and its memory can be limited.
 """
 
-import json
 import logging
 import os
-import re
+import signal
 import sys
-import threading
-import time
-from functools import lru_cache
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
-from math_verify import parse, verify
-
-from burnish.errors import describe
+from burnish.errors import RunFailed, describe
+from burnish.rewards.base import Failure
 
 _MEMORY_LIMIT = 2 << 30
-_BOX = "\\boxed{"
-_DELIMITED = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\\(.*\\\)|\\\[.*\\\]|\\boxed", re.DOTALL)
+_START_SECONDS = 120
 
 
-def grade(reference: str, completion: str | None) -> bool:
-    gold = _parse_reference(reference)
-    if completion is None:
-        return any(not isinstance(form, str) for form in gold) and _equal(gold, gold)
-    answers = [parse(completion[max(0, completion.rfind(_BOX)) :], parsing_timeout=None)]
-    if completion.count(_BOX) > 1:
-        # Nearby boxes merge into a set, which is right for several solutions. Otherwise only the last counts.
-        merged = parse(completion, parsing_timeout=None)
-        if merged and getattr(merged[0], "is_FiniteSet", False) and len(merged[0]) > 1:
-            answers.append(merged)
-    return any(_equal(gold, answer) for answer in answers)
+class Grader:
+    """The worker starts on first use, and again after it was killed."""
+
+    def __init__(self) -> None:
+        self._pool: Any = None
+
+    def grade(self, reference: str, answer: str | None, timeout: float) -> bool | Failure | None:
+        """The verdict, or None if time ran out. With no answer, whether the reference is usable."""
+        try:
+            verdict: bool | Failure = self._started().submit(_grade, reference, answer).result(timeout)
+        except (TimeoutError, BrokenExecutor) as error:
+            self.close()
+            return None if isinstance(error, TimeoutError) else Failure("the grading process died")
+        return verdict
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.shutdown(kill_workers=True)
+
+    def _started(self) -> Any:
+        from loky import ProcessPoolExecutor  # unlike multiprocessing, it never runs the user's script again
+
+        if not self._pool:
+            # A safe path keeps a random.py in the user's folder from standing in for the real one.
+            self._pool = ProcessPoolExecutor(
+                1, initializer=_follow, initargs=[os.getpid()], env={"PYTHONSAFEPATH": "1"}
+            )
+            try:
+                self._pool.submit(_warm_up).result(_START_SECONDS)
+            except Exception as error:
+                self.close()
+                raise RunFailed(
+                    f"The math grader did not start ({describe(error)}). Check that math-verify imports."
+                ) from None
+        return self._pool
 
 
-@lru_cache(maxsize=256)
-def _parse_reference(reference: str) -> Any:
-    """Bare LaTeX goes in a box, because math-verify would read `2\\sqrt{3}` as 2."""
-    return parse(reference if _DELIMITED.search(reference) else f"{_BOX}{reference}}}", parsing_timeout=None)
+def _follow(trainer: int) -> None:
+    """Leave Ctrl-C to the trainer, and end when it does."""
+
+    def exit_if_orphaned(*_: object) -> None:
+        if os.getppid() != trainer:
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":  # a signal is handled even inside a huge power, where no thread would run
+        signal.signal(signal.SIGALRM, exit_if_orphaned)
+        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
 
 
-def _equal(gold: Any, answer: Any) -> bool:
-    return bool(verify(gold, answer, timeout_seconds=None))  # the order matters
-
-
-def _limit_memory() -> None:
+def _warm_up() -> None:
+    """The first call is slow, and must not count as a stall."""
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+    logging.disable()
+    _grade("\\frac{1}{2}", "It is $0.5$, or 1/2.")
     if sys.platform == "linux":
         import resource
 
@@ -57,28 +85,10 @@ def _limit_memory() -> None:
             resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
 
 
-def _exit_with(parent: int) -> None:
-    """A trainer that was killed must not leave us computing."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+def _grade(reference: str, answer: str | None) -> bool | Failure:
+    from burnish.rewards.math_grading import is_right, is_usable  # slow to import, so the trainer does not
 
-
-def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
-    logging.disable()
-    grade("\\frac{1}{2}", "It is $0.5$, or 1/2.")  # the first call is slow, and must not count as a stall
-    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    _limit_memory()
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        verdict: bool | str
-        try:
-            verdict = grade(*json.loads(line))
-        except Exception as error:
-            verdict = describe(error)
-        print(json.dumps(verdict), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    try:
+        return is_usable(reference) if answer is None else is_right(reference, answer)
+    except Exception as error:
+        return Failure(describe(error))

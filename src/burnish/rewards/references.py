@@ -6,10 +6,11 @@ from decimal import Decimal
 from burnish.data.cells import number_as_text
 from burnish.data.row import Row, require_column
 from burnish.errors import InputError, brief
+from burnish.rewards.reasoning import final_answer
 
 
 def reference_answer(row: Row, column: str) -> str | None:
-    """The answer as text, or None if the row has none. In GSM8K's style it follows the last `####`."""
+    """The answer as text, or None if the row has none. It follows any reasoning, and GSM8K's `####`."""
     value = row.columns[column]
     if value is None:
         return None
@@ -19,7 +20,7 @@ def reference_answer(row: Row, column: str) -> str | None:
         return number_as_text(value)
     if not isinstance(value, str):
         raise InputError(f"{row.place}: '{column}' is {brief(value)}. Make it a string or a number.")
-    return value.rpartition("####")[2].strip() or None
+    return final_answer(value).rpartition("####")[2].strip() or None
 
 
 def check_references(

@@ -7,16 +7,18 @@ from pydantic import validate_call
 
 from burnish.data.row import Row
 from burnish.rewards.base import Attempt, Batch, Reward, Score
+from burnish.rewards.reasoning import final_answer, names_reasoning
 from burnish.rewards.references import check_references, reference_answer
 
 
 class Exact(Reward):
-    """1 if the completion, or the last part that `extract` matches, is the reference answer."""
+    """1 if the answer, or the last part that `extract` matches, is the reference."""
 
     @validate_call
     def __init__(self, column: str = "answer", extract: str | None = None, ignore_case: bool = False) -> None:
         self.column, self._ignore_case = column, ignore_case
         self._extract = re.compile(extract, re.DOTALL) if extract else None
+        self._reads_reasoning = names_reasoning(extract or "")
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         return check_references(rows, self.column, self.name)
@@ -25,9 +27,10 @@ class Exact(Reward):
         return [self._score(attempt) for attempt in batch.attempts]
 
     def _score(self, attempt: Attempt) -> Score:
-        answer, text = reference_answer(attempt.row, self.column), attempt.text
+        answer = reference_answer(attempt.row, self.column)
         if answer is None:
             return None
+        text = attempt.text if self._reads_reasoning else final_answer(attempt.text)
         if self._extract:
             matches = list(self._extract.finditer(text))
             text = (matches[-1][min(1, self._extract.groups)] or "") if matches else ""
@@ -38,13 +41,17 @@ class Exact(Reward):
 
 
 class Regex(Reward):
-    """1 if `pattern` is found in the completion or, with `full`, matches all of it."""
+    """1 if `pattern` is found in the answer or, with `full`, matches all of it."""
 
     @validate_call
-    def __init__(self, pattern: str, full: bool = False, ignore_case: bool = False) -> None:
+    def __init__(
+        self, pattern: str, full: bool = False, ignore_case: bool = False, reasoning: bool | None = None
+    ) -> None:
         self._pattern = re.compile(pattern, re.DOTALL | (re.IGNORECASE if ignore_case else 0))
         self._full = full
+        self._reads_reasoning = names_reasoning(pattern) if reasoning is None else reasoning
 
     def score(self, batch: Batch) -> list[Score]:
         match = self._pattern.fullmatch if self._full else self._pattern.search
-        return [float(match(attempt.text.strip()) is not None) for attempt in batch.attempts]
+        texts = (a.text if self._reads_reasoning else final_answer(a.text) for a in batch.attempts)
+        return [float(match(text.strip()) is not None) for text in texts]

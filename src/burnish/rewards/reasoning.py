@@ -1,0 +1,41 @@
+"""Sets a model's answer apart from its reasoning, so that only the answer is graded."""
+
+import re
+from typing import Any
+
+from burnish.data.replies import NOT_JSON, REASONING_END, REASONING_START, json_in
+
+_RARER_BLOCKS = {
+    "<|content_thinking|>": "<|content_text|>",  # Inkling
+    "to=self<|message|>": "to=user<|message|>",  # Muse
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThoughts
+    "<start_working_out>": "<end_working_out>",  # Unsloth's notebooks
+}
+_OPENING = re.compile("|".join([REASONING_START, *map(re.escape, _RARER_BLOCKS)]))
+_CLOSING = re.compile("|".join([REASONING_END, *map(re.escape, _RARER_BLOCKS.values())]))
+# gpt-oss writes each message to a channel, and only the one named "final" is for the user.
+_CHANNEL = "<|channel|>"
+_FINAL_MESSAGE = re.compile(r"<\|channel\|>final\b.{0,40}?<\|message\|>(.*?)(?=<\|\w+\|>|\Z)", re.DOTALL)
+_ANSWER_WRAPPER = re.compile(
+    r"<\|(?:(?:START|END)_(?:RESPONSE|TEXT)|(?:begin|end)_of_solution|end_message)\|>"
+)
+_DELIMITER_IN_PATTERN = re.compile(r"[<\[◁][^\s>\]]*(?:think|thought|reasoning|channel|working_out)", re.I)
+
+
+def final_answer(text: str) -> str:
+    """What follows the last block of reasoning. A block that is still open holds no answer."""
+    if _CHANNEL in text:
+        text = ["", *_FINAL_MESSAGE.findall(text)][-1]
+    return _ANSWER_WRAPPER.sub("", _OPENING.split(_CLOSING.split(text)[-1])[0])
+
+
+def final_json(text: str, fenced: bool = True) -> Any:
+    """The answer's value, or NOT_JSON. A delimiter inside one of its strings is only text."""
+    value = json_in(text, fenced)
+    return json_in(final_answer(text), fenced) if value is NOT_JSON else value
+
+
+def names_reasoning(pattern: str) -> bool:
+    """Whether a regular expression looks for a delimiter of reasoning, and so needs the whole turn."""
+    return bool(_DELIMITER_IN_PATTERN.search(pattern))
