@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -13,11 +13,13 @@ import burnish
 from burnish import InputError, RunFailed
 from burnish.data.row import Row
 from burnish.rewards.base import Attempt, Batch, Failure
+from burnish.rewards.judge_api import Declined
 from burnish.rewards.suite import RewardSuite
 from burnish.rewards.verdicts import read_score
 from burnish.sampling import sampler
 
 KEY = "sk-not-a-real-key-0123456789"
+DRIP = object()  # the status 200, and then spaces without end
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -25,22 +27,31 @@ class Handler(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append((time.monotonic(), self.headers["Authorization"], body))
+            server.last_path, server.last_headers = self.path, self.headers
             server.busy += 1
             server.busiest = max(server.busiest, server.busy)
             answer = server.script.pop(0) if server.script else server.default
+        answer = server.objection(body) or answer
         answer = answer(json.loads(body["messages"][-1]["content"])) if callable(answer) else answer
         if isinstance(answer, str):
             choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
             answer = {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 3}}
         status = answer if isinstance(answer, int) else 200
         answer = {"error": {"message": f"No: {self.headers['Authorization']}"}} if status != 200 else answer
+        if isinstance(answer, tuple):
+            status, answer = answer[0], {"error": answer[1]}
         with server.lock:
             server.busy -= 1
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After", server.retry_after)
         self.end_headers()
-        self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
+        with suppress(OSError):
+            while answer is DRIP:
+                self.wfile.write(b" ")
+                time.sleep(0.05)
+        if answer is not DRIP:
+            self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
     def log_message(self, *_): ...
 
@@ -51,6 +62,7 @@ def mock(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.lock, server.requests, server.script = threading.Lock(), [], []
         server.busy = server.busiest = 0
+        server.objection = lambda body: None
         server.default, server.retry_after = lambda case: f"Score: {len(case['response']) % 11}", "0.01"
         url = f"http://127.0.0.1:{server.server_port}/v1"
         server.judge = {"use": "judge", "base_url": url, "model": "m", "rubric": "Be fair."}
@@ -120,6 +132,8 @@ def test_a_failed_verdict_is_unscored_whatever_the_other_rewards_gave(mock, answ
         ("Rating: [[6]]", 0.6),
         ('```json\n{"reason": "Score: 1", "score": 9}\n```', 0.9),
         ("Score: 2\nIt claims 10", 0.2),
+        ("[THINK]Score: 9[/THINK]Score: 3", 0.3),
+        ("<think>Perhaps\nScore: 9", None),
         ('<think>Score: 9</think>It says "Score: 10", which I ignore.\nScore: 0', 0.0),
         ("Score: 2\n\nThe correct answer is:\n\n**10**", 0.2),
         ("Score: 2\nReasons:\nClarity score: 9", 0.2),
@@ -139,6 +153,71 @@ def test_a_failed_verdict_is_unscored_whatever_the_other_rewards_gave(mock, answ
 )
 def test_reading_a_verdict(verdict, score):
     assert read_score(verdict, (0, 10)) == score
+
+
+def reply(finish_reason="stop", **message):
+    return {"choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish_reason}]}
+
+
+def reasoning_model(body):
+    for field, code in (("max_tokens", "parameter"), ("temperature", "value"), ("top_p", "parameter")):
+        if field in body:
+            return 400, {"message": "Not with this model.", "param": field, "code": f"unsupported_{code}"}
+
+
+def test_a_reasoning_model_gets_the_fields_that_it_takes(mock):
+    mock.objection = reasoning_model
+    judge = mock.judge | {"request": {"max_tokens": 50}, "max_failures": 0}
+    assert grade([judge], ["a", "bb", "ccc"])[0].totals == [0.1, 0.2, 0.3]
+    mock.requests.clear()
+    grade([judge | {"concurrency": 1}], ["a", "bb", "ccc"])
+    assert len(mock.requests) == 2 + 3 and mock.requests[-1][2]["max_completion_tokens"] == 50
+    for field in ("temperature", "top_p"):
+        with pytest.raises(InputError, match=f"Take '{field}' out of its 'request'"):
+            grade([mock.judge | {"request": {field: 0.5}}], ["a"])
+
+
+def test_content_may_be_a_list_of_parts(mock):
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 1"}]}
+    mock.default = reply(
+        content=[{"type": "text", "text": "Score: "}, {"type": "text", "text": "7"}, thinking]
+    )
+    assert grade([mock.judge], ["a"])[0].totals == [0.7]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        reply(content=None, refusal="I will not."),
+        reply(content=[{"type": "refusal", "refusal": "I will not."}]),
+        reply("content_filter", content="Score: 1"),
+        (400, {"message": "Filtered.", "param": "prompt", "code": "content_filter"}),
+        (400, {"message": "Invalid.", "code": "invalid_prompt"}),
+        (403, {"message": "The model requires moderation.", "code": 403}),
+        {"error": {"message": "The input was flagged.", "code": 403}},
+    ],
+)
+def test_a_declined_request_is_unscored_and_counted_and_the_rest_go_on(mock, answer):
+    mock.script = [answer]
+    scores = grade([mock.judge | {"concurrency": 1, "max_failures": 0}], ["a", "bb"])[0]
+    assert (scores.totals, scores.metrics()["rewards/judge/failures"]) == ([None, 0.2], 1)
+    assert isinstance(scores.failures("judge")[0], Declined)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
+def test_azures_url_keeps_its_query(mock, ending):
+    url = f"{mock.judge['base_url']}/deployments/m{ending}?api-version=2024-10-21"
+    assert grade([mock.judge | {"base_url": url}], ["a"])[0].totals == [0.1]
+    assert mock.last_path == "/v1/deployments/m/chat/completions?api-version=2024-10-21"
+    assert mock.last_headers["api-key"] == KEY
+
+
+def test_the_timeout_is_each_trys_deadline(mock):
+    mock.default = DRIP
+    (failure,) = grade([mock.judge | {"timeout": 1, "retries": 0}], ["a"])[0].failures("judge")
+    assert "timed out" in failure.reason
+    mock.script = [DRIP, "Score: 7"]
+    assert grade([mock.judge | {"timeout": 1, "retries": 1}], ["a"])[0].totals == [0.7]
 
 
 def test_the_cache_survives_a_torn_line_and_knows_the_rubric(mock, tmp_path):

@@ -21,6 +21,7 @@ from burnish.config.schema import JUDGE_CACHE, Config
 from burnish.data.row import Row, require_column
 from burnish.errors import BurnishError, InputError, RunFailed, brief
 from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.judge_api import Declined, connect, is_moderated, message_text, rejected_field
 from burnish.rewards.local_server import LocalServer
 from burnish.rewards.verdicts import VerdictCache, briefing, case, read_score
 
@@ -71,10 +72,12 @@ class Judge(Reward):
         self._briefing = briefing(rubric, scale, bool(reference), [dict(e) for e in examples or ()])
         options = {"temperature": 0} | (request or {}) | {"model": model}
         self._options = {key: value for key, value in options.items() if value is not None}
+        self._fields = {key: value for key, value in self._options.items() if key != "model"}  # as sent
+        self._needs_temperature = bool((request or {}).get("temperature"))
         self._url = base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
         self._server = LocalServer(model) if serve else None
         self._key_name, self._key = api_key_env, "" if serve else os.environ.get(api_key_env, "").strip()
-        self._client_options: dict[str, Any] = {"timeout": timeout, "max_retries": retries}
+        self._timeout, self._retries = timeout, retries
         self._cache_setting, self._concurrency = cache, concurrency
         self._client: Any = None
         self._asked: dict[str, Future[_Verdict]] = {}
@@ -87,8 +90,6 @@ class Judge(Reward):
         return []
 
     def start(self, config: Config, folder: Path | None) -> list[str]:
-        import openai  # slow to import
-
         if not self._server and not self._key and self._url == _OPENAI:
             raise InputError(
                 f"The reward '{self.name}' has no key for OpenAI. Set {self._key_name} in the environment, "
@@ -107,11 +108,8 @@ class Judge(Reward):
             raise InputError(
                 f"The reward '{self.name}' has a base_url that is not a URL. Check its host and port."
             ) from None
-        self._client = openai.AsyncOpenAI(
-            base_url=self._server.start() if self._server else self._url,
-            api_key=self._key or "none",
-            **self._client_options,  # its retries back off, and honour Retry-After
-        )
+        url = self._server.start() if self._server else self._url
+        self._client = connect(url, self._key, self._timeout, self._retries)
         self._slots = asyncio.Semaphore(self._concurrency)
         return []
 
@@ -162,45 +160,77 @@ class Judge(Reward):
         return key
 
     async def _ask(self, body: dict[str, Any]) -> _Verdict:
-        rest = {key: value for key, value in body.items() if key not in ("model", "messages")}
         async with self._slots:
             if self._fatal:
                 raise self._fatal
             try:
-                reply = await self._client.chat.completions.create(
-                    model=body["model"], messages=body["messages"], extra_body=rest
-                )
+                reply = await self._send(body["model"], body["messages"])
             except Exception as error:  # a broken server can make the client raise anything
-                reason = f"{type(error).__name__}: {self._without_key(' '.join(str(error).split()))[:300]}"
-                if advice := self._advice(getattr(error, "status_code", None)):
-                    self._fatal = InputError(f"The reward '{self.name}' was refused ({reason}). {advice}")
-                    raise self._fatal from None
-                return _Verdict(Failure(f"the request to {_public(self._client.base_url)} failed ({reason})"))
+                return _Verdict(self._failure(error))
         usage = getattr(reply, "usage", None)
         counts = (getattr(usage, name, 0) for name in ("prompt_tokens", "completion_tokens"))
         return _Verdict(self._read(reply), *(count if isinstance(count, int) else 0 for count in counts))
 
+    async def _send(self, model: str, messages: list[Any]) -> Any:
+        """Reasoning models take no temperature, and have another name for max_tokens. Their errors say so."""
+        while True:
+            fields = dict(self._fields)
+            try:
+                return await self._client.chat.completions.create(
+                    model=model, messages=messages, extra_body=fields
+                )
+            except Exception as error:
+                rejected = rejected_field(error, fields)
+                if rejected == "max_tokens":
+                    self._fields.setdefault("max_completion_tokens", fields[rejected])
+                elif rejected != "temperature" or self._needs_temperature:
+                    raise
+                self._fields.pop(rejected, None)
+
+    def _failure(self, error: Exception) -> Failure:
+        """Raises InputError if every other request would fail too."""
+        reason = f"{type(error).__name__}: {self._quoted(error)}"
+        if getattr(error, "status_code", None) in (400, 403, 422, 451) and is_moderated(error):
+            return Declined(f"the server's moderation blocked the request ({reason})")
+        if advice := self._advice(error):
+            self._fatal = InputError(f"The reward '{self.name}' was refused ({reason}). {advice}")
+            raise self._fatal from None
+        return Failure(f"the request to {_public(self._client.base_url)} failed ({reason})")
+
     def _read(self, reply: Any) -> float | Failure:
+        if error := getattr(reply, "error", None):  # a gateway that has already answered 200
+            kind = Declined if is_moderated(error) else Failure
+            return kind(f"the server answered with an error ({self._quoted(error)})")
         try:
             choice = reply.choices[0]
-            text = self._without_key(choice.message.content or "")
-        except (AttributeError, IndexError, KeyError, TypeError):
+            ending = getattr(choice, "finish_reason", None)
+            if ending == "content_filter":
+                return Declined("the server's content filter withheld the verdict")
+            text, refusal = map(self._without_key, message_text(choice.message))
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError):
             return Failure("the server's answer is not a chat completion")
-        if getattr(choice, "finish_reason", None) == "length":  # its last number may be anything
-            return Failure("the verdict was cut off at the request's max_tokens")
+        if refusal or ending == "refusal":
+            return Declined(f"the judge refused to grade: {brief(refusal)}")
+        if ending == "length":  # its last number may be anything
+            return Failure("the verdict was cut off at the request's max_tokens, which reasoning uses up too")
         score = read_score(text, self._scale)
         if score is None:
             low, high = self._scale
             return Failure(f"the verdict has no score from {low:g} to {high:g}: {brief(text.strip()[-55:])}")
         return score
 
-    def _advice(self, status: int | None) -> str | None:
+    def _advice(self, error: Exception) -> str | None:
         """For the answers that no retry and no other completion will change."""
+        if field := rejected_field(error, self._fields):
+            return f"Take '{field}' out of its 'request'."
+        status = getattr(error, "status_code", None)
         if status in (401, 403):
             return f"Put a key that {_public(self._url)} accepts in {self._key_name}."
         return "Check its 'model' and its 'base_url', which usually ends with /v1." if status == 404 else None
 
     def _counted(self, verdict: _Verdict) -> _Verdict:
+        if isinstance(verdict.score, Declined):
+            return verdict
         self._failed.append(isinstance(verdict.score, Failure))
         if isinstance(verdict.score, Failure) and sum(self._failed) > self._max_failures:
             raise RunFailed(
@@ -214,6 +244,9 @@ class Judge(Reward):
         asked, self._asked = self._asked, {}
         for future in asked.values():
             future.cancel()
+
+    def _quoted(self, error: object) -> str:
+        return self._without_key(" ".join(str(error).split()))[:300]
 
     def _without_key(self, text: str) -> str:
         """A server may quote the key back. A placeholder such as "1" is no secret, and may be the score."""

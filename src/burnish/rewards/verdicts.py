@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data.messages import Message
-from burnish.data.replies import json_in, without_reasoning
+from burnish.rewards.reasoning import final_answer, final_json
 
 _INSTRUCTIONS = (
     "You grade a response by the rubric below. Each case is a JSON object with the prompt, the response "
@@ -48,12 +48,12 @@ def briefing(
 
 def read_score(verdict: str, scale: tuple[float, float]) -> float | None:
     """The score from 0 to 1, or None. A number that the judge only quotes or mentions is not its score."""
-    value = json_in(verdict)
+    value = final_json(verdict)
     if isinstance(value, dict):
         lines = [str(value.get("score"))]
     else:
         lines = [
-            re.sub(r"[*_#\[\]]", "", line).strip() for line in without_reasoning(verdict).strip().splitlines()
+            re.sub(r"[*_#\[\]]", "", line).strip() for line in final_answer(verdict).strip().splitlines()
         ]
     match = _grade([line[-200:] for line in lines if line and not line.startswith("```")])
     low, high = scale
