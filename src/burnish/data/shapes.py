@@ -239,6 +239,8 @@ class Reading(Cells):
             if column in _SIDES or as_messages(turns, "assistant")[0]["role"] == "assistant":
                 return turns
             self.form = form
+        if is_written_out(value):
+            self.events.append("have a reply that looks like a list of messages, and is trained on as text")
         return self.text(column)
 
     def _side(self, column: str) -> Turns:
