@@ -213,6 +213,13 @@ def test_the_line_break_after_an_open_tag_stays_a_token_of_the_prompt():
     assert ["close the prompt's <think> at once" in sentence for sentence in said] == [True]
 
 
+def test_the_line_breaks_after_an_empty_block_stay_tokens_of_the_prompt():
+    tokenizer = thinking("<think></think>\n\n")
+    tokenizer.add_tokens(["\nA"])
+    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Voice()))
+    assert (text.endswith("</think>\n\n⟦A<|end|>⟧"), said) == (True, [])
+
+
 def test_reasoning_in_a_column_is_trained_or_named_as_lost():
     record = {"question": "Q", "answer": "A", "cot": "So"}
     columns = {"reasoning_content": "cot"}

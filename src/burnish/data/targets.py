@@ -11,11 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from burnish.data.messages import REASONING, Message, is_trained
+from burnish.data.replies import REASONING_END
 from burnish.data.row import Row, Turns, as_messages
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
 from burnish.errors import InputError
 
+_CLOSED_BLOCK = re.compile(rf"(?:{REASONING_END})\s*\Z")
 _HALF_TAG = re.compile(r"<[^<>\s]*\Z")
 # From the tag that opens a block to the one that closes it.
 _CLOSINGS = (
@@ -236,8 +238,9 @@ def _turn(
     template: Template, row: Row, texts: _Texts, context: tuple[int, ...], ids: tuple[int, ...], tally: Tally
 ) -> _Turn:
     """Both texts were tokenised whole, so no character is lost where a token spans their border."""
-    if texts.is_chat and ids[: len(context)] != context and template.open_tag(row, texts.prompt):
-        # The sampler always draws after the tag's own line break, which would merge with the reply's.
+    may_part = texts.is_chat and ids[: len(context)] != context and texts.whole.startswith(texts.prompt)
+    if may_part and (template.open_tag(row, texts.prompt) or _CLOSED_BLOCK.search(texts.prompt)):
+        # The sampler always draws after the tag's own line breaks, which tokenise otherwise before a reply.
         apart = context + template.ids(row, texts.whole[len(texts.prompt) :], True)
         ids = apart if template.tokenizer.decode(apart) == template.tokenizer.decode(ids) else ids
     is_kept = ids[: len(context)] == context
