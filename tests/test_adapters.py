@@ -240,6 +240,15 @@ def test_a_hub_adapter_loads_as_its_folder_does(model_folder, hub_folder, has_co
     assert len(open_source("owner/name").tokenizer) == 322
 
 
+def test_a_run_from_a_hub_adapter_keeps_its_rank(written, hub_folder, read_log, tmp_path):
+    make_adapter(written["model"], hub_folder)
+    written |= {"lora": {}, "steps": 1}
+    burnish.train(written, model=hub_folder, output=tmp_path / "local")
+    result = burnish.train(written, model="owner/name")
+    assert read_log()[0]["loss"] == read_log(run="local")[0]["loss"]
+    assert burnish.evaluate(result.output, data={"eval": written["data"]["train"]}).summary
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_run_trains_on_from_added_tokens(written, read_log, tmp_path, dtype):
     expected = make_adapter(written["model"], tmp_path / "a", rows=322, modules_to_save=BOTH)

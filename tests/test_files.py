@@ -168,6 +168,7 @@ def test_a_code_page_is_read_once_it_is_named_and_spares_unicode_files(tmp_path,
     with pytest.raises(InputError, match=r"0\.csv, line 2 is not UTF-8.*data\.encoding"):
         records(tmp_path)
     assert records(tmp_path, encoding=encoding) == [{"question": word}] * 6
+    assert tiny.rows(tmp_path / "0.csv", encoding=encoding)[0].prompt == word
     with pytest.raises(InputError, match=r"'data\.encoding' should be an encoding"):
         tiny.config(data={"train": "unused", "encoding": "western"})
 
@@ -365,7 +366,7 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path):
     rows = tiny.rows(tmp_path, voice=(said := tiny.Voice()))
     assert [row.prompt for row in rows] == ["part1.jsonl", "part2.xlsx", "part3.jsonl.zst"]
     assert said[0].endswith("leaves counts.json, metadata.json, part1.jsonl.bz2, part1.xlsx, part4.pkl.")
-    assert "part4.pkl" in said[1]
+    assert said[1].startswith("warning:") and "part4.pkl" in said[1]
 
 
 def test_a_table_adds_no_null_keys(read):

@@ -204,6 +204,12 @@ def test_a_declined_request_is_unscored_and_counted_and_the_rest_go_on(mock, ans
     assert isinstance(scores.failures("judge")[0], Declined)
 
 
+def test_batches_that_are_declined_whole_do_not_end_the_run(mock, settings, read_log):
+    mock.script = [(400, {"message": "Filtered.", "code": "content_filter"})] * 24
+    assert burnish.train(settings, rewards=[mock.judge]).steps == 4
+    assert [record["frac_unscored"] for record in read_log()] == [1, 1, 1, 0]
+
+
 @pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
 def test_azures_url_keeps_its_query(mock, ending):
     url = f"{mock.judge['base_url']}/deployments/m{ending}?api-version=2024-10-21"

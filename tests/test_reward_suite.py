@@ -107,6 +107,23 @@ def test_a_column_that_nothing_reads_is_named(tmp_path, rewards, template, unrea
     assert [warning.split(".")[0] for warning in warnings] == [f"Not used: {unread}"] * bool(unread)
 
 
+class Level:
+    def reset(self, level): ...
+
+    def step(self, action): ...
+
+
+@pytest.mark.parametrize(
+    "environment", [Level, {"use": "openenv", "url": "http://127.0.0.1", "columns": ["level"]}]
+)
+def test_a_column_that_an_environment_does_not_take_is_named(environment):
+    config = tiny.config(
+        environment=environment, data={"train": [{"prompt": "Go.", "level": 2, "hint": "Left."}]}
+    )
+    (warning,) = RewardSuite([], config.environment).check(load_rows(config, "train", Display("none")))
+    assert warning.startswith("Not used: hint.")
+
+
 @pytest.fixture
 def never():
     """Set when the test ends, so that no thread is left waiting."""

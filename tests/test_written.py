@@ -190,3 +190,14 @@ def test_real_files_train_as_they_are(roomy, shared, tmp_path, read_log, capsys,
         )
         assert read_log(run=method)[0]["grad_norm"] > 0
         assert f"\n{rows:,} rows." in capsys.readouterr().out
+
+
+def test_a_resume_does_not_tokenise_the_rows_again(written, read_log, tmp_path, capsys):
+    rows = [{"prompt": "x" * 60 if n % 3 == 0 else f"Q{n}", "completion": "7"} for n in range(1000)]
+    written |= {"data": {"train": rows}, "max_length": 48, "optimizer": {"schedule": "constant"}}
+    burnish.train(written, steps=2)
+    assert "Tokenising 1,000 training rows" in capsys.readouterr().out
+    burnish.train(written, steps=4)
+    assert "Tokenising" not in capsys.readouterr().out
+    burnish.train(written, steps=4, output=tmp_path / "whole")
+    assert [record["loss"] for record in read_log()] == [record["loss"] for record in read_log(run="whole")]

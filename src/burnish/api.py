@@ -81,7 +81,7 @@ def _train(settings: Config, first: Config | None, display: Display, ranks: Rank
     rows, eval_rows = load_data(settings, display)
     warn_of_lost_prompting(settings, first, rows, display.warn)
     folder = RunFolder(settings, rows.fingerprint)
-    with closing(_rewards(settings)) as rewards, folder.claim(ranks):
+    with closing(_rewards(settings, display)) as rewards, folder.claim(ranks):
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
         if first:
@@ -128,7 +128,7 @@ def _check(settings: Config, first: Config | None, display: Display) -> Prefligh
     warn_of_lost_prompting(settings, first, rows, display.warn)
     folder = RunFolder(settings, rows.fingerprint)
     folder.check()
-    with closing(_rewards(settings)) as rewards:
+    with closing(_rewards(settings, display)) as rewards:
         for warning in rewards.check(rows) + rewards.check(eval_rows):
             display.warn(warning)
 
@@ -155,7 +155,7 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     saved = open_run(run, best, overrides, warnings.append)
     display = _display(saved.config.display if "display" in overrides else "auto", warnings)
     rows, notes = rows_to_compare(saved, display)
-    with closing(_rewards(saved.config)) as rewards:
+    with closing(_rewards(saved.config, display)) as rewards:
         for warning in rewards.check(rows):
             display.warn(warning)
 
@@ -250,8 +250,10 @@ def init(
     return path
 
 
-def _rewards(config: Config) -> RewardSuite:
-    return RewardSuite(config.rewards, config.environment, config.task_reward, config.reward_timeout)
+def _rewards(config: Config, display: Display) -> RewardSuite:
+    return RewardSuite(
+        config.rewards, config.environment, config.task_reward, config.reward_timeout, display.warn
+    )
 
 
 def _display(mode: str, warnings: list[str]) -> Display:

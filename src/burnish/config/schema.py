@@ -49,7 +49,17 @@ _RATES = {"grpo": (2e-5, 1e-6), "dpo": (1e-5, 1e-6), "sft": (2e-4, 2e-5)}  # wit
 
 
 def is_adapter(model: str) -> bool:
-    return (Path(model) / ADAPTER_FILE).is_file()
+    """Whether a folder or a hub repository holds an adapter."""
+    if Path(model).exists() or model.count("/") != 1:
+        return (Path(model) / ADAPTER_FILE).is_file()
+    from huggingface_hub import hf_hub_download  # slow to import
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        hf_hub_download(model, ADAPTER_FILE)
+    except (EntryNotFoundError, OSError, ValueError):  # loading the model explains a bad name
+        return False
+    return True
 
 
 def is_dataset(value: Any) -> bool:

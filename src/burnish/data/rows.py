@@ -84,7 +84,12 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     spare: dict[str, Any] = {}
     total, wants_chat = 0, False
     for place, record in read_source(
-        source, role, known_columns(config.data), lambda m: voice.note(m, "dim")
+        source,
+        role,
+        known_columns(config.data),
+        lambda m: voice.note(m, "dim"),
+        voice.warn,
+        config.data.encoding,
     ):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
@@ -103,10 +108,10 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
             raise
         if row is None:
             continue
+        spare |= (others := reading.spare())
         if has_tasks:
             row = replace(row, situation=content)
         else:
-            spare |= (others := reading.spare())
             objections.add(unsupported(place, others, has_replies))
             marks.read(len(store), place, others)
         if has_replies:

@@ -43,6 +43,14 @@ class Environment:
     def make(self) -> Any:
         return self._factory(**self._options)
 
+    def reads(self, column: str) -> bool:
+        if self._factory is OpenEnv:
+            return column in ("seed", *(self._options.get("columns") or ()))
+        if not isinstance(self._factory, type):
+            return True  # what a function makes is known only once it is called
+        reset = getattr(self._factory, "reset", None)
+        return reset is not None and bool(declared(reset, {column: None}))
+
     def check(self, rows: Iterable[Row]) -> None:
         reset = getattr(self._factory, "reset", None)
         for parameter in list(inspect.signature(reset).parameters.values())[1:] if reset else ():

@@ -17,3 +17,4 @@ max_new_tokens: 32
 rewards:
   - burnish.recipes.word_problems:correct  # finished, and its last number is the answer
   - {use: "burnish.recipes.word_problems:finishes", weight: 0.2}
+task_reward: correct  # the one that `burnish eval` judges the run by

@@ -184,7 +184,8 @@ class RewardSuite:
             self.environment.check(rows)
         warnings = [warning for reward in self._rewards for warning in reward.check(rows)]
         spare = rows.unread if isinstance(rows, Rows) else ()
-        if unread := [column for column in spare if not any(r.reads(column) for r in self._rewards)]:
+        readers: list[Reward | Environment] = [*self._rewards, *filter(None, [self.environment])]
+        if unread := [column for column in spare if not any(reader.reads(column) for reader in readers)]:
             warnings.append(
                 f"Not used: {', '.join(unread)}. Neither the prompt nor a reward reads "
                 f"{'that column' if len(unread) == 1 else 'those columns'}. "

@@ -32,12 +32,13 @@ class Trainer:
         tokenizer: Any,
         method: Method[Any],
         batches: Batches[Any],
+        total: int,
         held_out: HeldOut,
         display: Display,
     ) -> None:
         self._config, self._policy, self._ranks, self._method = config, policy, policy.ranks, method
         self._batches, self._held_out, self._display = batches, held_out, display
-        self._total = config.total_steps(batches.size)
+        self._total = total
         self._optimizer = Optimizer(policy.parameters, config.optimizer, policy.ranks)
         self._saver = Saver(config, policy, tokenizer, method, self._optimizer, display.warn)
         self._progress = Progress()

@@ -9,6 +9,7 @@ from burnish.config.schema import Config
 from burnish.data.order import Batches, encode_held_out
 from burnish.data.row import Row
 from burnish.data.rows import Rows
+from burnish.data.survey import SURVEY, SurveyFile
 from burnish.data.targets import Target, Written
 from burnish.data.template import Template, add_plain_template
 from burnish.doctor.report import refresh_report
@@ -48,9 +49,12 @@ def run(
         source, template = open_model(config, rows, folder.recorded, display)
         encode = setup.make_encoder(config, source, template, display)
         draws = config.steps and config.steps * config.rows_per_batch
-        batches = Batches(rows, encode, config.seed, draws, display)
+        survey = SurveyFile(folder.path / SURVEY, config, template, source.context_length)
+        batches = Batches(rows, encode, config.seed, draws, display, survey)
         held_out = HeldOut(folder.path, encode_held_out(eval_rows, encode, display), display)
         total = config.total_steps(batches.size)
+        if folder.recorded and not any(change.startswith(("steps", "epochs")) for change in folder.changes):
+            total = folder.recorded["steps"]  # a newer version may drop rows that the run counted
         if len(set(ranks.gather(lambda: (source.fingerprint(), held_out.data)))) > 1:
             raise InputError(
                 "The ranks have different models or held-out rows. Give every host the same files."
@@ -77,7 +81,7 @@ def run(
         policy.add_stop_ids(template.stops)
         introduce(config, policy, template, batches, display)
         method = setup.make_method(config, policy, template, rewards)
-        trainer = Trainer(config, policy, source.tokenizer, method, batches, held_out, display)
+        trainer = Trainer(config, policy, source.tokenizer, method, batches, total, held_out, display)
         if held_out.needs("before", 0) or (is_edited and held_out.rows):
             held_out.measure("before", method, trainer.state)
         first_epoch = range(min(total, math.ceil(batches.size / config.rows_per_batch)))
@@ -101,6 +105,7 @@ def run(
         facts |= {"eval_split": config.data.eval_split, **policy.facts()}
         held_out.forget("after")
         ranks.on_main(lambda: _open_folder(folder, facts, logs, progress, held_out))
+        ranks.on_main(batches.remember)
         with trackers, display.training(progress.step, total, config.method):
             ended = trainer.train(logs)
         if held_out.needs("after", total):

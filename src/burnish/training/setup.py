@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from burnish.config.schema import Config
 from burnish.data.order import Encoder
 from burnish.data.prompts import Prompt, encode_prompt
-from burnish.data.targets import Written, encode_replies
+from burnish.data.targets import ReplyEncoder, Written
 from burnish.data.template import Template
 from burnish.errors import InputError, RunFailed, describe
 from burnish.logs.display import Display
@@ -70,7 +70,7 @@ def make_encoder(config: Config, source: Source, template: Template, display: Di
         return partial(encode_prompt, template, context and context - config.max_new_tokens)
     if context and context < config.max_length:
         display.note(f"The model's context holds {context:,} tokens, so that is the max_length.", "dim")
-    return partial(encode_replies, template, min(config.max_length, context or config.max_length))
+    return ReplyEncoder(template, min(config.max_length, context or config.max_length))
 
 
 def make_method(config: Config, policy: Policy, template: Template, rewards: RewardSuite) -> Method[Any]:

@@ -11,6 +11,7 @@ from burnish.logs.records import Record
 from burnish.methods.base import Outcome
 from burnish.methods.rollout import Rollout
 from burnish.rewards.base import Failure
+from burnish.rewards.judge_api import Declined
 
 _START_GAP = 0.05  # nats a token
 _FAULTS_IN_A_ROW = 3
@@ -100,11 +101,12 @@ class Watch:
         return None
 
     def _check_failures(self, step: int, source: str, failures: Sequence[Failure], count: int) -> None:
-        streak = self._streak(f"failing/{source}", len(failures) > count / 2)
+        faults = sum(not isinstance(failure, Declined) for failure in failures)
+        streak = self._streak(f"failing/{source}", faults > count / 2)
         if not failures:
             return
         message = f"{source} failed on {len(failures)} of {count} completions: {failures[0].reason}."
-        if step == 1 and len(failures) == count:
+        if step == 1 and faults == count:
             raise InputError(f"{message} Fix it, and run again.")
         if streak >= _FAULTS_IN_A_ROW:
             raise RunFailed(f"{message} That is {streak} batches in a row. Fix it and run again to resume.")

@@ -206,9 +206,6 @@ def _burnish_run(folder: Path) -> dict[str, Any] | None:
         }
     except (yaml.YAMLError, KeyError, TypeError, ValueError):
         return None
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads((folder / "comparison.json").read_bytes())
-        facts["comparison"] = {key: stored[key] for key in ("step", "verdict", "summary")}
     with suppress(OSError, ValueError, KeyError, TypeError, StopIteration):
         results = json.loads((folder / "eval.json").read_bytes())
         before, after = results["before"], results["after"]
