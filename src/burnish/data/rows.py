@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.config.schema import Config
+from burnish.config.stored import CONFIG
+from burnish.config.yaml_files import RUN_KEY, read_yaml
 from burnish.data.csv_rows import with_whole_answer
+from burnish.data.earlier_files import earlier_files
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
+from burnish.data.request import listed
 from burnish.data.row import Row
 from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
@@ -61,6 +66,11 @@ class Rows:
             self, indices=self.indices[wanted], keys=keys, all_keys=keys, fingerprint=self._digest(wanted)
         )
 
+    def border(self, size: float) -> np.uint64:
+        """The key below which lie this many different prompts or, under 1, this share of them."""
+        prompts = np.unique(self.all_keys)
+        return np.uint64(prompts[int(size) if size >= 1 else max(1, round(size * len(prompts)))])
+
     def parted(self, border: np.uint64) -> tuple["Rows", "Rows"]:
         """The rows whose keys are at least `border`, and the others. Marks change neither fingerprint."""
         above, all_above = self.keys >= border, self.all_keys >= border
@@ -75,6 +85,32 @@ class Rows:
 
 def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     """The rows of `data.train` or `data.eval`."""
+    earlier = _as_first_read(config, voice) if role == "train" else None
+    return earlier or _load(config, role, voice, [getattr(config.data, role)])
+
+
+def _as_first_read(config: Config, voice: Voice) -> Rows | None:
+    """The rows of a run that began when other files of its folder or pattern were read."""
+    source, stored = config.data.train, Path(config.output) / CONFIG
+    if not (isinstance(source, str) and _has_trained(config) and (files := earlier_files(source))):
+        return None
+    try:
+        saved = read_yaml(stored)
+        rows = _load(config, "train", _Silence(), list(map(str, files)))
+        size = saved["data"].get("eval_split")
+        trained = rows.parted(rows.border(size))[0] if size else rows
+        if trained.fingerprint != saved[RUN_KEY]["data"]:
+            return None
+    except (InputError, LookupError):
+        return None
+    voice.warn(
+        f"This run began with {listed([file.name for file in files])} in {source}, and keeps to those files, "
+        "even any that is named as held out. A new run would choose others: for that, set a new output."
+    )
+    return rows
+
+
+def _load(config: Config, role: str, voice: Voice, parts: list[Any]) -> Rows:
     source, kind = getattr(config.data, role), _KINDS[config.method]
     has_replies, has_tasks = kind != "prompts", config.environment and config.environment.use != "tools"
     store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
@@ -83,14 +119,9 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     shapes: Counter[tuple[str, ...]] = Counter()
     spare: dict[str, Any] = {}
     total, wants_chat = 0, False
-    for place, record in read_source(
-        source,
-        role,
-        known_columns(config.data),
-        lambda m: voice.note(m, "dim"),
-        voice.warn,
-        config.data.encoding,
-    ):
+    known, note = known_columns(config.data), lambda message: voice.note(message, "dim")
+    records = (read_source(part, role, known, note, voice.warn, config.data.encoding) for part in parts)
+    for place, record in chain.from_iterable(records):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
         graded = with_whole_answer(_checked(record, place))  # as rewards and fingerprints take it
@@ -140,6 +171,17 @@ def load_rows(config: Config, role: str, voice: Voice) -> Rows:
     return Rows(store, np.flatnonzero(wanted), all_keys[wanted], content, wants_chat, unread, all_keys)
 
 
+def _has_trained(config: Config) -> bool:
+    folder = Path(config.output)
+    return any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
+
+
+class _Silence:
+    def note(self, message: str, style: str = "") -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
 class _Objections:
     """Refuses rows that ask for what cannot be done.
 
@@ -147,8 +189,7 @@ class _Objections:
     """
 
     def __init__(self, config: Config, voice: Voice) -> None:
-        folder = Path(config.output)
-        self._has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
+        self._has_trained = _has_trained(config)
         self._voice, self._has_warned = voice, False
 
     def add(self, objections: Iterable[str]) -> None:
