@@ -19,6 +19,7 @@ from burnish.data.targets import encode_replies
 from burnish.data.template import Template
 from burnish.data.turns import check_calls_are_read, observation_ids, read_turn
 from burnish.envs.tools import Tool, Toolbox
+from burnish.rewards.reasoning import final_answer
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = (
@@ -348,3 +349,25 @@ def test_a_turn_that_no_role_would_show_is_refused():
     forgetful = template_of(tiny.CHATML.replace("in messages", "in messages[-1:]"))
     with pytest.raises(InputError, match="row 1: the model's chat template leaves out a 'user' message"):
         prompt_of(forgetful, chat("u:Hi", "a:Yes.", "u:More."))
+
+
+def trained_text(template, reply):
+    row = Row("row 1", chat("u:Name a fruit."), {}, replies=([reply],))
+    ((target,),) = encode_replies(template, 4096, row, Tally()).replies
+    return template.tokenizer.decode([target.ids[position] for position in target.scored])
+
+
+@pytest.mark.parametrize("reply", [chat("a:A pear.")[0], with_calls("", CALLS[1:])])
+def test_a_header_that_is_written_after_the_stop_token_is_not_trained(reply):
+    text = trained_text(published("llama3_1_v2"), reply)
+    assert text.endswith("<|eot_id|>") and text.count("<|") == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [("<start_working_out>", "<end_working_out>"), ("◁think▷", "◁/think▷")]
+)
+def test_training_tools_and_graders_know_the_same_blocks_of_reasoning(start, end):
+    template = template_of(tiny.CHATML.replace("assistant\n{% endif", "assistant\n" + start + "{% endif"))
+    reply = f"Perhaps a brick.{end}A pear."
+    assert trained_text(template, chat(f"a:{reply}")[0]) == f"{reply}<|end|>"
+    assert without_reasoning(start + reply) == final_answer(start + reply) == "A pear."

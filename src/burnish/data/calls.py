@@ -109,7 +109,7 @@ def _function(call: Any, needs_arguments: bool) -> dict[str, Any] | None:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         return None
     given = (function[key] for key in ("arguments", "parameters", "args") if key in function)
-    arguments = next(given, None if needs_arguments else {})
+    arguments: Any = next(given, None if needs_arguments else {})
     arguments = json_in(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         return None

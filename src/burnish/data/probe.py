@@ -95,6 +95,13 @@ class Probe:
                 return token
         return None
 
+    @cached_property
+    def after_turn(self) -> str:
+        """What the template writes behind a last turn's end, such as the header of one more turn."""
+        ending = self.render([_USER, _REPLY]).partition(_SAID)[2]
+        rest = ending.partition(self.turn_end)[2] if self.turn_end else ""
+        return rest if rest.strip() else ""
+
     def call_end(self, stops: Collection[str]) -> CallEnd | None:
         """None if the template has no token for it, or no place for calls and their results."""
         if not self.shows_results:

@@ -10,15 +10,38 @@ NOT_JSON: Any = object()
 
 # Tags whose name says that they hold reasoning, such as <think>, <seed:think> and [THINK].
 _WORD = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
-REASONING_START = rf"(?i:[<\[◁]{_WORD}[>\]▷]|<\|(?:start|begin_of)_{_WORD}\|>)|<\|channel>thought"
-REASONING_END = rf"(?i:[<\[◁]/{_WORD}[>\]▷]|<\|end_(?:of_)?{_WORD}\|>)|<channel\|>"
-# Some formats mark where the answer starts instead.
-_BEFORE_ANSWER = re.compile(rf"{REASONING_END}|(?:<\|channel\|>final|to=user)<\|message\|>")
+_RARER_BLOCKS = {
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "<|content_thinking|>": "<|content_text|>",  # Inkling
+    "to=self<|message|>": "to=user<|message|>",  # Muse
+    "<start_working_out>": "<end_working_out>",  # Unsloth's notebooks
+}
+REASONING_START = "|".join(
+    [rf"(?i:[<\[◁]{_WORD}[>\]▷]|<\|(?:start|begin_of)_{_WORD}\|>)", *map(re.escape, _RARER_BLOCKS)]
+)
+REASONING_END = "|".join(
+    [rf"(?i:[<\[◁]/{_WORD}[>\]▷]|<\|end_(?:of_)?{_WORD}\|>)", *map(re.escape, _RARER_BLOCKS.values())]
+)
+# From any other tag that opens a block to the one that closes it.
+_CLOSINGS = (
+    (r"([<\[◁])(?=[\w:]+[>\]▷])", r"\1/"),
+    (r"<\|(\w+)>\w*", r"<\1|>"),
+    (r"<\|(?:start|begin)_", "<|end_"),
+    (r"<\|START_", "<|END_"),
+)
+# gpt-oss marks where the answer starts instead.
+_BEFORE_ANSWER = re.compile(rf"{REASONING_END}|<\|channel\|>final<\|message\|>")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
 
 
 def without_reasoning(text: str) -> str:
     return _BEFORE_ANSWER.split(text)[-1]
+
+
+def closing_of(tag: str) -> str | None:
+    """The tag that ends the block which this one opens, if that can be told."""
+    by_rule = (re.sub(*rule, tag) for rule in _CLOSINGS if re.match(rule[0], tag))
+    return _RARER_BLOCKS.get(tag) or next(by_rule, None)
 
 
 def json_in(text: str, fenced: bool = True) -> Any:

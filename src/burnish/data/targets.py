@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from burnish.data.messages import REASONING, Message, is_trained
-from burnish.data.replies import REASONING_END
+from burnish.data.replies import REASONING_END, closing_of
 from burnish.data.row import Row, Turns, as_messages
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
@@ -19,14 +19,6 @@ from burnish.errors import InputError
 
 _CLOSED_BLOCK = re.compile(rf"(?:{REASONING_END})\s*\Z")
 _HALF_TAG = re.compile(r"<[^<>\s]*\Z")
-# From the tag that opens a block to the one that closes it.
-_CLOSINGS = (
-    (r"([<\[])(?=[\w:]+[>\]])", r"\1/"),
-    (r"<\|(\w+)>\w*", r"<\1|>"),
-    (r"<\|start_", "<|end_"),
-    (r"<\|START_", "<|END_"),
-    (r"<\|begin_", "<|end_"),
-)
 _LAST_TAG = re.compile(r"(<[^<>]+>)\s*\Z")
 
 
@@ -192,7 +184,7 @@ def _render_turn(
         tally.add(
             "lose some of an assistant's text or reasoning, which the chat template leaves out", row.place
         )
-    return prompt, whole
+    return prompt, template.as_sampled(row, whole)
 
 
 def _after_prefill(row: Row, prompt: str, whole: str, shared: str, message: Message, tally: Tally) -> str:
@@ -215,7 +207,7 @@ def _closed(row: Row, tag: str, reply: str, reasoning: str, tally: Tally) -> str
     """A reply to a prompt that ends in `tag`. It opens no second block, and closes that one to answer."""
     if reply.lstrip().startswith(tag):
         return reply.lstrip().removeprefix(tag).lstrip()
-    closing = next((re.sub(*rule, tag) for rule in _CLOSINGS if re.match(rule[0], tag)), None)
+    closing = closing_of(tag)
     if (closing and closing in reply) or (reasoning and reasoning.strip() in reply and not closing):
         return reply
     if not closing:

@@ -124,6 +124,10 @@ class Template:
             return text.removesuffix(end.written) + end.sampled
         return text
 
+    def as_sampled(self, row: Row, text: str) -> str:
+        """A finished conversation without what the template writes after the model has stopped."""
+        return text.removesuffix(self._probe_for(row).after_turn)
+
     def open_tag(self, row: Row, text: str) -> str:
         """The tag that opens a block of reasoning at the end of a prompt, if there is one."""
         tag = self._probe_for(row).reasoning_start

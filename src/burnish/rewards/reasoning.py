@@ -5,15 +5,7 @@ from typing import Any
 
 from burnish.data.replies import NOT_JSON, REASONING_END, REASONING_START, json_in
 
-_RARER_BLOCKS = {
-    "<|content_thinking|>": "<|content_text|>",  # Inkling
-    "to=self<|message|>": "to=user<|message|>",  # Muse
-    "◁think▷": "◁/think▷",  # Kimi
-    "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThoughts
-    "<start_working_out>": "<end_working_out>",  # Unsloth's notebooks
-}
-_OPENING = re.compile("|".join([REASONING_START, *map(re.escape, _RARER_BLOCKS)]))
-_CLOSING = re.compile("|".join([REASONING_END, *map(re.escape, _RARER_BLOCKS.values())]))
+_OPENING, _CLOSING = re.compile(REASONING_START), re.compile(REASONING_END)
 # gpt-oss writes each message to a channel, and only the one named "final" is for the user.
 _CHANNEL = "<|channel|>"
 _FINAL_MESSAGE = re.compile(r"<\|channel\|>final\b.{0,40}?<\|message\|>(.*?)(?=<\|\w+\|>|\Z)", re.DOTALL)
