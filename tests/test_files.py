@@ -436,3 +436,19 @@ def test_rows_are_not_held_in_memory(tmp_path, monkeypatch, name):
         tracemalloc.stop()
     assert (len(rows), rows[1999].prompt[:5], rows[3].prompt[:2]) == (2000, "1999 ", "3 ")
     assert peak < (tmp_path / name).stat().st_size / 5
+
+
+@pytest.mark.parametrize(
+    ("rows", "warns"), [('"Hello means?\tHi\nHow long?"\t5\n', True), ('"One\nTwo\nThree"\t5\n', False)]
+)
+def test_stray_quotes_that_join_the_rows_of_a_tsv_are_named(tmp_path, rows, warns):
+    warnings = []
+    (tmp_path / "d.tsv").write_text("question\tanswer\n" + rows)
+    records(tmp_path / "d.tsv", warn=warnings.append)
+    assert any("line 2 has a quoted cell" in warning for warning in warnings) == warns
+
+
+def test_devtest_is_held_out(tmp_path):
+    for name in ("train", "devtest"):
+        (tmp_path / f"{name}.jsonl").write_text(LINES)
+    assert records(tmp_path) == RECORDS

@@ -70,7 +70,17 @@ def read_csv(file: IO[str], name: str, request: Request, prefers_tabs: bool) -> 
                 f"{place}: the answer {answer} may have a decimal comma, which would be read as a list or as "
                 "thousands. Write decimals with a point, or save the file with commas between its cells."
             )
+        if delimiter == "\t" and _looks_like_rows(record):
+            request.warn(
+                f"{place} has a quoted cell that runs over lines which look like rows of their own. If they "
+                'are, put each cell that holds a quote in quotes, and write that quote twice: """Hi"" is".'
+            )
         yield place, record
+
+
+def _looks_like_rows(record: TextRecord) -> bool:
+    lines = "\t".join(cell or "" for cell in record.values()).split("\n")
+    return len(lines) > 1 and len(record) > 1 and all(line.count("\t") == len(record) - 1 for line in lines)
 
 
 def is_table(file: IO[str], name: str, request: Request) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 _WORDS = {
     "train": "train|training",
     "validation": "validation|validate|valid|val|dev|evaluation|evals?",
-    "test": "tests?|testing|h[oe]ld[-_ ]?out",
+    "test": "tests?|testing|devtest|h[oe]ld[-_ ]?out",
 }
 _PATTERNS = {
     split: re.compile(rf"(?<![a-z])(?:{words})(?:(?:data)?sets?|data|split)?(?![a-z])")

@@ -19,12 +19,11 @@ _LARGEST = 1e100  # beyond it, squares overflow
 
 def numbers(cells: list[Any], decimal_comma: bool = False) -> tuple[Numbers, NDArray[np.bool_]]:
     """A column's values, and which of its cells hold one."""
+    cells = [number(cell, True) for cell in cells] if decimal_comma else cells
     try:
-        if decimal_comma:
-            raise ValueError
         values = np.array(cells, dtype=np.float64).reshape(len(cells))
     except (ValueError, TypeError, OverflowError):
-        cells = [number(cell, decimal_comma) for cell in cells]
+        cells = [number(cell) for cell in cells]
         values = np.array(cells, dtype=np.float64)
     is_given = ~np.isnan(values)
     if not is_given.all():
