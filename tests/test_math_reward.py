@@ -61,6 +61,9 @@ def test_a_pattern_that_names_a_delimiter_reads_the_whole_turn():
             [r"\boxed{4.5 \times 10^{33}}", "It is 4.5E+33.", "4.5 x 10^33 J"],
             [r"\boxed{148.5e}", "4.5"],
         ),
+        ("3:30", [r"\boxed{3:30}", "We leave at 03:30."], [r"\boxed{1:10}", "0.1", "3:30 or 4:30"]),
+        ("4:00", [r"\boxed{4:00 \text{ p.m.}}"], [r"\boxed{5:00}"]),
+        ("7:12", [r"\boxed{7:12}", r"\boxed{\frac{7}{12}}"], [r"\boxed{12:7}"]),
         ("3e-4", [r"\boxed{0.0003}", r"\boxed{3e-4}", "3 \u00d7 10⁻⁴"], [r"\boxed{3e - 4}", "3"]),
         (
             "1.6e-19",

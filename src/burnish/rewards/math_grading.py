@@ -1,5 +1,6 @@
 """Whether an answer equals a reference. math-verify parses and compares, and may take for ever."""
 
+import math
 import re
 from dataclasses import replace
 from functools import lru_cache
@@ -35,13 +36,14 @@ _TEXT = re.compile(r"\\(?:text\w*|mbox)\s*\{([^{}]*)\}")
 _TWO_QUANTITIES = re.compile(rf"{_TEXT.pattern}.*(?<![\^{{])\d.*{_TEXT.pattern}")
 _BASE = re.compile(r"[\d.]+_\{?(\d+)\}?")
 _SPACED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?")
+_CLOCK = re.compile(r"(?<![\d:])([01]?\d|2[0-4]):([0-5]\d)(?!:?\d)")
 _ROUNDING = 1e-3  # the most, as a share of the reference, that rounding to six decimal places may hide
 
 
 def is_usable(reference: str) -> bool:
     """Whether all of the reference is understood."""
     gold = _parse_reference(reference)
-    return _choice(reference) is not None or (bool(gold) and _equal(gold, gold))
+    return bool(_choice(reference) or _time(reference)) or (bool(gold) and _equal(gold, gold))
 
 
 def is_right(reference: str, answer: str) -> bool:
@@ -52,6 +54,9 @@ def is_right(reference: str, answer: str) -> bool:
         answer = marked[1]
     if choice := _choice(reference):
         return states_choice(choice, answer)
+    if time := _time(reference):
+        stated = _CLOCK.findall(" ".join(last_boxes(answer)) or answer)
+        return bool(stated) and tuple(map(int, stated[-1])) == time
     gold = _parse_reference(reference)
     answer = plain_numbers(answer, e_is_exponent=not gold[0].has(E))
     boxes = [_bare(box) for box in last_boxes(answer)]
@@ -71,6 +76,14 @@ def is_right(reference: str, answer: str) -> bool:
 
 def _choice(reference: str) -> str | None:
     return choice_in(", ".join(last_boxes(reference)) or reference)
+
+
+def _time(reference: str) -> tuple[int, int] | None:
+    """`3:30` is a time, and not equal to `1:10`. A ratio would be in lowest terms, with no leading zero."""
+    match = _CLOCK.fullmatch(_reference_latex(reference))
+    if not match or (math.gcd(int(match[1]), int(match[2])) == 1 and not match[2].startswith("0")):
+        return None
+    return int(match[1]), int(match[2])
 
 
 def _reference_latex(reference: str) -> str:
