@@ -30,14 +30,7 @@ def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
 
     Rows with the same prompt stay on one side.
     """
-    prompts = np.unique(rows.all_keys)  # sorted by hash, which is as good as a shuffle
-    count = int(size) if size >= 1 else max(1, round(size * len(prompts)))
-    if count >= len(prompts):
-        raise InputError(
-            f"data.eval_split would hold out {count:,} of {len(prompts):,} different prompts, and leave none "
-            "to train on. Lower it."
-        )
-    train, held_out = rows.parted(prompts[count])
+    train, held_out = rows.parted(rows.border(size))
     if not train or not held_out:
         raise InputError(
             f"data.eval_split leaves no {'held-out' if train else 'training'} rows but those that are marked "

@@ -26,7 +26,7 @@ from burnish.data.row import Row
 from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
-from burnish.data.tally import Pace, Tally, Voice
+from burnish.data.tally import Pace, Silent, Tally, Voice
 from burnish.errors import InputError, counted
 from burnish.plugins import split_reference
 
@@ -68,8 +68,14 @@ class Rows:
 
     def border(self, size: float) -> np.uint64:
         """The key below which lie this many different prompts or, under 1, this share of them."""
-        prompts = np.unique(self.all_keys)
-        return np.uint64(prompts[int(size) if size >= 1 else max(1, round(size * len(prompts)))])
+        prompts = np.unique(self.all_keys)  # sorted by hash, which is as good as a shuffle
+        count = int(size) if size >= 1 else max(1, round(size * len(prompts)))
+        if count >= len(prompts):
+            raise InputError(
+                f"data.eval_split would hold out {count:,} of {len(prompts):,} different prompts, and leave "
+                "none to train on. Lower it."
+            )
+        return np.uint64(prompts[count])
 
     def parted(self, border: np.uint64) -> tuple["Rows", "Rows"]:
         """The rows whose keys are at least `border`, and the others. Marks change neither fingerprint."""
@@ -96,7 +102,7 @@ def _as_first_read(config: Config, voice: Voice) -> Rows | None:
         return None
     try:
         saved = read_yaml(stored)
-        rows = _load(config, "train", _Silence(), list(map(str, files)))
+        rows = _load(config, "train", Silent(), list(map(str, files)))
         size = saved["data"].get("eval_split")
         trained = rows.parted(rows.border(size))[0] if size else rows
         if trained.fingerprint != saved[RUN_KEY]["data"]:
@@ -174,12 +180,6 @@ def _load(config: Config, role: str, voice: Voice, parts: list[Any]) -> Rows:
 def _has_trained(config: Config) -> bool:
     folder = Path(config.output)
     return any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
-
-
-class _Silence:
-    def note(self, message: str, style: str = "") -> None: ...
-
-    def warn(self, message: str) -> None: ...
 
 
 class _Objections:

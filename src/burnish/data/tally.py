@@ -16,6 +16,14 @@ class Voice(Protocol):
     def warn(self, message: str) -> None: ...
 
 
+class Silent:
+    """A voice that says nothing."""
+
+    def note(self, message: str, style: str = "") -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
 class Pace:
     """Shows the progress of work that turns out to be slow."""
 

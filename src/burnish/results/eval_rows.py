@@ -6,7 +6,7 @@ from burnish.config.plugin_code import code_fingerprints, edited
 from burnish.data.held_out import choose, split, warn_of_overlap
 from burnish.data.row import Row
 from burnish.data.rows import load_rows
-from burnish.data.tally import Voice
+from burnish.data.tally import Silent, Voice
 from burnish.errors import InputError
 from burnish.results.saved_run import SavedRun
 
@@ -42,7 +42,7 @@ def rows_to_compare(run: SavedRun, voice: Voice) -> tuple[list[Row], list[str]]:
 
     held_out = load_rows(config, "eval", voice)
     try:
-        train = load_rows(config, "train", _Silence())
+        train = load_rows(config, "train", Silent())
         if share := run.recorded.get("eval_split"):
             train = split(train, share)[0]
     except InputError:
@@ -52,12 +52,6 @@ def rows_to_compare(run: SavedRun, voice: Voice) -> tuple[list[Row], list[str]]:
         if train.fingerprint != run.recorded.get("data"):
             notes.append("The training rows have changed since the run, so overlap with them may be missed.")
     return choose(held_out, data.max_eval_rows, voice), notes
-
-
-class _Silence:
-    def note(self, message: str, style: str = "") -> None: ...
-
-    def warn(self, message: str) -> None: ...
 
 
 def _was_python_object(value: Any) -> bool:
