@@ -152,6 +152,20 @@ def test_the_verdict_rests_on_the_named_reward_or_on_the_sum(settings, monkeypat
     )
 
 
+def test_a_note_on_a_failed_reward_says_which_model_it_failed_for(settings, tmp_path):
+    def brittle(completion):
+        raise ValueError("secret")
+
+    run = burnish.train(settings, steps=1).output
+    data = {"eval": [{"prompt": str(index), "answer": "7"} for index in range(3)]}
+    burnish.evaluate(run, data=data, rewards=["exact", {"use": brittle, "weight": 0}], samples=0)
+    card = (burnish.export(run, tmp_path / "export") / "README.md").read_text()
+    assert [line for line in card.splitlines() if "failed on" in line] == [
+        f"The reward 'brittle' failed on 3 of 3 held-out completions of the {model} model."
+        for model in ("starting", "trained")
+    ]
+
+
 def test_a_card_lists_every_stage_and_holds_nothing_live_or_private(written, settings, tmp_path):
     first = burnish.train(written, output=tmp_path / "sft", steps=2, lora=None).final
     data = {"system_prompt": "Be brief.\r<script>alert(1)</script>\n\n\x1b[31m<b>Now</b>"}
@@ -281,7 +295,7 @@ def test_what_is_not_a_sound_run_is_explained(written, tmp_path, capsys):
     shutil.rmtree(run / "final")
     (tmp_path / ".partial-e").mkdir()
     burnish.export(run, tmp_path / "e")
-    assert "Using its checkpoint at step 4" in capsys.readouterr().out
+    assert "Using the checkpoint at step 4" in capsys.readouterr().out
     (run / "checkpoint-4/adapter_model.safetensors").write_bytes(b"half")
     with pytest.raises(burnish.InputError, match="no sound weights"):
         burnish.chat(run / "checkpoint-4")

@@ -107,6 +107,22 @@ def test_a_column_that_nothing_reads_is_named(tmp_path, rewards, template, unrea
     assert [warning.split(".")[0] for warning in warnings] == [f"Not used: {unread}"] * bool(unread)
 
 
+@pytest.mark.parametrize(
+    ("columns", "advice"),
+    [
+        (["answer"], "To grade against answer, use a reward that reads it."),
+        (["answer", "solution"], "To grade against answer or solution, use a reward that reads it."),
+        (["passage"], "To show one to the model, put it in data.prompt_template."),
+        (["answer", "passage"], "reads it. To show passage to the model, put it in data.prompt_template."),
+    ],
+)
+def test_nobody_is_told_to_put_the_answer_in_the_prompt(columns, advice):
+    config = tiny.config(data={"train": [{"prompt": "2+3?"} | dict.fromkeys(columns, "5")]})
+    with make([ANYTHING]) as suite:
+        (warning,) = suite.check(load_rows(config, "train", Display("none")))
+    assert warning.endswith(advice)
+
+
 class Level:
     def reset(self, level): ...
 

@@ -71,7 +71,7 @@ def grpo_measures(
     sides, task = (before, after), rewards.accuracy_reward(after.greedy) or ""
     is_binary = task == rewards.accuracy_reward(before.greedy)
     sampled = [side.sampled for side in sides if side.sampled]
-    notes = [warning for side in sides for warning in side.greedy.failure_warnings()]
+    notes = before.greedy.failure_warnings("starting") + after.greedy.failure_warnings("trained")
     measures: dict[str, Measure] = {}
 
     def add(name: str, was: Sequence[Score], now: Sequence[Score], is_share: bool = True) -> None:

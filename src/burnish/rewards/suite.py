@@ -42,6 +42,8 @@ BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
 }
 _FORM = (JsonSchema, Regex, ThinkFormat, Repetition, Overlong)  # they cannot tell whether an answer is right
 _COLUMN_OPTIONS = ("column", "reference")  # the options by which built-ins name a column
+# In a prompt, these columns would give the answer away.
+_REFERENCES = ("answer", "solution", "ground_truth", "completion", "response", "output", "chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,10 @@ class Scores:
     def is_binary(self, name: str | None) -> bool:
         return name is not None and name in self.by_reward and set() < set(self.values(name)) <= {0, 1}
 
-    def failure_warnings(self) -> list[str]:
+    def failure_warnings(self, model: str = "") -> list[str]:
+        whose = f" of the {model} model" if model else ""
         return [
-            f"{source} failed on {len(failures)} of {len(self.totals)} held-out completions: "
+            f"{source} failed on {len(failures)} of {len(self.totals)} held-out completions{whose}: "
             f"{failures[0].reason}. They are left out of its mean."
             for source, failures in self.failures_by_source().items()
             if failures
@@ -186,11 +189,7 @@ class RewardSuite:
         spare = rows.unread if isinstance(rows, Rows) else ()
         readers: list[Reward | Environment] = [*self._rewards, *filter(None, [self.environment])]
         if unread := [column for column in spare if not any(reader.reads(column) for reader in readers)]:
-            warnings.append(
-                f"Not used: {', '.join(unread)}. Neither the prompt nor a reward reads "
-                f"{'that column' if len(unread) == 1 else 'those columns'}. "
-                "To show one to the model, put it in data.prompt_template."
-            )
+            warnings.append(_unread_warning(unread))
         return warnings
 
     def start(self, config: Config, folder: Path | None) -> list[str]:
@@ -262,6 +261,19 @@ class RewardSuite:
         parts = [weight * score for weight, score in counted if isinstance(score, float)]
         has_earned_nothing = attempt.episode and not attempt.episode.is_unscored and not counted
         return math.fsum(parts) if parts else 0.0 if has_earned_nothing else None
+
+
+def _unread_warning(columns: Sequence[str]) -> str:
+    sentences = [
+        f"Not used: {', '.join(columns)}.",
+        f"Neither the prompt nor a reward reads {'that column' if len(columns) == 1 else 'those columns'}.",
+    ]
+    if references := [column for column in columns if column in _REFERENCES]:
+        sentences.append(f"To grade against {' or '.join(references)}, use a reward that reads it.")
+    if others := [column for column in columns if column not in _REFERENCES]:
+        shown = " or ".join(others) if references else "one"
+        sentences.append(f"To show {shown} to the model, put it in data.prompt_template.")
+    return " ".join(sentences)
 
 
 def _failure(attempt: Attempt) -> str | None:
