@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.data.row import Row
-from burnish.rewards.base import Attempt, Batch
+from burnish.rewards.base import Completion, Batch
 from burnish.rewards.math_reward import Math
 
 
@@ -70,7 +70,7 @@ def report(name: str, problems: list[Problem], reward: Math) -> None:
         row = Row(name, "", {"answer": problem.reference})
         answers = [problem.answer, *changes(problem.answer)]
         own, *others = reward.score(
-            Batch([Attempt(row, problem.before + a + problem.after) for a in answers])
+            Batch([Completion(row, problem.before + a + problem.after) for a in answers])
         )
         if own is None:
             unusable += 1

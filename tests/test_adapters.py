@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.config.schema import LoraConfig
-from burnish.model.adapters import load_adapter, save_adapter
+from burnish.model.loading.adapters import load_adapter, save_adapter
 from burnish.model.loading import load_model, open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -313,7 +313,9 @@ def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(writ
     make_adapter(written["model"], tmp_path / "a")
     embeddings = torch.randn(tiny.VOCABULARY, 32)
     rewrite(tmp_path / "a", stored_too("model.embed_tokens.weight", embeddings))
-    monkeypatch.setattr("burnish.model.adapters._replaced_weights", lambda _: ())  # as earlier versions saved
+    monkeypatch.setattr(
+        "burnish.model.loading.adapters._replaced_weights", lambda _: ()
+    )  # as earlier versions saved
     run = burnish.train(written | {"lora": {}}, model=tmp_path / "a", steps=1).output
     exported = CAUSAL.from_pretrained(burnish.export(run, tmp_path / "export"))
     assert torch.equal(exported.get_input_embeddings().weight, embeddings)
@@ -321,7 +323,7 @@ def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(writ
 
 def test_exports_check_does_not_trust_burnishs_loading(written, tmp_path, monkeypatch):
     run = burnish.train(written, steps=2).output
-    monkeypatch.setattr("burnish.model.adapters._fill", lambda *_: None)
+    monkeypatch.setattr("burnish.model.loading.adapters._fill", lambda *_: None)
     with pytest.raises(burnish.RunFailed, match="Nothing was exported"):
         burnish.export(run, tmp_path / "export")
 

@@ -16,7 +16,7 @@ from burnish import InputError
 from burnish.config.schema import DataConfig
 from burnish.data.row import Row
 from burnish.data.template import Template
-from burnish.rewards.base import Attempt, Batch, Failure
+from burnish.rewards.base import Completion, Batch, Failure
 from burnish.rewards.suite import RewardSuite
 
 ROW = Row("data.jsonl, line 3", "2+2?", {"answer": "4"})
@@ -24,7 +24,7 @@ ROW = Row("data.jsonl, line 3", "2+2?", {"answer": "4"})
 
 def score(reward, *attempts, warnings=None):
     config = tiny.config(rewards=[reward], max_new_tokens=100, device="cpu")
-    attempts = [Attempt(ROW, attempt) if isinstance(attempt, str) else attempt for attempt in attempts]
+    attempts = [Completion(ROW, attempt) if isinstance(attempt, str) else attempt for attempt in attempts]
     with closing(RewardSuite(config.rewards)) as suite:
         said = suite.check([attempt.row for attempt in attempts]) + suite.start(config, None)
         assert len(said) == bool(warnings) and all(warnings in warning for warning in said)
@@ -36,10 +36,10 @@ def test_think_format():
     good = [
         "<think>a</think>b",
         "\n<think>\na\n</think>\n\nb\n",
-        Attempt(ROW, "a</think>b", prefill="<think>\n"),
+        Completion(ROW, "a</think>b", prefill="<think>\n"),
     ]
     bad = ["a</think>b", "<think>a", "<think>a</think> ", "<think> </think>b", "x<think>a</think>b"]
-    bad += ["<think>a</think>b</think>c", Attempt(ROW, "<think>a</think>b", prefill="<think>")]
+    bad += ["<think>a</think>b</think>c", Completion(ROW, "<think>a</think>b", prefill="<think>")]
     assert score("think_format", *good, *bad) == [1] * len(good) + [0] * len(bad)
     tagged = [f"<think>a</think>\n{rest}" for rest in ("<answer>b</answer>\n", "b", "<answer>b</answer>c")]
     assert score({"use": "think_format", "answer_tag": "answer"}, *tagged) == [1, 0, 0]
@@ -54,19 +54,19 @@ def test_tags_reach_rewards_even_where_they_are_special_tokens():
 
 def test_cosine_counts_tokens_and_is_capped():
     def lengths(text):
-        return [Attempt(ROW, text, [0] * length) for length in (0, 50, 100, 200)]
+        return [Completion(ROW, text, [0] * length) for length in (0, 50, 100, 200)]
 
     assert score("cosine", *lengths("\\boxed{4}")) == pytest.approx([1, 0.75, 0.5, 0.5])
     assert score("cosine", *lengths("\\boxed{5}")) == pytest.approx([-1, -0.75, -0.5, -0.5])
-    prose = Attempt(Row("line 4", "?", {"answer": "see above"}), "7", [0])
-    assert score("cosine", prose, Attempt(ROW, "4"), warnings="1 of 2 rows") == [None, 1]
+    prose = Completion(Row("line 4", "?", {"answer": "see above"}), "7", [0])
+    assert score("cosine", prose, Completion(ROW, "4"), warnings="1 of 2 rows") == [None, 1]
     assert score({"use": "cosine", "min_wrong": 0}, "5", warnings="giving up early pays") == [0]
 
 
 def test_repetition_and_overlong_match_trl():
     rng = random.Random(0)
     ids = [rng.choices(range(4), k=length) for length in (0, 2, 3, 30, 80, 81, 90, 100, 130)]
-    attempts = [Attempt(ROW, "", row) for row in ids]
+    attempts = [Completion(ROW, "", row) for row in ids]
     assert score("repetition", *attempts) == pytest.approx(trl_rewards.get_repetition_penalty_reward()(ids))
     assert score("overlong", *attempts) == pytest.approx(
         trl_rewards.get_soft_overlong_punishment(100, 20)(ids)
@@ -87,14 +87,15 @@ def test_json_schema(tmp_path):
     assert score("json_schema", "null", "nul") == [1, 0]
 
     rows = [Row("line 5", "?", {"shape": shape}) for shape in (SCHEMA, '{"type": "array"}', None)]
-    assert score({"use": "json_schema", "column": "shape"}, *(Attempt(row, "[]") for row in rows)) == [
+    assert score({"use": "json_schema", "column": "shape"}, *(Completion(row, "[]") for row in rows)) == [
         0,
         1,
         None,
     ]
     with pytest.raises(InputError, match="line 5: 'shape' has no valid JSON Schema"):
         score(
-            {"use": "json_schema", "column": "shape"}, Attempt(Row("line 5", "?", {"shape": {"type": 1}}), "")
+            {"use": "json_schema", "column": "shape"},
+            Completion(Row("line 5", "?", {"shape": {"type": 1}}), ""),
         )
     (failure,) = score({"use": "json_schema", "schema": {"$ref": (tmp_path / "s.json").as_uri()}}, "1")
     assert isinstance(failure, Failure)  # no reference is ever fetched

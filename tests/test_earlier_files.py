@@ -34,7 +34,7 @@ def test_it_resumes_twice_and_evaluates_with_a_warning(run, capsys):
 
 
 def test_a_new_run_leaves_the_held_out_file(run, tmp_path):
-    assert len(load_rows(load_config(run, {"output": str(tmp_path / "new")}), "train", tiny.Voice())) == 5
+    assert len(load_rows(load_config(run, {"output": str(tmp_path / "new")}), "train", tiny.Reporter())) == 5
 
 
 def test_changed_rows_are_still_refused(run):

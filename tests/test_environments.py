@@ -24,7 +24,7 @@ from burnish.envs.sysadmin import Sysadmin
 from burnish.envs.sysadmin_novice import REPAIRS
 from burnish.envs.tools import Tool, Toolbox
 from burnish.methods.episodes import Player
-from burnish.rewards.base import Attempt
+from burnish.rewards.base import Completion
 from burnish.rewards.suite import RewardSuite
 from burnish.sampling.sampler import Sampling
 
@@ -290,5 +290,5 @@ def test_training_on_an_openenv_server(server, settings, chatty_folder, read_log
 def test_an_episode_without_a_reward_is_no_zero_even_before_any_reward_has_been_seen():
     suite = RewardSuite([], tiny.config(environment="sysadmin").environment)
     episodes = [SimpleNamespace(rewards={}, failure=None, is_unscored=flag) for flag in (True, False)]
-    attempts = [Attempt(None, "", episode=episode) for episode in episodes]
+    attempts = [Completion(None, "", episode=episode) for episode in episodes]
     assert suite.combine(attempts, {}).totals == [None, 0.0]

@@ -199,7 +199,7 @@ def test_a_workbook_gives_each_role_its_sheet(tmp_path):
     path.write_bytes(workbook(Notes=[["By Ana"]], Train=train, Test=[["question"], ["b"]]))
     assert records(path) == [{"question": "a", "answer": "0.3"}, {"question": "12", "answer": "3.0"}]
     assert records(path, "eval") == [{"question": "b"}]
-    assert tiny.rows(path, voice=(said := tiny.Voice()))[1].place.endswith("sheet 'Train', row 6")
+    assert tiny.rows(path, reporter=(said := tiny.Reporter()))[1].place.endswith("sheet 'Train', row 6")
     assert said[0].endswith("and leaves Notes, Test.")
 
 
@@ -342,7 +342,7 @@ def test_a_file_that_is_named_as_held_out_is_not_trained_on(tmp_path, names):
     add(tmp_path, *names)
     for source in (tmp_path, tmp_path / "**/*.jsonl"):
         assert sides(source, tmp_path) == [names[:1], names[1:2]]
-    tiny.rows(tmp_path, voice=(said := tiny.Voice()))
+    tiny.rows(tmp_path, reporter=(said := tiny.Reporter()))
     assert said[0].endswith(f"and leaves {', '.join(sorted(names[1:]))}.")
 
 
@@ -351,7 +351,7 @@ def test_held_out_files_are_trained_on_only_by_name(tmp_path):
     with pytest.raises(InputError, match=r"named as held out: dev_tools\.jsonl"):
         tiny.rows(tmp_path)
     add(tmp_path, "billing.jsonl")
-    assert len(tiny.rows(tmp_path, voice=(said := tiny.Voice()))) == 1
+    assert len(tiny.rows(tmp_path, reporter=(said := tiny.Reporter()))) == 1
     assert "dev_tools.jsonl. To train on such a file, rename it" in said[1]
     for name in ("dev_tools.jsonl", "dev_*"):
         assert sides(tmp_path / name, None)[0] == ["dev_tools.jsonl"]
@@ -363,7 +363,7 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path):
         (tmp_path / name).write_bytes(workbook(a=[["prompt"], [name]]))
     (tmp_path / "metadata.json").write_text('{"system": "linux", "rows": 3}')
     (tmp_path / "counts.json").write_text('{"part1": 1}')
-    rows = tiny.rows(tmp_path, voice=(said := tiny.Voice()))
+    rows = tiny.rows(tmp_path, reporter=(said := tiny.Reporter()))
     assert [row.prompt for row in rows] == ["part1.jsonl", "part2.xlsx", "part3.jsonl.zst"]
     assert said[0].endswith("leaves counts.json, metadata.json, part1.jsonl.bz2, part1.xlsx, part4.pkl.")
     assert said[1].startswith("warning:") and "part4.pkl" in said[1]
@@ -392,7 +392,7 @@ def folder(tmp_path):
 def sides(train, held_out):
     return [
         [row.prompt for row in side]
-        for side in load_data(tiny.config(data={"train": train, "eval": held_out}), tiny.Voice())
+        for side in load_data(tiny.config(data={"train": train, "eval": held_out}), tiny.Reporter())
     ]
 
 

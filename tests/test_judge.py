@@ -12,7 +12,7 @@ import tiny
 import burnish
 from burnish import InputError, RunFailed
 from burnish.data.row import Row
-from burnish.rewards.base import Attempt, Batch, Failure
+from burnish.rewards.base import Completion, Batch, Failure
 from burnish.rewards.judge_api import Declined
 from burnish.rewards.suite import RewardSuite
 from burnish.rewards.verdicts import read_score
@@ -75,7 +75,7 @@ def grade(rewards, texts, folder=None):
     config, row = tiny.config(rewards=rewards), Row("a row", "2+2?", {"answer": "4"})
     with closing(RewardSuite(config.rewards)) as suite:
         suite.start(config, folder)
-        batch = Batch([Attempt(row, text) for text in texts])
+        batch = Batch([Completion(row, text) for text in texts])
         return suite.score(batch), batch.counts
 
 

@@ -29,7 +29,7 @@ GOOD, BAD = ({"prompt": "Name a fruit.", "completion": reply} for reply in ("A p
     ],
 )
 def test_a_row_that_is_marked_as_unwanted_is_dropped_and_counted(column, wanted, unwanted):
-    rows = tiny.rows([GOOD | {column: wanted}, BAD | {column: unwanted}], "sft", said := tiny.Voice())
+    rows = tiny.rows([GOOD | {column: wanted}, BAD | {column: unwanted}], "sft", said := tiny.Reporter())
     assert ([row.replies for row in rows], rows.unread) == ([("A pear.",)], ())
     assert said[1].startswith("warning: 1 of 2 training rows dropped")
     assert f"'{column}'" in said[1]
@@ -65,7 +65,7 @@ def test_a_pair_whose_scores_say_the_opposite_is_dropped(names):
         {"prompt": str(pair), "chosen": "A", "rejected": "B", **dict(zip(names, pair, strict=True))}
         for pair in scores
     ]
-    rows = tiny.rows(records, "dpo", said := tiny.Voice())
+    rows = tiny.rows(records, "dpo", said := tiny.Reporter())
     assert [row.prompt for row in rows] == ["(9, 2)", "(5, 5)"]
     assert f"'{names[0]}' is below" in said[1]
 
@@ -102,9 +102,9 @@ PARTS = [{"type": "text", "text": "A", "train": False}, {"type": "text", "text":
 def test_what_cannot_be_honoured_is_refused_unless_a_run_has_trained_on_it(record, message, tmp_path):
     config = tiny.config(method="sft", data={"train": [record]}, output=tmp_path)
     with pytest.raises(InputError, match=f"row 1.*{message}"):
-        load_rows(config, "train", tiny.Voice())
+        load_rows(config, "train", tiny.Reporter())
     (tmp_path / "checkpoint-1").mkdir()
-    assert len(load_rows(config, "train", said := tiny.Voice())) == 1
+    assert len(load_rows(config, "train", said := tiny.Reporter())) == 1
     assert message in said[0]
 
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from burnish.data.row import Row
-from burnish.rewards.base import Attempt, Batch
+from burnish.rewards.base import Completion, Batch
 from burnish.rewards.formats import JsonSchema
 from burnish.rewards.math_reward import Math
 from burnish.rewards.text import Exact, Regex
@@ -22,7 +22,7 @@ def math():
 
 def grade(reward, reference, *texts, prefill=""):
     row = Row("line 1", "?", {"answer": reference})
-    return reward.score(Batch([Attempt(row, text, prefill=prefill) for text in texts]))
+    return reward.score(Batch([Completion(row, text, prefill=prefill) for text in texts]))
 
 
 @pytest.mark.parametrize(

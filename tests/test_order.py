@@ -26,7 +26,7 @@ def start(tmp_path):
 
     def start(records=RECORDS, draws=None, max_length=48, template=tiny.CHATML):
         config = tiny.config(method="sft", max_length=max_length)
-        template, said, seen = Template(tiny.tokenizer(template), config.data), tiny.Voice(), []
+        template, said, seen = Template(tiny.tokenizer(template), config.data), tiny.Reporter(), []
 
         def encode(row, counts):
             seen.append(row)
@@ -45,7 +45,7 @@ def test_tokenising_in_batches_changes_nothing_and_shows_progress(draws, monkeyp
     monkeypatch.setattr(tally, "_SECONDS_BETWEEN_NOTES", 0)
     template, results = Template(tiny.tokenizer(), tiny.config().data), []
     for encode in (ReplyEncoder(template, 48), partial(encode_replies, template, 48)):
-        batches = Batches(tiny.rows(RECORDS, "sft"), encode, 0, draws, said := tiny.Voice())
+        batches = Batches(tiny.rows(RECORDS, "sft"), encode, 0, draws, said := tiny.Reporter())
         results.append((batches.take(0, 80), batches.size, said))
     assert results[0] == results[1]
     assert f"Tokenised {draws or 35} of {draws or 40} training rows." in said

@@ -23,7 +23,7 @@ from burnish.envs import environment
 from burnish.plugins import load_function
 from burnish.recipes import recipe_files
 from burnish.results.chat import Chat
-from burnish.results.intervals import Measure
+from burnish.methods.intervals import Measure
 from burnish.rewards import suite
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ from burnish.data.order import Batches
 from burnish.data.prompts import Prompt, encode_prompt
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
-from burnish.methods.rollout import as_attempt
+from burnish.methods.rollouts import as_completion
 from burnish.sampling.sampler import Completion
 
 USER = {"role": "user", "content": "Hi"}
@@ -111,18 +111,18 @@ def test_a_prompt_that_does_not_fit_is_dropped_and_never_cut():
         encode({"prompt": "x" * 65}, room=64, chat=False)
 
 
-def numbers(count, seed=0, draws=None, voice=None):
+def numbers(count, seed=0, draws=None, reporter=None):
     def encode(row, tally):
         if row.columns["n"] % 6 == 5:
             raise Dropped("it is unlucky")
         return row.columns["n"]
 
     rows = tiny.rows([{"prompt": "a", "n": n} for n in range(count)])
-    return Batches(rows, encode, seed, draws, tiny.Voice() if voice is None else voice)
+    return Batches(rows, encode, seed, draws, tiny.Reporter() if reporter is None else reporter)
 
 
 def test_each_epoch_is_a_new_shuffle_of_every_row_that_is_kept():
-    batches = numbers(12, voice=(said := tiny.Voice()))
+    batches = numbers(12, reporter=(said := tiny.Reporter()))
     draws = [row for batch in range(5) for row in batches.take(batch, 4)]
     assert sorted(draws[:10]) == sorted(draws[10:]) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
     assert draws[:10] != draws[10:]
@@ -132,7 +132,7 @@ def test_each_epoch_is_a_new_shuffle_of_every_row_that_is_kept():
 
 def test_a_short_run_tokenises_only_what_it_reaches_and_trains_on_the_same_rows(monkeypatch):
     monkeypatch.setattr(order, "_ALWAYS_ENCODED", 1)
-    short, whole = numbers(600, draws=100, voice=(said := tiny.Voice())), numbers(600)
+    short, whole = numbers(600, draws=100, reporter=(said := tiny.Reporter())), numbers(600)
     assert short.take(0, 100) == whole.take(0, 100)
     assert "rows that were tokenised" in said[0]
     assert short.size == pytest.approx(whole.size, rel=0.1)
@@ -143,7 +143,7 @@ def test_a_split_keeps_a_prompt_on_one_side_whatever_the_seed():
 
     def split(seed):
         train, held_out = load_data(
-            tiny.config(seed=seed, data={"train": rows, "eval_split": 0.2}), tiny.Voice()
+            tiny.config(seed=seed, data={"train": rows, "eval_split": 0.2}), tiny.Reporter()
         )
         return [{row.columns["n"] for row in side} for side in (train, held_out)]
 
@@ -151,12 +151,12 @@ def test_a_split_keeps_a_prompt_on_one_side_whatever_the_seed():
     assert (len(train), len(held_out), [train, held_out]) == (80, 20, split(1))
     assert not {n % 50 for n in train} & {n % 50 for n in held_out}
     with pytest.raises(InputError, match="leave none to train on"):
-        load_data(tiny.config(data={"train": rows, "eval_split": 50}), tiny.Voice())
+        load_data(tiny.config(data={"train": rows, "eval_split": 50}), tiny.Reporter())
 
 
 def test_held_out_prompts_that_are_trained_on_get_a_warning():
     data = {"train": [{"prompt": "hi"}, {"prompt": "b"}], "eval": [{"prompt": "c"}, {"prompt": [USER]}]}
-    load_data(tiny.config(data=data), said := tiny.Voice())
+    load_data(tiny.config(data=data), said := tiny.Reporter())
     assert "1 of 2 held-out prompts also appear in training (such as data.eval, row 2)" in said[-1]
 
 
@@ -165,5 +165,5 @@ def test_the_space_after_a_prefill_survives_decoding():
     core.decoder = decoders.Metaspace()
     completion, tokenizer = Completion([1]), PreTrainedTokenizerFast(tokenizer_object=core)
     template = Template(tokenizer, DataConfig(train="unused"))
-    attempts = [as_attempt(Prompt(None, (0,), prefill), completion, template) for prefill in ("is", "")]
+    attempts = [as_completion(Prompt(None, (0,), prefill), completion, template) for prefill in ("is", "")]
     assert [attempt.text for attempt in attempts] == ["is 42", "42"]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import burnish
 from burnish.methods import grpo
 from burnish.recipes import word_problems
-from burnish.results.intervals import paired_mean, paired_share, share_against_chance
+from burnish.methods.intervals import paired_mean, paired_share, share_against_chance
 from burnish.sampling.sampler import Completion
 
 HELD_OUT = tiny.pairs(word_problems.held_out()[:12])

@@ -15,7 +15,7 @@ from burnish.data.rows import load_rows
 from burnish.logs.display import Display
 from burnish.recipes.word_problems import correct, finishes
 from burnish.rewards import slow
-from burnish.rewards.base import Attempt, Batch, Failure
+from burnish.rewards.base import Completion, Batch, Failure
 from burnish.rewards.suite import RewardSuite
 
 ROW = Row("data.jsonl, line 1", "2+2?", {"prompt": "2+2?", "answer": "4"})
@@ -27,7 +27,7 @@ def make(rewards, **options):
 
 
 def batch_of(*texts):
-    return Batch([Attempt(ROW, text) for text in texts])
+    return Batch([Completion(ROW, text) for text in texts])
 
 
 def valid_json(completions, **kwargs):

@@ -15,7 +15,7 @@ import torch
 from burnish import InputError
 from burnish.data.row import Row
 from burnish.recipes import word_problems
-from burnish.rewards.base import Attempt, Batch, Failure, TrainerState
+from burnish.rewards.base import Completion, Batch, Failure, TrainerState
 from burnish.rewards.math_reward import Math
 from burnish.rewards.suite import RewardSuite
 
@@ -31,7 +31,7 @@ def score(rewards, texts, on=None, **attempt):
     with closing(RewardSuite(tiny.config(rewards=rewards).rewards)) as suite:
         suite.check([on])
         return suite.score(
-            Batch([Attempt(on, text, **attempt) for text in texts], TrainerState(global_step=7))
+            Batch([Completion(on, text, **attempt) for text in texts], TrainerState(global_step=7))
         )
 
 
@@ -205,7 +205,7 @@ def grader():
 
 
 def grade(grader, answer, *texts):
-    return grader.score(Batch([Attempt(row(answer=answer), text) for text in texts]))
+    return grader.score(Batch([Completion(row(answer=answer), text) for text in texts]))
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_math_works_from_any_thread(grader):
 
 def test_a_power_tower_is_killed_and_wrong_and_the_rest_are_graded(grader):
     texts = ["4", "5", "so 4", r"\boxed{9^{9^{9^{9}}}}", "4.0", "3", "$4$", "no"]
-    batch = Batch([Attempt(row(answer="4"), text) for text in texts])
+    batch = Batch([Completion(row(answer="4"), text) for text in texts])
     assert grader.score(batch) == [1, 0, 1, 0, 1, 0, 1, 0]
     assert batch.counts == {"rewards/math/timeouts": 1}
 
@@ -280,7 +280,7 @@ def test_a_reference_that_is_not_mathematics_is_reported_and_left_unscored(grade
     (warning,) = grader.check(rows)
     assert "2 of 4 rows" in warning
     assert "see above" in warning
-    assert grader.score(Batch([Attempt(r, "7") for r in rows])) == [0, None, None, 0]
+    assert grader.score(Batch([Completion(r, "7") for r in rows])) == [0, None, None, 0]
     with pytest.raises(InputError, match="1 of 1 rows"):
         grader.check(rows[1:2])
 
@@ -288,7 +288,7 @@ def test_a_reference_that_is_not_mathematics_is_reported_and_left_unscored(grade
 def test_every_gsm8k_reference_is_usable_and_accepts_its_own_answer(grader, shared):
     rows = [row(**json.loads(line)) for line in (shared / "data/gsm8k/test.jsonl").read_text().splitlines()]
     assert grader.check(rows) == []
-    batch = Batch([Attempt(r, f"The answer is {r.columns['answer'].split()[-1]}.") for r in rows])
+    batch = Batch([Completion(r, f"The answer is {r.columns['answer'].split()[-1]}.") for r in rows])
     assert set(grader.score(batch)) == {1}
 
 

@@ -205,7 +205,7 @@ def test_it_says_what_it_recognised_and_what_it_dropped():
     sides = [("A", "B"), ("A", "A"), ("A", ""), (None, "B")]
     records = [{"prompt": "Q", "chosen": a, "rejected": b, "score": 1} for a, b in sides]
     records.append({"chosen": TALK, "rejected": chat("u:Q", "a:A", "u:other", "a:B")})
-    assert len(tiny.rows(records, "dpo", said := tiny.Voice())) == 1
+    assert len(tiny.rows(records, "dpo", said := tiny.Reporter())) == 1
     assert said == [
         "data.train: 1 row of prompt / chosen / rejected (text). Not used: score.",
         "warning: 2 of 5 training rows dropped: a reply is empty (such as data.train, row 3).",
@@ -297,7 +297,9 @@ def test_a_column_that_is_not_for_the_prompt_is_left_for_rewards(cells):
 
 
 def test_a_system_column_that_gives_way_is_named():
-    tiny.rows([{"system": "Be brief.", "messages": chat("s:Be kind.") + TALK}], "sft", said := tiny.Voice())
+    tiny.rows(
+        [{"system": "Be brief.", "messages": chat("s:Be kind.") + TALK}], "sft", said := tiny.Reporter()
+    )
     assert "used in place of their 'system'" in said[1]
 
 

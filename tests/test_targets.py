@@ -36,7 +36,7 @@ def encode(records, method="sft", tokenizer=None, max_length=4096, said=None, **
     return encode_held_out(
         rows,
         lambda row, tally: encode_replies(template, max_length, row, tally),
-        tiny.Voice() if said is None else said,
+        tiny.Reporter() if said is None else said,
     )
 
 
@@ -90,7 +90,9 @@ def test_reasoning_is_trained_even_where_the_template_strips_it_from_finished_tu
 
 def test_tools_and_system_prompts_are_written_as_text_where_the_template_has_no_place_for_them():
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + tiny.CHATML
-    (text,) = shown(TOOL_USE, tiny.tokenizer(strict), system_prompt="Be kind.", said=(said := tiny.Voice()))
+    (text,) = shown(
+        TOOL_USE, tiny.tokenizer(strict), system_prompt="Be kind.", said=(said := tiny.Reporter())
+    )
     assert re.match(
         r"<\|start\|>user\nBe kind\.\n\nYou can call these tools.*Forecasts.*Weather\?", text, re.DOTALL
     )
@@ -148,7 +150,7 @@ def test_plain_text_ends_with_one_eos():
 
 
 def test_a_token_that_spans_the_border_goes_to_both_replies():
-    record, said = {"prompt": "Q: ", "chosen": "7", "rejected": "the"}, tiny.Voice()
+    record, said = {"prompt": "Q: ", "chosen": "7", "rejected": "the"}, tiny.Reporter()
     (pair,) = encode([record], "dpo", chat=False, said=said)
     assert [marked(target) for (target,) in pair.replies] == ["Q:⟦ 7</s>⟧", "Q:⟦ the</s>⟧"]
     assert "1 of 1 held-out rows have a prompt whose last tokens change" in said[0]
@@ -157,7 +159,7 @@ def test_a_token_that_spans_the_border_goes_to_both_replies():
 def test_rows_are_checked_after_truncation():
     lengths = [(200, 1), (10, 100), (10, 53)]
     records = [{"prompt": "x" * prompt, "completion": "7" * reply} for prompt, reply in lengths]
-    cut, whole = encode(records, max_length=64, chat=False, said=(said := tiny.Voice()))
+    cut, whole = encode(records, max_length=64, chat=False, said=(said := tiny.Reporter()))
     assert [(len(t.ids), t.ids[-1] == tiny.EOS) for row in (cut, whole) for t in row.replies[0]] == [
         (64, False),
         (64, True),
@@ -173,7 +175,7 @@ def test_rows_are_checked_after_truncation():
 def test_awkward_pairs_lose_no_character_and_empty_ones_are_counted():
     sides = [("same", "same"), ("so", "so long"), ("yes ", "no"), ("7" * 80 + "a", "7" * 80 + "b")]
     records = [{"prompt": "Q:", "chosen": a, "rejected": b} for a, b in sides]
-    pairs = encode(records, "dpo", max_length=64, chat=False, said=(said := tiny.Voice()))
+    pairs = encode(records, "dpo", max_length=64, chat=False, said=(said := tiny.Reporter()))
     assert [[marked(target) for (target,) in pair.replies] for pair in pairs] == [
         [f"Q:⟦{side}</s>⟧" for side in pair] for pair in sides[1:3]
     ]
@@ -208,7 +210,7 @@ def test_a_reply_follows_the_samplers_whole_prompt_and_closes_its_block(prefill,
 def test_the_line_break_after_an_open_tag_stays_a_token_of_the_prompt():
     tokenizer = thinking("<think>\n")
     tokenizer.add_tokens(["\n\n"])
-    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Voice()))
+    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Reporter()))
     assert text.endswith("<think>\n⟦\n</think>\n\nA<|end|>⟧")
     assert ["close the prompt's <think> at once" in sentence for sentence in said] == [True]
 
@@ -216,7 +218,7 @@ def test_the_line_break_after_an_open_tag_stays_a_token_of_the_prompt():
 def test_the_line_breaks_after_an_empty_block_stay_tokens_of_the_prompt():
     tokenizer = thinking("<think></think>\n\n")
     tokenizer.add_tokens(["\nA"])
-    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Voice()))
+    (text,) = shown({"messages": TALK[:2]}, tokenizer, said=(said := tiny.Reporter()))
     assert (text.endswith("</think>\n\n⟦A<|end|>⟧"), said) == (True, [])
 
 
@@ -226,7 +228,7 @@ def test_reasoning_in_a_column_is_trained_or_named_as_lost():
     tokenizer = thinking("", "(m.reasoning_content or '') + m.content")
     assert shown(record, tokenizer, columns=columns)[0].endswith("⟦SoA<|end|>⟧")
     for chat_setting in (None, False):
-        shown(record, columns=columns, chat=chat_setting, said=(said := tiny.Voice()))
+        shown(record, columns=columns, chat=chat_setting, said=(said := tiny.Reporter()))
         assert "reasoning" in said[0]
 
 

@@ -10,9 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from burnish.config.load import load_config
 from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.data.rows import load_rows
-from burnish.model.loading import load_model, open_source
+from burnish.model.loading.models import load_model
+from burnish.model.loading.source import open_source
 from burnish.model.policy import Policy
 from burnish.recipes import word_problems
+from burnish.training.inputs import row_use
 
 VOCABULARY = 320
 PAD, BOS, EOS, START, END = range(5)
@@ -102,7 +104,7 @@ def policy(folder, lora=True, dtype=torch.float32, device="cpu", **engine):
     model = load_model(open_source(folder), LoraConfig(rank=4) if lora else None, dtype, seed=0)
     result = Policy(model, torch.device(device), dtype, EngineConfig(**engine))
     if lora:
-        jolt(result.parameters.values(), 0.05)
+        jolt(result.weights.parameters.values(), 0.05)
     return result
 
 
@@ -117,7 +119,7 @@ def pairs(problems):
     ]
 
 
-class Voice(list):
+class Reporter(list):
     """Keeps what is said about data."""
 
     def note(self, message, style=""):
@@ -127,9 +129,9 @@ class Voice(list):
         self.append(f"warning: {message}")
 
 
-def rows(source, method="grpo", voice=None, **data):
+def rows(source, method="grpo", reporter=None, **data):
     settings = config(method=method, data={"train": source, **data})
-    return load_rows(settings, "train", Voice() if voice is None else voice)
+    return load_rows(settings.data, row_use(settings), "train", Reporter() if reporter is None else reporter)
 
 
 def free_port():

@@ -8,15 +8,21 @@ from burnish.version import __version__
 
 if TYPE_CHECKING:
     from burnish.api import Result, chat, check, evaluate, export, init, train
+    from burnish.core.sequences import TokenSequence, Trajectory
     from burnish.doctor.api import convert, diagnose, report
     from burnish.doctor.findings import Diagnosis, Finding
     from burnish.doctor.preflight import Preflight
     from burnish.results.comparison import Comparison
+    from burnish.training.own_loop import Learner
 else:
 
     def __getattr__(name: str) -> object:
         """Each name is imported on first use, so that `burnish doctor` loads nothing that trains."""
-        homes = ("doctor.findings", "doctor.api", "api") if name in __all__ else ()
+        homes = (
+            ("doctor.findings", "doctor.api", "core.sequences", "api", "training.own_loop")
+            if name in __all__
+            else ()
+        )
         for home in homes:
             if hasattr(module := import_module(f"burnish.{home}"), name):
                 return getattr(module, name)
@@ -32,9 +38,12 @@ __all__ = [
     "Diagnosis",
     "Finding",
     "InputError",
+    "Learner",
     "Preflight",
     "Result",
     "RunFailed",
+    "TokenSequence",
+    "Trajectory",
     "__version__",
     "chat",
     "check",

@@ -2,20 +2,18 @@
 
 import math
 import os
-from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from burnish.config.load import ConfigSource, load_config, split_stages
+from burnish.config.load import ConfigSource
+from burnish.config.methods import METHODS
 from burnish.config.prompting import save_prompting
-from burnish.config.schema import Config
 from burnish.config.starter import write_recipe, write_translation
-from burnish.data.held_out import load_data
 from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
 from burnish.doctor.report import REPORT, refresh_report
-from burnish.errors import InputError, brief
+from burnish.errors import InputError, require
 from burnish.logs.comparisons import keep_comparison
 from burnish.logs.display import Display
 from burnish.logs.run_folder import FINAL, RunFolder
@@ -23,9 +21,11 @@ from burnish.ranks import ALONE, Ranks
 from burnish.results.comparison import Comparison, table
 from burnish.results.eval_rows import rows_to_compare
 from burnish.results.saved_run import open_run
-from burnish.rewards.suite import RewardSuite
 from burnish.training.checkpoints import checkpoint_path
 from burnish.training.earlier_stage import warn_of_lost_prompting
+from burnish.training.inputs import UserCode, checked_inputs, checked_rewards
+from burnish.training.launch import joined_ranks
+from burnish.training.stages import Stages, read_stages
 
 if TYPE_CHECKING:
     from burnish.results.chat import Chat
@@ -57,45 +57,38 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     `datasets.Dataset`, and rewards may be functions. An override that is a dict is merged into its
     section, as in `optimizer={"lr": 1e-4}`, and dotted keys work too.
 
+    `model` may be a loaded transformers or peft model, with its `tokenizer`. It is trained in place.
+    `loss`, `advantage` and `callbacks` take functions and objects.
+
     Under torchrun, every rank makes this call.
 
     Raises InputError for bad input, and RunFailed when training cannot go on.
     """
     warnings: list[str] = []
-    first, settings = split_stages(load_config(config, overrides, warnings.append))
-    with _ranks() as ranks:
-        display = _display("silent" if ranks.rank else settings.display, warnings)
-        return _train(settings, first, display, ranks)
+    with joined_ranks() as ranks, read_stages(config, overrides, ranks, warnings.append) as stages:
+        return _train(stages, _display("silent" if ranks.rank else stages.main.display, warnings), ranks)
 
 
-def _ranks() -> AbstractContextManager[Ranks]:
-    if os.environ.get("WORLD_SIZE", "1") in ("", "1"):
-        return nullcontext(ALONE)
+def _train(stages: Stages, display: Display, ranks: Ranks) -> Result:
+    settings = stages.main
+    with checked_inputs(settings, display) as inputs:
+        warn_of_lost_prompting(settings, stages.first, inputs.rows, display.warn)
+        folder = RunFolder(settings, inputs.rows.fingerprint)
+        with folder.claim(ranks):
+            if stages.first:
+                _train(replace(stages, first=None, main=stages.first), display, ranks)
+                display.note("")
 
-    from burnish.training.cluster import Cluster
+            from burnish.training.job import run_job
 
-    return Cluster()
-
-
-def _train(settings: Config, first: Config | None, display: Display, ranks: Ranks) -> Result:
-    rows, eval_rows = load_data(settings, display)
-    warn_of_lost_prompting(settings, first, rows, display.warn)
-    folder = RunFolder(settings, rows.fingerprint)
-    with closing(_rewards(settings, display)) as rewards, folder.claim(ranks):
-        for warning in rewards.check(rows) + rewards.check(eval_rows):
-            display.warn(warning)
-        if first:
-            _train(first, None, display, ranks)
-            display.note("")
-
-        from burnish.training.run import run
-
-        progress, held_out = run(settings, rows, eval_rows, rewards, folder, display, ranks)
+            progress, held_out = run_job(
+                settings, inputs, folder, display, ranks, stages.loaded, stages.tokenizer
+            )
     held_out.show()
     if (folder.path / REPORT).is_file():
         display.note(f"Charts and findings are in {folder.path / REPORT}", "dim")
     display.note(f"The trained {'adapter' if settings.lora else 'model'} is in {folder.path / FINAL}")
-    if eval_rows:
+    if inputs.eval_rows:
         display.note(f"For an interval and a verdict: burnish eval {folder.path}", "dim")
     best = checkpoint_path(folder.path, progress.best["step"]) if progress.best else None
     before, after = held_out.metrics("before"), held_out.metrics("after")
@@ -108,33 +101,29 @@ def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
     It takes what `train` takes. Nothing is trained or written, but rewards and judges are really called.
     """
     warnings: list[str] = []
-    first, settings = split_stages(load_config(config, overrides, warnings.append))
-    display = _display(settings.display, warnings)
-    findings = []
-    if first and not Path(settings.model).is_dir():
-        findings = [
-            replace(f, evidence=f"In sft_first: {f.evidence}") for f in _check(first, None, display).findings
-        ]
-        display.note("\nsft_first has not run, so what follows is for the model before it.", "bold")
-        settings = settings.model_copy(update={"model": first.model})
-    result = _check(settings, first, display)
+    with read_stages(config, overrides, ALONE, warnings.append) as stages:
+        display, first, findings = _display(stages.main.display, warnings), stages.first, []
+        if first and (stages.loaded or not Path(stages.main.model).is_dir()):
+            earlier = _check(replace(stages, first=None, main=first), display)
+            findings = [replace(f, evidence=f"In sft_first: {f.evidence}") for f in earlier.findings]
+            display.note("\nsft_first has not run, so what follows is for the model before it.", "bold")
+            stages = replace(stages, main=stages.main.model_copy(update={"model": first.model}))
+        result = _check(stages, display)
     return replace(
         result, findings=sorted(result.findings + findings, key=lambda f: -SEVERITIES.index(f.severity))
     )
 
 
-def _check(settings: Config, first: Config | None, display: Display) -> Preflight:
-    rows, eval_rows = load_data(settings, display)
-    warn_of_lost_prompting(settings, first, rows, display.warn)
-    folder = RunFolder(settings, rows.fingerprint)
-    folder.check()
-    with closing(_rewards(settings, display)) as rewards:
-        for warning in rewards.check(rows) + rewards.check(eval_rows):
-            display.warn(warning)
+def _check(stages: Stages, display: Display) -> Preflight:
+    settings = stages.main
+    with checked_inputs(settings, display) as inputs:
+        warn_of_lost_prompting(settings, stages.first, inputs.rows, display.warn)
+        folder = RunFolder(settings, inputs.rows.fingerprint)
+        folder.check()
 
-        from burnish.training.rehearsal import rehearse
+        from burnish.training.preflight import try_first_batches
 
-        result = rehearse(settings, rows, eval_rows, rewards, folder, display)
+        result = try_first_batches(settings, inputs, folder, display, stages.loaded, stages.tokenizer)
     for line in result.lines():
         display.paragraph(*line)
     for finding in result.findings if settings.display == "none" else ():
@@ -150,18 +139,15 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     Overrides are as for `train`: `data={"eval": rows}` gives other rows. Data and rewards that were Python
     objects must be given again.
     """
-    _require(type(samples) is int and samples >= 0, "samples", samples, "a whole number from 0")
+    require(type(samples) is int and samples >= 0, "samples", samples, "a whole number from 0")
     warnings: list[str] = []
     saved = open_run(run, best, overrides, warnings.append)
     display = _display(saved.config.display if "display" in overrides else "auto", warnings)
     rows, notes = rows_to_compare(saved, display)
-    with closing(_rewards(saved.config, display)) as rewards:
-        for warning in rewards.check(rows):
-            display.warn(warning)
-
+    with checked_rewards(saved.config, display, rows) as rewards:
         from burnish.results.compare import compare
 
-        result = compare(saved, rows, rewards, samples, display)
+        result = compare(saved, rows, UserCode(rewards), samples, display)
     if best:
         notes.append("If these rows chose this checkpoint as the best, they flatter it a little.")
     result = replace(result, notes=result.notes + notes)
@@ -179,7 +165,7 @@ def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "
     The folder appears only once the model has been reloaded and its log-probabilities checked.
     """
     dtype = str(dtype).lower()
-    _require(dtype in ("float32", "bfloat16", "float16"), "dtype", dtype, "float32, bfloat16 or float16")
+    require(dtype in ("float32", "bfloat16", "float16"), "dtype", dtype, "float32, bfloat16 or float16")
     display = Display("auto")
     saved = open_run(run, best, {}, display.warn)
     folder = Path(output).expanduser().resolve()
@@ -212,10 +198,8 @@ def chat(
     A temperature of 0 is greedy. Without `system_prompt`, the run's own is used.
     """
     is_number = type(temperature) in (int, float) and 0 <= temperature < math.inf
-    _require(is_number, "temperature", temperature, "a number from 0")
-    _require(
-        type(max_new_tokens) is int and max_new_tokens > 0, "max_new_tokens", max_new_tokens, "1 or more"
-    )
+    require(is_number, "temperature", temperature, "a number from 0")
+    require(type(max_new_tokens) is int and max_new_tokens > 0, "max_new_tokens", max_new_tokens, "1 or more")
     display = Display("auto")
     overrides = {"device": device} | ({} if system_prompt is None else {"data.system_prompt": system_prompt})
     saved = open_run(run, best, overrides, display.warn)
@@ -240,7 +224,7 @@ def init(
     if (recipe is None) == (from_trl is None) or (recipe and method):
         raise InputError("Name either a recipe, or a TRL config with --from-trl and perhaps its --method.")
     method = method and str(method).lower()
-    _require(method in (None, "grpo", "dpo", "sft"), "method", method, "grpo, dpo or sft")
+    require(method in (None, *METHODS), "method", method, f"one of {', '.join(METHODS)}")
     display, target = Display("auto"), Path(output) if output else None
     if from_trl is None:
         path = write_recipe(str(recipe), target)
@@ -250,19 +234,8 @@ def init(
     return path
 
 
-def _rewards(config: Config, display: Display) -> RewardSuite:
-    return RewardSuite(
-        config.rewards, config.environment, config.task_reward, config.reward_timeout, display.warn
-    )
-
-
 def _display(mode: str, warnings: list[str]) -> Display:
     display = Display(mode)
     for warning in warnings:
         display.warn(warning)
     return display
-
-
-def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
-    if not holds:
-        raise InputError(f"'{name}' is {brief(value)}. Make it {wanted}.")

@@ -1,6 +1,7 @@
 """The errors that Burnish raises on purpose. Each message gives the cause and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -43,3 +44,17 @@ def brief(value: object) -> str:
     """A user's value, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def require(holds: bool, name: str, value: object, wanted: str) -> None:
+    """Check an argument of the Python API."""
+    if not holds:
+        raise InputError(f"'{name}' is {brief(value)}. Make it {wanted}.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a RuntimeError for it, which only its words tell from others."""
+    is_worded_so = isinstance(error, RuntimeError) and re.search(
+        "can't allocate memory|out of memory", str(error)
+    )
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(is_worded_so)

@@ -28,6 +28,10 @@ class Ranks:
         """The same for work that the first rank does for all."""
         return cast(T, self.gather(lambda: None if self.rank else work())[0])
 
+    def share(self, count: int, unit: int = 1) -> slice:
+        """This rank's part of so many items, in whole units."""
+        return slice(*(count // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1)))
+
     def add_up(self, tensor: "Tensor") -> None:
         """Replace a tensor by its sum over the ranks."""
 

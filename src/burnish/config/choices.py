@@ -5,13 +5,16 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from burnish.config.methods import METHODS
 from burnish.config.schema import Config
 
 # Their choices are not in their types. Whatever else they may hold, such as file.py:Name, is no identifier.
-_NAMES = ("loss", "rewards", "environment", "use")
+_NAMES = ("method", "loss", "advantage", "rewards", "environment", "use")
 
 
 def fold_case(settings: dict[str, Any], section: type[BaseModel] = Config) -> None:
+    if section is Config:
+        section = METHODS.get(str(settings.get("method", "grpo")).lower(), Config)
     for key in settings.keys() & section.model_fields.keys():
         kinds = list(_kinds(Config if key == "sft_first" else section.model_fields[key].annotation))
         value = settings[key]

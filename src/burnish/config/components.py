@@ -1,12 +1,14 @@
-"""Settings that name a piece of code, a reward or an environment, and give it options."""
+"""Settings that name a piece of code, such as a reward or a loss, and give it options."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from burnish.config.fields import Count, Number, Positive, Section
+from burnish.errors import brief, suggest
+from burnish.plugins import is_placeholder, split_reference
 
 REWARD_NAME = r"^[\w.-]+$"
 
@@ -73,3 +75,30 @@ class EnvironmentConfig(Component):
     timeout: Positive = 60.0
     concurrency: Count = 64
     weights: dict[str, Number] = Field(default_factory=dict)
+
+
+def _plugin(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Component.model_validate(value)
+    if isinstance(value, int | float | list | tuple | None):
+        raise ValueError("should be a name, 'file.py:name', a function or an object")
+    return value
+
+
+# A built-in's name, 'file.py:name', a function or an object; or one of those as `use`, with options.
+PluginSetting = Annotated[Any, BeforeValidator(_plugin)]
+
+
+def built_in_name(setting: Any) -> str | None:
+    """None if it names the user's own code."""
+    use = setting.use if isinstance(setting, Component) else setting
+    return use if isinstance(use, str) and not split_reference(use) and not is_placeholder(use) else None
+
+
+def check_choice(setting: Any, choices: Collection[str], fault: str) -> None:
+    name = built_in_name(setting)
+    if name is not None and name not in choices:
+        hint = f"{suggest(name, choices)} " if choices else ""
+        raise ValueError(f"{fault} {brief(name)}. {hint}Name one of your own as file.py:name")
+    if name and isinstance(setting, Component):
+        raise ValueError(f"'{name}' is built in, and its settings are top-level keys. Write just its name")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.config.schema import LOSSES, foreign_keys
+from burnish.config.methods import METHODS, foreign_keys
 
 _RENAMED = {
     "model_name_or_path": "model",
@@ -109,7 +109,7 @@ def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Tran
 def _method(trl: dict[str, Any], name: str) -> str:
     if trl.keys() & _GRPO_KEYS:
         return "grpo"
-    if trl.get("loss_type") in LOSSES["dpo"]:
+    if trl.get("loss_type") in METHODS["dpo"].losses:
         return "dpo"
     names = f"{name} {trl.get('output_dir', '')}".lower()
     named = [
@@ -210,7 +210,7 @@ def _loss(trl: dict[str, Any], result: Translation) -> None:
         zip([kinds] if isinstance(kinds, str) else kinds, trl.get("loss_weights", [1] * 9), strict=False)
     )
     sft = weights.pop("sft", 0)
-    if len(weights) == 1 and weights.keys() <= set(LOSSES.get(method, ())) and set(weights.values()) == {1}:
+    if len(weights) == 1 and weights.keys() <= set(METHODS[method].losses) and set(weights.values()) == {1}:
         result.set("loss", *weights)
         if sft:
             result.set("sft_weight", sft)

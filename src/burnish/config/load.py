@@ -10,11 +10,13 @@ import yaml
 from pydantic import ValidationError
 
 from burnish.config.choices import fold_case
+from burnish.config.components import built_in_name
 from burnish.config.messages import explain
-from burnish.config.schema import DATA_SUFFIXES, Config, foreign_keys, is_adapter
+from burnish.config.methods import METHODS, foreign_keys
+from burnish.config.schema import DATA_SUFFIXES, Config, LearnerConfig, is_adapter
 from burnish.config.stored import relocated
 from burnish.config.yaml_files import RUN_KEY, from_yaml, read_yaml
-from burnish.errors import InputError, brief
+from burnish.errors import InputError, brief, suggest
 from burnish.plugins import split_reference
 from burnish.recipes import recipe_files
 
@@ -50,11 +52,33 @@ def load_config(
     settings.setdefault("output", f"runs/{name}")
     _anchor_paths(settings, Path.cwd())
     fold_case(settings)
-    _drop_foreign(settings, warn)
+    method = settings.get("method", "grpo")
+    if str(method) not in METHODS:
+        raise InputError(f"{label}: 'method' is {brief(method)}. {suggest(str(method), METHODS)}")
+    _drop_foreign(settings, method, warn)
     try:
-        return Config.model_validate(settings)
+        return METHODS[method].model_validate(settings)
     except ValidationError as error:
         raise InputError(explain(error, label)) from None
+
+
+def load_learner_config(given: Mapping[str, Any]) -> LearnerConfig:
+    """The settings of a `Learner`. Without `steps` no schedule has a length, so the rate is constant."""
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        _override(settings, key, _copy(value))
+    fold_case(settings)
+    for key in sorted(settings.keys() - LearnerConfig.model_fields.keys()):
+        raise InputError(f"A Learner has no setting '{key}'. {suggest(key, LearnerConfig.model_fields)}")
+    if settings.get("steps") is None and isinstance(optimizer := settings.setdefault("optimizer", {}), dict):
+        optimizer.setdefault("schedule", "constant")
+    try:
+        config = LearnerConfig.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, "Learner")) from None
+    if config.steps is None and (config.optimizer.schedule != "constant" or 0 < config.optimizer.warmup < 1):
+        raise InputError("Learner: this schedule needs to know how long the run is. Give 'steps'.")
+    return config
 
 
 def split_stages(config: Config) -> tuple[Config | None, Config]:
@@ -70,7 +94,7 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     shared = {key: getattr(config, key) for key in keys}
     output = f"{config.output}-sft"
     try:
-        first = Config.model_validate(
+        first = METHODS["sft"].model_validate(
             shared | config.sft_first | {"method": "sft", "output": output, "lora": lora}
         )
     except ValidationError as error:
@@ -97,9 +121,11 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _drop_foreign(settings: dict[str, Any], warn: Callable[[str], None]) -> None:
+def _drop_foreign(settings: dict[str, Any], method: str, warn: Callable[[str], None]) -> None:
     """One file can serve several methods, so another's settings are passed over. A function never is."""
-    method = settings.get("method", "grpo")
+    losses = METHODS[method].losses
+    if len(losses) == 1 and built_in_name(settings.get("loss")) not in (None, *losses):
+        warn(f"'loss' is ignored: {method} has no built-in loss {brief(settings.pop('loss'))}.")
     for key in sorted(settings.keys() & foreign_keys(method)):
         value = settings.pop(key)
         names_code = key not in ("rewards", "environment") and split_reference(str(value))
@@ -134,8 +160,10 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     for part in parents:
         slot = _slot(node, part, key)
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if (isinstance(node, list) or (part == "environment" and child)) and not isinstance(child, dict):
-            child = {"use": child}  # a reward or an environment in its short form
+        if (
+            isinstance(node, list) or (part in ("environment", "loss", "advantage") and child)
+        ) and not isinstance(child, dict):
+            child = {"use": child}  # a plug-in in its short form
         if parents in (["data", "train"], ["data", "eval"]) and isinstance(child, str):
             child = {"hub": child}  # a data set in its short form
         node[slot] = {} if child is None else child
@@ -215,9 +243,10 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     if isinstance(data := settings.get("data"), dict):
         for split in data.keys() & {"train", "eval"}:
             data[split] = source(data[split])
-    if isinstance(rewards := settings.get("rewards"), list):
-        settings["rewards"] = list(map(component, rewards))
-    if "environment" in settings:
-        settings["environment"] = component(settings["environment"])
+    for key in settings.keys() & {"rewards", "callbacks"}:
+        if isinstance(settings[key], list):
+            settings[key] = list(map(component, settings[key]))
+    for key in settings.keys() & {"environment", "loss", "advantage"}:
+        settings[key] = component(settings[key])
     if isinstance(stage := settings.get("sft_first"), dict):
         _anchor_paths(stage, folder)

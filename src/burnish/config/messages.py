@@ -6,7 +6,7 @@ from typing import get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from burnish.config.schema import Config
+from burnish.config.methods import METHODS
 from burnish.errors import brief, suggest
 
 _EXAMPLES = {
@@ -14,6 +14,7 @@ _EXAMPLES = {
     "data": "data: {train: train.jsonl}",
     "data.train": "data: {train: train.jsonl}",
     "rewards": "rewards: [math]",
+    "callbacks": "callbacks: [callbacks.py:StopWhenGood]",
     "trackers": "trackers: [tensorboard]",
     "lora": "lora: {rank: 16}, or lora: null to train all weights",
     "device": "device: cpu, mps, cuda or cuda:1",
@@ -49,13 +50,17 @@ def explain(error: ValidationError, label: str) -> str:
     return "\n".join(f"{label}: {_sentence(problem)}" for problem in error.errors())
 
 
-def setting_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
-    """The dotted key of every setting."""
+def setting_keys() -> list[str]:
+    """The dotted key of every setting, of any method."""
+    return list(dict.fromkeys(key for entry in METHODS.values() for key in _keys(entry, "")))
+
+
+def _keys(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel) and name != "rewards":
-                yield from setting_keys(kind, f"{prefix}{name}.")
+                yield from _keys(kind, f"{prefix}{name}.")
 
 
 def _sentence(problem: ErrorDetails) -> str:
@@ -77,7 +82,7 @@ def _sentence(problem: ErrorDetails) -> str:
 
 def _nearest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    keys = list(setting_keys())
+    keys = setting_keys()
     moved = _ELSEWHERE.get(name) or next((known for known in keys if known.split(".")[-1] == name), None)
     if moved:
         return f"Did you mean '{moved}'?"

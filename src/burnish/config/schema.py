@@ -1,14 +1,14 @@
-"""Every setting, with its type, limits and default. docs/config.md explains them."""
+"""The settings that all methods share, with their types, limits and defaults. See docs/config.md."""
 
 import math
 from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from burnish.config.components import EnvironmentConfig, RewardConfig
+from burnish.config.components import EnvironmentConfig, PluginSetting, RewardConfig, check_choice
 from burnish.config.fields import (
     Count,
     Decay,
@@ -20,7 +20,6 @@ from burnish.config.fields import (
     Section,
     whole_or_share,
 )
-from burnish.errors import brief, suggest
 from burnish.files.opening import COMPRESSED
 from burnish.files.splits import are_splits, of_role
 from burnish.files.tables import is_data_frame, rows_of_columns, rows_of_frame
@@ -30,22 +29,8 @@ TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *COMPRESSED, ".txt")
 
-# The settings that only some methods have.
-_GRPO_KEYS = {
-    "rewards", "prompts_per_step", "group_size", "max_new_tokens", "temperature", "top_p", "top_k", "ratio",
-    "clip_low", "clip_high", "updates_per_rollout", "scale_rewards", "mask_truncated", "environment",
-    "task_reward", "reward_timeout",
-}  # fmt: skip
-_OWN_KEYS = {
-    "grpo": {"loss", "beta", "sft_first", *_GRPO_KEYS},
-    "dpo": {"loss", "beta", "batch_size", "max_length", "label_smoothing", "sft_weight", "sft_first"},
-    "sft": {"batch_size", "max_length"},
-}
-LOSSES = {
-    "grpo": ("dapo", "grpo", "dr_grpo", "cispo"),
-    "dpo": ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm"),
-}
-_RATES = {"grpo": (2e-5, 1e-6), "dpo": (1e-5, 1e-6), "sft": (2e-4, 2e-5)}  # with LoRA, and without
+# The settings that say how answers are sampled and scored.
+TASK_KEYS = ("rewards", "task_reward", "reward_timeout", "environment", "max_new_tokens")
 
 
 def is_adapter(model: str) -> bool:
@@ -81,12 +66,6 @@ def python_rows(value: Any, role: str) -> Any:
     if len(own) != 1:
         raise ValueError(f"has the splits {', '.join(value)}. Give one of them")
     return python_rows(value[own[0]], role)
-
-
-def foreign_keys(method: Any) -> set[str]:
-    """The settings that mean nothing to this method."""
-    own = _OWN_KEYS.get(str(method))
-    return set().union(*_OWN_KEYS.values()) - own if own else set()
 
 
 class HubSource(Section):
@@ -173,43 +152,60 @@ class EngineConfig(Section):
     graphs: bool = True
 
 
-class Config(Section):
-    method: Literal["grpo", "dpo", "sft"] = "grpo"
+class LearnerConfig(Section):
+    """What a learner needs, whether in a run or in a loop of the user's own."""
+
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    steps: Count | None = None
+    lora: LoraConfig | None = LoraConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    engine: EngineConfig = EngineConfig()
+
+    learning_rates: ClassVar[tuple[float, float]] = (2e-5, 1e-6)  # the defaults with LoRA, and without
+
+    @property
+    def peak_lr(self) -> float:
+        return self.optimizer.lr or self.learning_rates[self.lora is None]
+
+
+class Shown(NamedTuple):
+    """A field of the progress display. One whose metric a run lacks is left out."""
+
+    label: str
+    metric: str = ""  # none for the time that is left
+    style: str = ""
+
+
+class Config(LearnerConfig):
+    """A run. Each method's entry in config/methods.py fills in the class variables, and adds settings."""
+
+    implementation: ClassVar[str]
+    rows: ClassVar[Literal["prompts", "replies", "pairs"]]
+    losses: ClassVar[tuple[str, ...]]  # the built-in ones, of which the first is the default
+    loss_arguments: ClassVar[tuple[str, ...]]  # the tensors that a loss may declare
+    loss_settings: ClassVar[tuple[str, ...]] = ()  # the settings that it may declare
+    best_metric: ClassVar[tuple[str, int]] = ("eval_loss", -1)  # with 1 if more of it is better
+    main_metrics: ClassVar[tuple[str, ...]]  # for step_metrics.csv
+    shown: ClassVar[tuple[Shown, ...]]  # the first leads the display
+    unused: ClassVar[frozenset[str]] = frozenset()  # those of the settings below that mean nothing to it
+
+    method: str = "grpo"
     model: Location
     data: DataConfig
     output: Location
-    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
-    steps: Count | None = None
     epochs: Positive | None = None
-    lora: LoraConfig | None = LoraConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
     sft_first: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    loss: PluginSetting
+    callbacks: list[PluginSetting] = Field(default_factory=list)
 
     rewards: list[RewardConfig] = Field(default_factory=list)
     task_reward: str | None = None
     reward_timeout: Positive | None = None
     environment: EnvironmentConfig | None = None
-    prompts_per_step: Count = 4
-    group_size: Annotated[Integer, Field(ge=2)] = 8
     max_new_tokens: Count = 512
-    temperature: Positive = 1.0
-    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[Integer, Field(ge=0)] = 0
-
-    loss: str = "dapo"
-    beta: NonNegative = 0.0
-    ratio: Literal["token", "sequence"] = "token"
-    clip_low: Annotated[Number, Field(ge=0, le=1)] = 0.2
-    clip_high: NonNegative | None = None
-    updates_per_rollout: Count = 1
-    scale_rewards: Literal["group", "batch", "none"] = "group"
-    mask_truncated: bool = False
-
-    batch_size: Count = 16
-    max_length: Annotated[Integer, Field(ge=2)] = 1024
-    label_smoothing: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
-    sft_weight: NonNegative = 0.0
 
     eval_every: Count | None = None
     log_every: Count = 1
@@ -218,19 +214,16 @@ class Config(Section):
     max_wasted_steps: Count | None = 20
     trackers: list[Literal["trackio", "tensorboard", "wandb"]] = Field(default_factory=list)
     display: Literal["auto", "plain", "none"] = "auto"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    engine: EngineConfig = EngineConfig()
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_method(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _tasks_of_environment(cls, settings: dict[str, Any]) -> dict[str, Any]:
         data, environment = settings.get("data") or {}, settings.get("environment")
         use = environment.get("use") if isinstance(environment, Mapping) else environment
         if use and use != "tools" and isinstance(data, Mapping) and "train" not in data:
             held_out = {} if "eval_split" in data else {"eval": "burnish.envs.seeds:held_out"}
             settings = settings | {"data": {"train": "burnish.envs.seeds:train", **held_out, **data}}
-        return {"loss": "sigmoid", "beta": 0.1} | settings if settings.get("method") == "dpo" else settings
+        return settings
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -240,53 +233,32 @@ class Config(Section):
             raise ValueError("'data.eval' and 'data.eval_split' are both set. Keep one")
         if self.eval_every and self.data.eval is None and not self.data.eval_split:
             raise ValueError("'eval_every' needs held-out rows. Set data.eval, or data.eval_split=0.05")
-        losses = LOSSES.get(self.method, (self.loss,))
-        if self.loss not in losses:
-            raise ValueError(
-                f"{self.method} has no loss {brief(self.loss)}. {suggest(self.loss, losses)[:-1]}"
-            )
-        if self.method == "grpo":
-            self._check_grpo()
-        if self.method == "dpo" and not self.beta:
-            raise ValueError("DPO learns nothing with a 'beta' of 0. Use about 0.1")
-        if self.label_smoothing and self.loss in ("hinge", "ipo"):
-            raise ValueError(f"the loss '{self.loss}' has no 'label_smoothing'. Remove it, or use 'sigmoid'")
+        check_choice(self.loss, self.losses, f"{self.method} has no loss")
+        for callback in self.callbacks:
+            check_choice(callback, (), "there is no callback")
         return self
 
-    def _check_grpo(self) -> None:
-        if not self.rewards and (not self.environment or self.environment.use == "tools"):
-            raise ValueError(
-                "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
-                "method: sft or method: dpo"
-            )
-        for key in ("steps", "eval_every"):
-            if (getattr(self, key) or 0) % self.updates_per_rollout:
-                raise ValueError(
-                    f"'{key}' ({getattr(self, key)}) should be a multiple of 'updates_per_rollout' "
-                    f"({self.updates_per_rollout})"
-                )
-        if self.top_k == 1:
-            raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
-        if self.loss == "cispo" and self.upper_clip < 1:
-            raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
-        if not self.environment and not any(reward.weight for reward in self.rewards):
-            raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
+    def resolved(self) -> dict[str, Any]:
+        """The settings, with the defaults that depend on others filled in."""
+        return dict(self)
 
     @property
-    def peak_lr(self) -> float:
-        return self.optimizer.lr or _RATES[self.method][self.lora is None]
+    def title(self) -> str:
+        return f"{self.method.upper()} on {self.model}"
 
     @property
     def rows_per_batch(self) -> int:
-        return self.prompts_per_step if self.method == "grpo" else self.batch_size
+        raise NotImplementedError
 
     @property
-    def upper_clip(self) -> float:
-        if self.clip_high is not None:
-            return self.clip_high
-        return 5.0 if self.loss == "cispo" else self.clip_low
+    def sequences_per_row(self) -> int:
+        return 1
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
 
     def total_steps(self, rows: int) -> int:
         """Optimizer steps in the whole run: `steps`, or enough for `epochs` (one by default)."""
         batches = math.ceil(round((self.epochs or 1) * rows / self.rows_per_batch, 9))
-        return self.steps or max(1, batches) * self.updates_per_rollout
+        return self.steps or max(1, batches) * self.updates_per_batch

@@ -4,25 +4,25 @@ import random
 
 import numpy as np
 
-from burnish.config.schema import Config
+from burnish.config.schema import DataConfig
 from burnish.data.row import Row
-from burnish.data.rows import Rows, load_rows
-from burnish.data.tally import Voice
+from burnish.data.rows import Rows, RowUse, load_rows
+from burnish.data.tally import Reporter
 from burnish.errors import InputError
 
 
-def load_data(config: Config, voice: Voice) -> tuple[Rows, list[Row]]:
+def load_data(data: DataConfig, use: RowUse, reporter: Reporter) -> tuple[Rows, list[Row]]:
     """The training rows and the held-out ones."""
-    train = load_rows(config, "train", voice)
-    if config.data.eval_split:
-        train, held_out = split(train, config.data.eval_split)
-        voice.note(f"{len(held_out):,} of them are held out (data.eval_split).", "dim")
-    elif config.data.eval is not None:
-        held_out = load_rows(config, "eval", voice)
-        warn_of_overlap(train, held_out, voice)
+    train = load_rows(data, use, "train", reporter)
+    if data.eval_split:
+        train, held_out = split(train, data.eval_split)
+        reporter.note(f"{len(held_out):,} of them are held out (data.eval_split).", "dim")
+    elif data.eval is not None:
+        held_out = load_rows(data, use, "eval", reporter)
+        warn_of_overlap(train, held_out, reporter)
     else:
         return train, []
-    return train, choose(held_out, config.data.max_eval_rows, voice)
+    return train, choose(held_out, data.max_eval_rows, reporter)
 
 
 def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
@@ -39,19 +39,19 @@ def split(rows: Rows, size: float) -> tuple[Rows, Rows]:
     return train, held_out
 
 
-def warn_of_overlap(train: Rows, held_out: Rows, voice: Voice) -> list[str]:
+def warn_of_overlap(train: Rows, held_out: Rows, reporter: Reporter) -> list[str]:
     """Returns the warning too, without its example, as a note for a result that may be published."""
     seen = held_out.where(np.isin(held_out.keys, train.keys))
     if not seen:
         return []
     fact = f"{len(seen):,} of {len(held_out):,} held-out prompts also appear in training"
-    voice.warn(f"{fact} (such as {seen[0].place}). Remove them from one side.")
+    reporter.warn(f"{fact} (such as {seen[0].place}). Remove them from one side.")
     return [f"{fact}, so these figures flatter the model."]
 
 
-def choose(rows: Rows, limit: int | None, voice: Voice) -> list[Row]:
+def choose(rows: Rows, limit: int | None, reporter: Reporter) -> list[Row]:
     if limit is None or len(rows) <= limit:
         return list(rows)
-    voice.note(f"Evaluating on {limit:,} of {len(rows):,} held-out rows (data.max_eval_rows).", "dim")
+    reporter.note(f"Evaluating on {limit:,} of {len(rows):,} held-out rows (data.max_eval_rows).", "dim")
     # Not the first rows, because files are often sorted; and the same rows whatever the run's seed.
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), limit))]

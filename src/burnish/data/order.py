@@ -10,7 +10,7 @@ from burnish.data.row import Row
 from burnish.data.rows import ROLES, Rows
 from burnish.data.spool import Spool
 from burnish.data.survey import SURVEY, Survey, SurveyFile
-from burnish.data.tally import Dropped, Pace, Tally, Voice
+from burnish.data.tally import Dropped, Pace, Reporter, Tally
 from burnish.errors import InputError, RunFailed
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Batches(Generic[T]):
         encode: Encoder[T],
         seed: int,
         draws: int | None,
-        voice: Voice,
+        reporter: Reporter,
         file: SurveyFile | None = None,
     ) -> None:
         """A run that makes only so many `draws` does not tokenise the rows that it will never reach.
@@ -43,9 +43,9 @@ class Batches(Generic[T]):
         enough = len(rows) if draws is None else min(len(rows), max(draws, _ALWAYS_ENCODED))
         candidates = np.arange(len(rows)) if enough == len(rows) else self._shuffle(0)
         self._identity = [rows.fingerprint, len(rows), seed, enough]
-        self._survey = (file and file.read(self._identity)) or self._encode_all(candidates, enough, voice)
+        self._survey = (file and file.read(self._identity)) or self._encode_all(candidates, enough, reporter)
         for sentence in self._survey.warnings:
-            voice.warn(sentence)
+            reporter.warn(sentence)
         seen = candidates[: self._survey.seen]
         kept = seen[~np.isin(seen, self._survey.dropped)]
         self._is_kept = np.isin(np.arange(len(rows)), kept)
@@ -69,10 +69,10 @@ class Batches(Generic[T]):
         if self._file and self._survey.seen >= _WORTH_REMEMBERING:
             self._file.write(self._identity, self._survey)
 
-    def _encode_all(self, candidates: NDArray[np.int64], enough: int, voice: Voice) -> Survey:
-        tally, pace, seen, dropped = Tally(), Pace(voice), 0, []
+    def _encode_all(self, candidates: NDArray[np.int64], enough: int, reporter: Reporter) -> Survey:
+        tally, pace, seen, dropped = Tally(), Pace(reporter), 0, []
         if enough >= _WORTH_REMEMBERING:
-            voice.note(f"Tokenising {enough:,} training rows.", "dim")
+            reporter.note(f"Tokenising {enough:,} training rows.", "dim")
         while (chunk := candidates[seen : seen + min(_CHUNK, enough - len(self._items))].tolist()) != []:
             items = _encode([self._rows[index] for index in chunk], self._encode, tally)
             for index, item in zip(chunk, items, strict=True):
@@ -105,14 +105,14 @@ class Batches(Generic[T]):
         return np.random.default_rng([self._seed, epoch]).permutation(len(self._slots))
 
 
-def encode_held_out(rows: list[Row], encode: Encoder[T], voice: Voice) -> list[T]:
-    tally, pace = Tally(), Pace(voice)
+def encode_held_out(rows: list[Row], encode: Encoder[T], reporter: Reporter) -> list[T]:
+    tally, pace = Tally(), Pace(reporter)
     items: list[T] = []
     for start in range(0, len(rows), _CHUNK):
         items += [item for item in _encode(rows[start : start + _CHUNK], encode, tally) if item is not None]
         pace.note(f"Tokenised {len(items):,} of {len(rows):,} held-out rows.")
     for sentence in _warnings(tally, len(items), len(rows), ROLES["eval"]):
-        voice.warn(sentence)
+        reporter.warn(sentence)
     return items
 
 

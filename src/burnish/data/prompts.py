@@ -15,8 +15,8 @@ class Prompt:
     prefill: str  # the start of the assistant's turn, where the prompt already holds it
 
 
-def encode_prompt(template: Template, room: int | None, row: Row, tally: Tally) -> Prompt:
-    """A prompt is never cut: one of more than `room` tokens is dropped."""
+def encode_prompt(template: Template, max_tokens: int | None, row: Row, tally: Tally) -> Prompt:
+    """A prompt is never cut: one of more than `max_tokens` tokens is dropped."""
     is_chat, prefill = template.is_chat(row), ""
     if is_chat:
         messages = template.conversation(row, [], tally)
@@ -30,9 +30,10 @@ def encode_prompt(template: Template, room: int | None, row: Row, tally: Tally) 
     ids = template.ids(row, text, is_chat)
     if not ids:
         raise InputError(f"{row.place}: the prompt has no tokens. Check the row and the model's tokenizer.")
-    if room is not None and len(ids) > room:
+    if max_tokens is not None and len(ids) > max_tokens:
         raise Dropped(
-            f"the prompt leaves no room for max_new_tokens in the model's context, where {max(room, 0)} "
+            f"the prompt leaves no room for max_new_tokens in the model's context, "
+            f"where {max(max_tokens, 0)} "
             "tokens fit"
         )
     return Prompt(row, ids, prefill or template.open_tag(row, text))

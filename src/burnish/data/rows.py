@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.config.schema import Config
+from burnish.config.schema import DataConfig
 from burnish.config.stored import CONFIG
 from burnish.config.yaml_files import RUN_KEY, read_yaml
 from burnish.data.csv_rows import with_whole_answer
@@ -26,13 +26,12 @@ from burnish.data.row import Row
 from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
-from burnish.data.tally import Pace, Silent, Tally, Voice
+from burnish.data.tally import Pace, Reporter, Silent, Tally
 from burnish.errors import InputError, counted
 from burnish.plugins import split_reference
 
 ROLES = {"train": "training rows", "eval": "held-out rows"}
 
-_KINDS: dict[str, Kind] = {"grpo": "prompts", "sft": "replies", "dpo": "pairs"}
 _LONG_SYSTEM = 200  # characters
 _ENCODER = json.JSONEncoder(
     default=lambda value: str(value) if isinstance(value, Decimal) else type(value).__name__,
@@ -89,55 +88,64 @@ class Rows:
         return hashlib.sha256(self.fingerprint.encode() + wanted.tobytes()).hexdigest()[:16]
 
 
-def load_rows(config: Config, role: str, voice: Voice) -> Rows:
+@dataclass(frozen=True)
+class RowUse:
+    """What the rows are read for."""
+
+    kind: Kind
+    environment: Any = None  # the `use` of the environment, if there is one
+    begun: Path | None = None  # the folder of a run that has begun, and must be able to go on
+
+
+def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
     """The rows of `data.train` or `data.eval`."""
-    earlier = _as_first_read(config, voice) if role == "train" else None
-    return earlier or _load(config, role, voice, [getattr(config.data, role)])
+    earlier = _as_first_read(data, use, reporter) if role == "train" else None
+    return earlier or _load(data, use, role, reporter, [getattr(data, role)])
 
 
-def _as_first_read(config: Config, voice: Voice) -> Rows | None:
+def _as_first_read(data: DataConfig, use: RowUse, reporter: Reporter) -> Rows | None:
     """The rows of a run that began when other files of its folder or pattern were read."""
-    source, stored = config.data.train, Path(config.output) / CONFIG
-    if not (isinstance(source, str) and _has_trained(config) and (files := earlier_files(source))):
+    source = data.train
+    if not (isinstance(source, str) and use.begun and (files := earlier_files(source))):
         return None
     try:
-        saved = read_yaml(stored)
-        rows = _load(config, "train", Silent(), list(map(str, files)))
+        saved = read_yaml(use.begun / CONFIG)
+        rows = _load(data, use, "train", Silent(), list(map(str, files)))
         size = saved["data"].get("eval_split")
         trained = rows.parted(rows.border(size))[0] if size else rows
         if trained.fingerprint != saved[RUN_KEY]["data"]:
             return None
     except (InputError, LookupError):
         return None
-    voice.warn(
+    reporter.warn(
         f"This run began with {listed([file.name for file in files])} in {source}, and keeps to those files, "
         "even any that is named as held out. A new run would choose others: for that, set a new output."
     )
     return rows
 
 
-def _load(config: Config, role: str, voice: Voice, parts: list[Any]) -> Rows:
-    source, kind = getattr(config.data, role), _KINDS[config.method]
-    has_replies, has_tasks = kind != "prompts", config.environment and config.environment.use != "tools"
+def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: list[Any]) -> Rows:
+    source, kind = getattr(data, role), use.kind
+    has_replies, has_tasks = kind != "prompts", use.environment not in (None, "tools")
     store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
-    keys, digest, tally, pace = array("Q"), hashlib.sha256(), Tally(), Pace(voice)
-    marks, objections = Marks(has_replies, role == "train"), _Objections(config, voice)
+    keys, digest, tally, pace = array("Q"), hashlib.sha256(), Tally(), Pace(reporter)
+    marks, objections = Marks(has_replies, role == "train"), _Objections(bool(use.begun), reporter)
     shapes: Counter[tuple[str, ...]] = Counter()
     spare: dict[str, Any] = {}
     total, wants_chat = 0, False
-    known, note = known_columns(config.data), lambda message: voice.note(message, "dim")
-    records = (read_source(part, role, known, note, voice.warn, config.data.encoding) for part in parts)
+    known, note = known_columns(data), lambda message: reporter.note(message, "dim")
+    records = (read_source(part, role, known, note, reporter.warn, data.encoding) for part in parts)
     for place, record in chain.from_iterable(records):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
         graded = with_whole_answer(_checked(record, place))  # as rewards and fingerprints take it
-        reading = Reading(place, graded, kind, config.data)
+        reading = Reading(place, graded, kind, data)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
             too_large(place)
         digest.update(content.encode(errors="surrogatepass"))
         if has_replies and graded is not record:  # text that is trained on stays as written
-            reading = Reading(place, record, kind, config.data)
+            reading = Reading(place, record, kind, data)
         try:
             row = tally.attempt(reading.episode_row if has_tasks else reading.row, place=place)
         except InputError:  # for a row of tokens, the objection says more than "it has no prompt"
@@ -159,7 +167,7 @@ def _load(config: Config, role: str, voice: Voice, parts: list[Any]) -> Rows:
         shapes[reading.form, *reading.used] += 1
         store.append(row)
         keys.append(prompt_key(row))
-        wants_chat |= bool(row.chat or config.environment)
+        wants_chat |= bool(row.chat or use.environment)
 
     wanted, doubts = marks.settle(len(store), tally)
     objections.add(doubts)
@@ -170,16 +178,11 @@ def _load(config: Config, role: str, voice: Voice, parts: list[Any]) -> Rows:
         raise InputError(f"{name} {problem} Give data.{role} at least one.")
     used = marks.taken.union(*(columns for _, *columns in shapes))
     unread = tuple(name for name in spare if name not in used)
-    voice.note(_recognised(shapes, unread if has_replies else (), role), "dim")
+    reporter.note(_recognised(shapes, unread if has_replies else (), role), "dim")
     for sentence in sentences:
-        voice.warn(sentence)
+        reporter.warn(sentence)
     all_keys, content = np.array(keys, np.uint64), digest.hexdigest()[:16]
     return Rows(store, np.flatnonzero(wanted), all_keys[wanted], content, wants_chat, unread, all_keys)
-
-
-def _has_trained(config: Config) -> bool:
-    folder = Path(config.output)
-    return any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
 
 
 class _Objections:
@@ -188,16 +191,15 @@ class _Objections:
     A run that has already trained is only warned, since other rows would keep it from resuming.
     """
 
-    def __init__(self, config: Config, voice: Voice) -> None:
-        self._has_trained = _has_trained(config)
-        self._voice, self._has_warned = voice, False
+    def __init__(self, has_trained: bool, reporter: Reporter) -> None:
+        self._has_trained, self._reporter, self._has_warned = has_trained, reporter, False
 
     def add(self, objections: Iterable[str]) -> None:
         for objection in objections:
             if not self._has_trained:
                 raise InputError(objection)
             if not self._has_warned:
-                self._voice.warn(f"{objection} This run has already begun, so it ignores that.")
+                self._reporter.warn(f"{objection} This run has already begun, so it ignores that.")
             self._has_warned = True
 
 

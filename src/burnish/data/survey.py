@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config
 from burnish.data.template import Template
 from burnish.version import __version__
 
@@ -26,9 +25,8 @@ class SurveyFile:
     """The file holds a checksum of the survey and of all that it depends on. A stale one counts as none."""
 
     path: Path
-    config: Config
     template: Template
-    context_length: int | None
+    settings: Any  # all else that decides which rows are dropped, as plain values
 
     def read(self, rows: Any) -> Survey | None:
         """`rows` says which rows were surveyed."""
@@ -48,8 +46,6 @@ class SurveyFile:
         facts = [
             [rows, asdict(survey), __version__, version("transformers")],
             [rules, tokenizer.chat_template, tokenizer.special_tokens_map, sorted(self.template.stops)],
-            [self.config.method, self.config.max_length, self.config.max_new_tokens, self.context_length],
-            self.config.chat_template_kwargs,
-            self.config.data.model_dump(include={"columns", "prompt_template", "system_prompt", "chat"}),
+            self.settings,
         ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

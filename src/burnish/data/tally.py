@@ -10,14 +10,14 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_NOTES = 5.0
 
 
-class Voice(Protocol):
+class Reporter(Protocol):
     def note(self, message: str, style: str = "") -> None: ...
 
     def warn(self, message: str) -> None: ...
 
 
 class Silent:
-    """A voice that says nothing."""
+    """A reporter that says nothing."""
 
     def note(self, message: str, style: str = "") -> None: ...
 
@@ -27,12 +27,12 @@ class Silent:
 class Pace:
     """Shows the progress of work that turns out to be slow."""
 
-    def __init__(self, voice: Voice) -> None:
-        self._voice, self._last = voice, time.monotonic()
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._last = reporter, time.monotonic()
 
     def note(self, message: str) -> None:
         if (now := time.monotonic()) - self._last >= _SECONDS_BETWEEN_NOTES:
-            self._voice.note(message, "dim")
+            self._reporter.note(message, "dim")
             self._last = now
 
 

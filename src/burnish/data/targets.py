@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from burnish.core.sequences import Replies, TokenSequence
 from burnish.data.messages import REASONING, Message, is_trained
 from burnish.data.replies import REASONING_END, closing_of
 from burnish.data.row import Row, Turns, as_messages
@@ -23,24 +24,8 @@ _LAST_TAG = re.compile(r"(<[^<>]+>)\s*\Z")
 
 
 @dataclass(frozen=True)
-class Target:
-    ids: tuple[int, ...]
-    scored: tuple[int, ...]  # rising positions in `ids`, from 1. The last token is among them
-
-
-@dataclass(frozen=True)
-class Written:
-    """A row's replies. Each is one sequence, or several where the template rewrites earlier turns."""
-
+class SupervisedExample(Replies):
     row: Row
-    replies: tuple[tuple[Target, ...], ...]
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(target.ids) for reply in self.replies for target in reply)
-
-    def length(self, reply: int) -> int:
-        return sum(len(target.scored) for target in self.replies[reply])
 
 
 @dataclass(frozen=True)
@@ -60,24 +45,24 @@ class _Texts:
 
 @dataclass(frozen=True)
 class ReplyEncoder:
-    """Turns rows into `Written` ones."""
+    """Turns rows into supervised examples."""
 
     template: Template
     max_length: int
 
-    def __call__(self, row: Row, tally: Tally) -> Written:
+    def __call__(self, row: Row, tally: Tally) -> SupervisedExample:
         return encode_replies(self.template, self.max_length, row, tally)
 
-    def many(self, rows: Sequence[Row], tally: Tally) -> list[Written | None]:
+    def many(self, rows: Sequence[Row], tally: Tally) -> list[SupervisedExample | None]:
         """The same for each row, or None where it is dropped, with one call of the tokenizer."""
         return [
-            tally.attempt(_written, self.max_length, row, sides, events, tally, place=row.place)
+            tally.attempt(_example, self.max_length, row, sides, events, tally, place=row.place)
             for row, (sides, events) in zip(rows, _tokenised(self.template, rows), strict=True)
         ]
 
 
-def encode_replies(template: Template, max_length: int, row: Row, tally: Tally) -> Written:
-    return _written(max_length, row, *_tokenised(template, [row])[0], tally)
+def encode_replies(template: Template, max_length: int, row: Row, tally: Tally) -> SupervisedExample:
+    return _example(max_length, row, *_tokenised(template, [row])[0], tally)
 
 
 def _tokenised(template: Template, rows: Sequence[Row]) -> list[tuple[list[list[_Turn]], Tally]]:
@@ -100,7 +85,9 @@ def _tokenised(template: Template, rows: Sequence[Row]) -> list[tuple[list[list[
     ]
 
 
-def _written(max_length: int, row: Row, sides: list[list[_Turn]], events: Tally, tally: Tally) -> Written:
+def _example(
+    max_length: int, row: Row, sides: list[list[_Turn]], events: Tally, tally: Tally
+) -> SupervisedExample:
     start = min(turns[0].start for turns in sides)  # both replies of a pair follow the same ids
     if start == 0 and row.prompt:
         raise Dropped("the prompt has no token of its own")
@@ -114,7 +101,7 @@ def _written(max_length: int, row: Row, sides: list[list[_Turn]], events: Tally,
         events.add(f"are cut at max_length={max_length}, and lose their end and its stop token", row.place)
     for event in events.events():
         tally.add(event, row.place)
-    return Written(row, replies)
+    return SupervisedExample(replies, row)
 
 
 def _texts(template: Template, row: Row, reply: Turns, tally: Tally) -> Iterator[_Texts]:
@@ -263,20 +250,20 @@ def _turn(
     return _Turn((*ids, min(template.stops) if closer is None else closer), start)
 
 
-def _join(turns: list[_Turn]) -> list[Target]:
+def _join(turns: list[_Turn]) -> list[TokenSequence]:
     """A turn whose context begins with the turn before it carries on the same sequence."""
-    targets: list[Target] = []
+    targets: list[TokenSequence] = []
     for turn in turns:
-        scored = tuple(range(turn.start, len(turn.ids)))
+        trained = tuple(range(turn.start, len(turn.ids)))
         if targets and turn.ids[: turn.start][: len(targets[-1].ids)] == targets[-1].ids:
-            scored = targets.pop().scored + scored
-        targets.append(Target(turn.ids, scored))
+            trained = (*targets.pop().trained, *trained)
+        targets.append(TokenSequence(turn.ids, trained))
     return targets
 
 
-def _cut(targets: list[Target], max_length: int) -> tuple[Target, ...]:
-    kept = [(target.ids, tuple(p for p in target.scored if p < max_length)) for target in targets]
-    return tuple(Target(ids[: scored[-1] + 1], scored) for ids, scored in kept if scored)
+def _cut(targets: list[TokenSequence], max_length: int) -> tuple[TokenSequence, ...]:
+    kept = [(target.ids, tuple(p for p in target.trained if p < max_length)) for target in targets]
+    return tuple(TokenSequence(ids[: trained[-1] + 1], trained) for ids, trained in kept if trained)
 
 
 def _squeezed(text: str) -> str:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from burnish.doctor.case import Case, NotChecked
 from burnish.doctor.findings import Diagnosis, Finding
 from burnish.doctor.inference import infer
 from burnish.doctor.rules import apply_rules
+from burnish.doctor.run_log import NotChecked, RunLog
 from burnish.doctor.trend import Change
 from burnish.errors import counted
 from burnish.logs.log import Log
@@ -20,10 +20,10 @@ _DOUBTS = {
 
 
 def diagnose_log(log: Log) -> Diagnosis:
-    case = Case(log)
-    findings, skipped = apply_rules(case)
+    run = RunLog(log)
+    findings, skipped = apply_rules(run)
     with np.errstate(all="ignore"):
-        verdict, summary = _verdict(case, findings)
+        verdict, summary = _verdict(run, findings)
     if any(finding.code == "code-changed" for finding in findings):
         summary += " A plug-in's code was changed part of the way through."
     reasons: dict[str, list[str]] = {}
@@ -32,7 +32,7 @@ def diagnose_log(log: Log) -> Diagnosis:
     if log.method == "unknown":
         reasons["the log has no loss or reward that is known"] = ["the rules of each method"]
     not_checked = [f"{', '.join(codes)}: {reason}" for reason, codes in reasons.items()]
-    notes = [*_earlier_comparison(case), *_looks_wrong(log), *_ending(log), *log.notes]
+    notes = [*_earlier_comparison(run), *_looks_wrong(log), *_ending(log), *log.notes]
     return Diagnosis(
         log.name,
         log.method,
@@ -41,24 +41,24 @@ def diagnose_log(log: Log) -> Diagnosis:
         summary,
         findings,
         not_checked,
-        _no_signal_share(case),
+        _no_signal_share(run),
         infer(log),
         notes,
     )
 
 
-def _verdict(case: Case, findings: list[Finding]) -> tuple[Any, str]:
+def _verdict(run: RunLog, findings: list[Finding]) -> tuple[Any, str]:
     """`burnish eval` decides where its result is clear, and is quoted where it is not."""
-    compared = case.last_comparison
+    compared = run.last_comparison
     if compared and compared["verdict"] in ("better", "worse"):
         verdict = "learned" if compared["verdict"] == "better" else "worse"
         return verdict, f"{compared['summary']} That is `burnish eval` on {_rows(compared)}."
-    verdict, summary = _verdict_of_log(case, findings)
+    verdict, summary = _verdict_of_log(run, findings)
     return verdict, f"{summary} {_quoted(compared)}" if compared else summary
 
 
-def _earlier_comparison(case: Case) -> list[str]:
-    return [_quoted(case.comparison)] if case.comparison and not case.last_comparison else []
+def _earlier_comparison(run: RunLog) -> list[str]:
+    return [_quoted(run.comparison)] if run.comparison and not run.last_comparison else []
 
 
 def _quoted(compared: dict[str, Any]) -> str:
@@ -69,22 +69,22 @@ def _rows(compared: dict[str, Any]) -> str:
     return counted(compared["rows"], "row")
 
 
-def _verdict_of_log(case: Case, findings: list[Finding]) -> tuple[Any, str]:
-    log = case.log
+def _verdict_of_log(run: RunLog, findings: list[Finding]) -> tuple[Any, str]:
+    log = run.log
     grave = {finding.code: finding for finding in reversed(findings) if finding.severity != "info"}
     for code in _FATAL:
         if code in grave and grave[code].severity == "critical":
             return "worse", f"It broke down: {_clause(grave[code].evidence)}"
-    held_out = log[case.held_out or ""]
-    if "overfitting" in grave and case.sign < 0 and held_out.values[-1] > 1.05 * held_out.values[0]:
+    held_out = log[run.held_out or ""]
+    if "overfitting" in grave and run.sign < 0 and held_out.values[-1] > 1.05 * held_out.values[0]:
         return "worse", f"It got worse on held-out rows: {_clause(grave['overfitting'].evidence)}"
     try:
-        change = case.trend(case.lead).overall
+        change = run.trend(run.lead).overall
     except NotChecked as reason:
         return "unknown", f"Whether it learned cannot be told: {reason}."
-    facts = f"{_label(case.lead)} went {change}"
-    caveat = _held_out(case, change) + "".join(words for code, words in _DOUBTS.items() if code in grave)
-    if change.direction == -case.sign:
+    facts = f"{_label(run.lead)} went {change}"
+    caveat = _held_out(run, change) + "".join(words for code, words in _DOUBTS.items() if code in grave)
+    if change.direction == -run.sign:
         return "worse", f"It got worse: {facts}."
     if change.direction == 0:
         return "unclear", f"No learning can be told from noise: {facts}.{caveat}"
@@ -102,37 +102,37 @@ def _label(metric: str) -> str:
     return f"the held-out {metric[5:]}" if metric.startswith("eval_") else f"the training {metric}"
 
 
-def _held_out(case: Case, change: Change) -> str:
-    if case.held_out == case.lead:
-        is_apart = not change.direction and case.direction(case.trained) == case.sign
-        return f" Only the training {case.trained} improved." * is_apart
-    if case.last_comparison:
+def _held_out(run: RunLog, change: Change) -> str:
+    if run.held_out == run.lead:
+        is_apart = not change.direction and run.direction(run.trained) == run.sign
+        return f" Only the training {run.trained} improved." * is_apart
+    if run.last_comparison:
         return ""
-    step, name, before, after = case.log.facts.get("held_out", (None,) * 4)
-    if step == case.log.steps[-1]:
+    step, name, before, after = run.log.facts.get("held_out", (None,) * 4)
+    if step == run.log.steps[-1]:
         return (
             f" The held-out {name} went from {before:.3g} to {after:.3g}: `burnish eval` gives its interval."
         )
-    series = case.log[case.held_out or ""]
+    series = run.log[run.held_out or ""]
     if len(series) > 1:
         return (
-            f" {_label(str(case.held_out)).capitalize()} went from {series.values[0]:.3g} to "
+            f" {_label(str(run.held_out)).capitalize()} went from {series.values[0]:.3g} to "
             f"{series.values[-1]:.3g}."
         )
     return (
         ""
-        if series or case.comparison or not change.direction
+        if series or run.comparison or not change.direction
         else " The log has no held-out figure to confirm it."
     )
 
 
-def _no_signal_share(case: Case) -> float | None:
+def _no_signal_share(run: RunLog) -> float | None:
     """Tied groups, and steps with no gradient, each weighed by its time where that is known."""
-    log, norm = case.log, case.log["grad_norm"]
-    if not case.ties and (not norm or log.method == "grpo") and not (norm.values == 0).any():
+    log, norm = run.log, run.log["grad_norm"]
+    if not run.ties and (not norm or log.method == "grpo") and not (norm.values == 0).any():
         return None
-    steps = case.ties[1].steps if case.ties else norm.steps
-    idle = np.maximum(case.ties[1].values.clip(0, 1) if case.ties else 0, norm.at(steps) == 0)
+    steps = run.ties[1].steps if run.ties else norm.steps
+    idle = np.maximum(run.ties[1].values.clip(0, 1) if run.ties else 0, norm.at(steps) == 0)
     seconds = log["step_time"].at(steps)
     return float(np.average(idle, weights=seconds if (seconds > 0).all() else None))
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from burnish.doctor.case import Case, Stage
 from burnish.doctor.findings import Finding
 from burnish.doctor.rules import apply_rules
+from burnish.doctor.run_log import RunLog, Stage
 from burnish.logs.log import Log
 from burnish.logs.reading.table import Table, columns_of
 from burnish.logs.reading.tidy import tidy
@@ -16,7 +16,7 @@ def findings_so_far(
     records: Sequence[Record], method: str, facts: dict[str, Any], stage: Stage
 ) -> list[Finding]:
     (log,) = tidy(Table(columns_of(records), facts=facts), "")
-    return apply_rules(Case(Log("", method, log.steps, log.metrics, facts=log.facts), stage))[0]
+    return apply_rules(RunLog(Log("", method, log.steps, log.metrics, facts=log.facts), stage))[0]
 
 
 class LiveDoctor:

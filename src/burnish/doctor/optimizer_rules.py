@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from burnish.doctor.case import SUSTAINED, Case, final_run, local_median, longest_run
 from burnish.doctor.findings import Finding
+from burnish.doctor.run_log import SUSTAINED, RunLog, final_run, local_median, longest_run
 from burnish.logs.log import Series
 
 
-def non_finite(case: Case) -> Iterator[Finding]:
-    log = case.log
+def non_finite(run: RunLog) -> Iterator[Finding]:
+    log = run.log
     flags = {
         name: Series(series.steps, 1.0 - np.isfinite(series.values))
         for name in ("grad_norm", "loss", "eval_loss", "reward", "entropy", "kl")
@@ -39,18 +39,18 @@ def non_finite(case: Case) -> Iterator[Finding]:
                 yield Finding("non-finite", "warning", bad.span, name, evidence, advice)
             return
     if "grad_norm" not in flags:
-        case.need("grad_norm")  # Trainer hides a loss that is NaN, so a clean loss proves nothing
+        run.need("grad_norm")  # Trainer hides a loss that is NaN, so a clean loss proves nothing
 
 
-def zero_gradient(case: Case) -> Iterator[Finding]:
-    norm = case.need("grad_norm", 1 if case.stage == "before" else 3)
-    if case.ties:  # `no-signal` speaks of those steps
-        norm = norm[~(case.ties[1].at(norm.steps) == 1)]
+def zero_gradient(run: RunLog) -> Iterator[Finding]:
+    norm = run.need("grad_norm", 1 if run.stage == "before" else 3)
+    if run.ties:  # `no-signal` speaks of those steps
+        norm = norm[~(run.ties[1].at(norm.steps) == 1)]
     is_zero = norm.values == 0
     if not is_zero.any():
         return
     stretch = norm if is_zero.mean() > 0.9 else longest_run(norm, is_zero)
-    if len(stretch) >= min(len(norm), 2 * SUSTAINED) and (len(norm) >= 3 or case.stage == "before"):
+    if len(stretch) >= min(len(norm), 2 * SUSTAINED) and (len(norm) >= 3 or run.stage == "before"):
         evidence = (
             f"grad_norm is exactly 0 in {int((stretch.values == 0).sum()):,} of {len(stretch):,} records, "
             "so nothing was learned from them."
@@ -65,8 +65,8 @@ def zero_gradient(case: Case) -> Iterator[Finding]:
         )
 
 
-def gradient_spikes(case: Case) -> Iterator[Finding]:
-    norm = case.need("grad_norm", 2 * SUSTAINED)
+def gradient_spikes(run: RunLog) -> Iterator[Finding]:
+    norm = run.need("grad_norm", 2 * SUSTAINED)
     norm = norm[norm.values > 0]
     if len(norm) < 2 * SUSTAINED:
         return
@@ -97,8 +97,8 @@ def restarts(rate: Series) -> list[int]:
     return [int(turn) + 1 for turn in turns if rate.values[turn : turn + 50].max() > 1.1 * rate.values[turn]]
 
 
-def lr_restart(case: Case) -> Iterator[Finding]:
-    rate = case.need("learning_rate", 3)
+def lr_restart(run: RunLog) -> Iterator[Finding]:
+    rate = run.need("learning_rate", 3)
     if turns := restarts(rate):
         gaps, (was, now) = np.diff(rate.steps[turns], prepend=0), rate.values[turns[0] - 1 : turns[0] + 1]
         span = rate[turns[0] : turns[-1] + 1].span

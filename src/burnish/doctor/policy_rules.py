@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from burnish.doctor.case import SUSTAINED, Case, NotChecked, longest_run
 from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, longest_run
 from burnish.doctor.trend import MIN_RECORDS, Trend
 from burnish.logs.log import Series
 
@@ -16,15 +16,15 @@ _FREEZE = (
 )
 
 
-def reference_mismatch(case: Case) -> Iterator[Finding]:
-    yield from _dpo_start(case) if case.log.method == "dpo" else _kl_start(case)
+def reference_mismatch(run: RunLog) -> Iterator[Finding]:
+    yield from _dpo_start(run) if run.log.method == "dpo" else _kl_start(run)
 
 
-def _kl_start(case: Case) -> Iterator[Finding]:
-    kl = case.need("kl")
+def _kl_start(run: RunLog) -> Iterator[Finding]:
+    kl = run.need("kl")
     step, first = int(kl.steps[0]), float(kl.values[0])
-    allowed = 0.1 if "actor/ppo_kl" in case.log.metrics else 0.01  # verl's first step is several updates
-    if step <= 1 and case.log.has_steps and first > allowed:
+    allowed = 0.1 if "actor/ppo_kl" in run.log.metrics else 0.01  # verl's first step is several updates
+    if step <= 1 and run.log.has_steps and first > allowed:
         evidence = f"KL is {first:.2g} before any update, where it should be 0."
         yield Finding(
             "reference-mismatch",
@@ -52,16 +52,16 @@ def _kl_start(case: Case) -> Iterator[Finding]:
             return
 
 
-def _dpo_start(case: Case) -> Iterator[Finding]:
-    metric = next((name for name in ("rewards/chosen", "rewards/margins") if case.log[name]), "loss")
-    series = case.need(metric)
-    if series.steps[0] > 1 or not case.log.has_steps:
+def _dpo_start(run: RunLog) -> Iterator[Finding]:
+    metric = next((name for name in ("rewards/chosen", "rewards/margins") if run.log[name]), "loss")
+    series = run.need(metric)
+    if series.steps[0] > 1 or not run.log.has_steps:
         raise NotChecked("the log does not hold step 1")
     if (
         len(series) > 1
         and metric == "rewards/chosen"
-        and case.log["logps/chosen"]
-        and _has_no_reference(case, series)
+        and run.log["logps/chosen"]
+        and _has_no_reference(run, series)
     ):
         return
     first, expected = series.values[0], _LN_2 * (metric == "loss")
@@ -76,12 +76,12 @@ def _is_first_record(steps: np.ndarray) -> bool:
     return len(steps) > 1 and bool(1 <= steps[0] <= min(20, steps[1] - steps[0]))
 
 
-def kl_blowup(case: Case) -> Iterator[Finding]:
-    kl = case.need("kl", 2)
+def kl_blowup(run: RunLog) -> Iterator[Finding]:
+    kl = run.need("kl", 2)
     limit = max(1, min(10 * min(kl.head(0.25).median, kl.values[0]), max(5, 2 * kl.values[0])))
     high = kl.values > limit
     leap = kl[(kl.steps <= 4) & (kl.values > 0.3)]
-    if leap and kl.values[0] < 0.01 and kl.steps[0] <= 1 and not high[-1] and case.log.has_steps:
+    if leap and kl.values[0] < 0.01 and kl.steps[0] <= 1 and not high[-1] and run.log.has_steps:
         evidence = f"KL leaps from 0 to {leap.values[0]:.2g} a token by step {leap.steps[0]}."
         yield Finding(
             "kl-blowup", "warning", leap.span, "kl", evidence, "The rate is far too high. Lower optimizer.lr."
@@ -92,7 +92,7 @@ def kl_blowup(case: Case) -> Iterator[Finding]:
     recent, peak = kl.tail(0.05, 3).median, kl[kl.values == kl.values.max()]
     advice = "Lower optimizer.lr or raise beta, and go back to a checkpoint from before."
     if recent > limit:
-        is_learning = case.direction("reward") == 1 and recent < 10
+        is_learning = run.direction("reward") == 1 and recent < 10
         evidence = (
             f"KL grows from {kl.values[0]:.2g} to {recent:.3g} a token: the policy is far from where it "
             "began."
@@ -115,15 +115,15 @@ def kl_blowup(case: Case) -> Iterator[Finding]:
     )
 
 
-def entropy_collapse(case: Case) -> Iterator[Finding]:
-    entropy, reward = case.need("entropy", MIN_RECORDS), case.log["reward"]
+def entropy_collapse(run: RunLog) -> Iterator[Finding]:
+    entropy, reward = run.need("entropy", MIN_RECORDS), run.log["reward"]
     early, late = entropy.head(0.1, 2).median, entropy.tail(0.1, 3).median
-    if not 0 <= late < 0.2 * early or case.direction("entropy") == 1:
+    if not 0 <= late < 0.2 * early or run.direction("entropy") == 1:
         return
     later = reward.tail(0.6)
     is_rising = False
     if len(later) >= MIN_RECORDS:  # in a short log, a rise that is not yet certain counts too
-        lately, overall = Trend(later).overall, case.trend("reward").overall
+        lately, overall = Trend(later).overall, run.trend("reward").overall
         is_rising = lately.direction > 0 or (
             lately.size > overall.size / 6 and overall.size > overall.margin / 3
         )
@@ -139,15 +139,15 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
     yield Finding("entropy-collapse", "info" if is_rising else "warning", span, "entropy", evidence, advice)
 
 
-def entropy_blowup(case: Case) -> Iterator[Finding]:
-    entropy = case.need("entropy", MIN_RECORDS)
+def entropy_blowup(run: RunLog) -> Iterator[Finding]:
+    entropy = run.need("entropy", MIN_RECORDS)
     start, late = entropy.head(0.05, 2).median, entropy.tail(0.1, 3).median
     usual = min(start, entropy.head(0.5).median, entropy.values[0] if len(entropy) < 20 else start)
     if late > max(min(3 * usual, usual + 2), 1.5 * start, 0.3):
         calm = entropy[entropy.values < 2 * usual]
         span = calm.span[1] if calm else entropy.span[0], entropy.span[1]
-        direction = case.direction("reward")
-        has_fallen = direction is not None and case.trend("reward").rise_and_fall()[1].direction < 0
+        direction = run.direction("reward")
+        has_fallen = direction is not None and run.trend("reward").rise_and_fall()[1].direction < 0
         severity: Severity = "critical" if has_fallen else "info" if direction == 1 else "warning"
         evidence = (
             f"Entropy climbs from {usual:.2g} to {late:.2g} nats a "
@@ -160,8 +160,8 @@ def entropy_blowup(case: Case) -> Iterator[Finding]:
         yield Finding("entropy-blowup", severity, span, "entropy", evidence, advice)
 
 
-def sampler_mismatch(case: Case) -> Iterator[Finding]:
-    gap = case.need(metric := "sampling/sampling_logp_difference/mean")
+def sampler_mismatch(run: RunLog) -> Iterator[Finding]:
+    gap = run.need(metric := "sampling/sampling_logp_difference/mean")
     if (recent := gap.tail(0.25, SUSTAINED)).median > 0.05:
         evidence = f"The sampler's and the trainer's log-probabilities differ by {recent.median:.2g} a token."
         advice = (
@@ -171,7 +171,7 @@ def sampler_mismatch(case: Case) -> Iterator[Finding]:
         if gap.head(0.1).median < 0.025:
             advice = "The gap grew, so the sampler's weights may be stale. Check that they are synchronised."
         yield Finding("sampler-mismatch", "warning", gap[gap.values > 0.05].span, metric, evidence, advice)
-    weights = case.log[metric := "sampling/importance_sampling_ratio/mean"]
+    weights = run.log[metric := "sampling/importance_sampling_ratio/mean"]
     if weights and weights.median < 0.8:
         evidence = f"Importance weights average {weights.median:.2g}, and remove that much of the gradient."
         yield Finding(
@@ -184,8 +184,8 @@ def sampler_mismatch(case: Case) -> Iterator[Finding]:
         )
 
 
-def off_policy(case: Case) -> Iterator[Finding]:
-    clipped = case.need(metric := "clip_ratio/region_mean")
+def off_policy(run: RunLog) -> Iterator[Finding]:
+    clipped = run.need(metric := "clip_ratio/region_mean")
     if len(stretch := longest_run(clipped, clipped.values > 0.2)) >= SUSTAINED:
         evidence = f"{stretch.mean:.0%} of tokens are clipped, and give no gradient."
         yield Finding(
@@ -198,15 +198,15 @@ def off_policy(case: Case) -> Iterator[Finding]:
         )
 
 
-def chosen_falling(case: Case) -> Iterator[Finding]:
-    per_token = case.log["logratio_per_token/chosen"]
-    chosen = per_token if per_token and not case.log["rewards/chosen"] else case.need("rewards/chosen")
+def chosen_falling(run: RunLog) -> Iterator[Finding]:
+    per_token = run.log["logratio_per_token/chosen"]
+    chosen = per_token if per_token and not run.log["rewards/chosen"] else run.need("rewards/chosen")
     if len(chosen) < 3:
         raise NotChecked("rewards/chosen has fewer than 3 records")
     late = chosen.tail(0.25, 3)
-    start = min(0.0, float(chosen.values[0])) if _has_no_reference(case, chosen) else 0.0
+    start = min(0.0, float(chosen.values[0])) if _has_no_reference(run, chosen) else 0.0
     if late.median - start < -0.25 or (per_token and per_token.tail(0.25, 3).median < -0.25):
-        rejected = case.log["rewards/rejected"]
+        rejected = run.log["rewards/rejected"]
         other = f", as the rejected ones' falls to {rejected.tail(0.25, 3).median:.2f}" if rejected else ""
         evidence = (
             f"The chosen replies become less likely too: their reward falls to {late.median:.2f}{other}."
@@ -219,20 +219,20 @@ def chosen_falling(case: Case) -> Iterator[Finding]:
         yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
 
 
-def _has_no_reference(case: Case, chosen: Series) -> bool:
+def _has_no_reference(run: RunLog, chosen: Series) -> bool:
     """In ORPO or SimPO a reward is a multiple of a log-probability, so it starts well below 0."""
-    if log_probs := case.log["logps/chosen"]:
+    if log_probs := run.log["logps/chosen"]:
         ratios = chosen.values / log_probs.at(chosen.steps)
         return bool(np.ptp(ratios) < 0.02 * ratios.max())
     return bool(
-        chosen.steps[0] <= 1 or abs(case.log["rewards/margins"].at(chosen.steps)[0]) < -chosen.values[0] / 4
+        chosen.steps[0] <= 1 or abs(run.log["rewards/margins"].at(chosen.steps)[0]) < -chosen.values[0] / 4
     )
 
 
-def dpo_saturated(case: Case) -> Iterator[Finding]:
-    loss = case.need("loss", SUSTAINED)
+def dpo_saturated(run: RunLog) -> Iterator[Finding]:
+    loss = run.need("loss", SUSTAINED)
     if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= SUSTAINED:
-        is_repeat = case.log["epoch"].at(stretch.steps[:1])[0] > 1
+        is_repeat = run.log["epoch"].at(stretch.steps[:1])[0] > 1
         evidence = (
             f"The loss is under 0.01 for {len(stretch):,} records: every pair is told apart, and teaches no "
             "more."

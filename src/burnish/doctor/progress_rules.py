@@ -6,18 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from burnish.doctor.case import SUSTAINED, Case, NotChecked, final_run
 from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, final_run
 from burnish.doctor.trend import MIN_RECORDS, Trend
 from burnish.logs.log import Series
 
 _GO_BACK = "Go back to a checkpoint from before the fall, and lower optimizer.lr."
 
 
-def code_changed(case: Case) -> Iterator[Finding]:
+def code_changed(run: RunLog) -> Iterator[Finding]:
     """A resume has said so already, and so a live run does not."""
-    marked = case.log["code_changed"].steps.tolist() if case.stage == "after" else []
-    changes = case.log.facts.get("settings", {}).get("run", {}).get("code_changes", [])
+    marked = run.log["code_changed"].steps.tolist() if run.stage == "after" else []
+    changes = run.log.facts.get("settings", {}).get("run", {}).get("code_changes", [])
     for previous, logged in pairwise([0, *marked]):
         own = [change for change in changes if previous < change["step"] <= logged]
         step = own[0]["step"] if own else logged
@@ -26,35 +26,31 @@ def code_changed(case: Case) -> Iterator[Finding]:
             "code-changed",
             "warning",
             (step, step),
-            case.trained,
+            run.trained,
             f"The code of the {names} was changed before step {step:,}, and the run was resumed.",
             "Figures from before and after it may not be comparable. For a clean run, set a new output.",
         )
 
 
-def no_progress(case: Case) -> Iterator[Finding]:
-    log, metric = case.log, case.lead
-    change, total = case.trend(metric).overall, log.facts.get("max_steps", 0)
-    is_early = case.stage == "during" and log.steps[-1] < max(50, total / 2)
-    if (
-        is_early
-        or change.direction
-        or case.trend(metric).rise_and_fall()[case.sign < 0].direction == case.sign
-    ):
+def no_progress(run: RunLog) -> Iterator[Finding]:
+    log, metric = run.log, run.lead
+    change, total = run.trend(metric).overall, log.facts.get("max_steps", 0)
+    is_early = run.stage == "during" and log.steps[-1] < max(50, total / 2)
+    if is_early or change.direction or run.trend(metric).rise_and_fall()[run.sign < 0].direction == run.sign:
         return
-    if case.comparison and case.comparison["verdict"] == "better":
+    if run.comparison and run.comparison["verdict"] == "better":
         return
     rate, kl = log["learning_rate"], log["kl"]
     severity: Severity = "warning"
     advice = "Mend the other findings first. Then raise optimizer.lr or the batch, or train for longer."
     if len(rate) > 2 and (np.diff(rate.values) > 0).all():
         severity, advice = "info", "The rate is still warming up, so it is too early to tell."
-    elif metric != case.trained and case.direction(case.trained) == case.sign:
+    elif metric != run.trained and run.direction(run.trained) == run.sign:
         advice = (
-            f"The training {case.trained} improves, and that does not carry over. Use more data, or more "
+            f"The training {run.trained} improves, and that does not carry over. Use more data, or more "
             "varied."
         )
-    elif len(log[metric]) < 25 and change.size * case.sign > change.margin / 3:
+    elif len(log[metric]) < 25 and change.size * run.sign > change.margin / 3:
         severity, advice = (
             "info",
             "It moves the right way, but the records are too few to be sure. Log more often.",
@@ -79,15 +75,15 @@ def no_progress(case: Case) -> Iterator[Finding]:
     )
 
 
-def reward_collapse(case: Case) -> Iterator[Finding]:
-    if case.stage != "before" and (finding := _flat_on_the_floor(case)):
+def reward_collapse(run: RunLog) -> Iterator[Finding]:
+    if run.stage != "before" and (finding := _flat_on_the_floor(run)):
         yield finding
         return
-    names = [name for name in ("reward", case.held_out) if name and len(case.log[name]) >= MIN_RECORDS]
+    names = [name for name in ("reward", run.held_out) if name and len(run.log[name]) >= MIN_RECORDS]
     for metric in names or ["reward"]:
-        rise, fall = case.trend(metric).rise_and_fall()
+        rise, fall = run.trend(metric).rise_and_fall()
         if fall.direction < 0 and -fall.size > rise.size / 4:
-            if metric != "reward" and case.direction("reward") == 1:
+            if metric != "reward" and run.direction("reward") == 1:
                 return  # `overfitting` speaks of that
             gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
             severity: Severity = "critical" if -fall.size > rise.size / 2 else "warning"
@@ -95,22 +91,22 @@ def reward_collapse(case: Case) -> Iterator[Finding]:
                 "reward-collapse", severity, fall.steps, metric, f"{metric} {gain}falls {fall}.", _GO_BACK
             )
             return
-        if (change := case.trend(metric).overall).direction < 0:
+        if (change := run.trend(metric).overall).direction < 0:
             yield Finding(
                 "reward-collapse", "critical", change.steps, metric, f"{metric} falls {change}.", _GO_BACK
             )
             return
 
 
-def _flat_on_the_floor(case: Case) -> Finding | None:
+def _flat_on_the_floor(run: RunLog) -> Finding | None:
     """A policy that has broken gets the least reward every time. That is plain from very few records."""
-    reward, rate = case.log["reward"], case.log["learning_rate"]
+    reward, rate = run.log["reward"], run.log["learning_rate"]
     floor = final_run(reward, reward.values == reward.values.min(initial=np.inf))
     before = reward[: len(reward) - len(floor)][-10:]
     if len(floor) < SUSTAINED or not before or (before.values > floor.values[0]).mean() < 0.8:
         return None
-    is_sudden = floor.steps[0] <= 20 and case.log.has_steps
-    entropy = case.log["entropy"].values
+    is_sudden = floor.steps[0] <= 20 and run.log.has_steps
+    entropy = run.log["entropy"].values
     has_lurched = len(entropy) > 1 and not entropy[0] / 2 < entropy[-1] < 2 * entropy[0]
     if len(before) < 3 and not has_lurched:  # or it may only have begun with some luck
         return None
@@ -124,9 +120,9 @@ def _flat_on_the_floor(case: Case) -> Finding | None:
     return Finding("reward-collapse", "critical", floor.span, "reward", evidence, advice)
 
 
-def loss_blowup(case: Case) -> Iterator[Finding]:
-    loss = case.need("loss", 3)
-    if case.stage == "before":
+def loss_blowup(run: RunLog) -> Iterator[Finding]:
+    loss = run.need("loss", 3)
+    if run.stage == "before":
         return
     start, late = float(loss.values[0]), loss.tail(0.1, 2).median
     if late > 2 * start > 0 and late > 2 * loss.head(0.25).values.min() + 0.5 and (start > 1 or late > 2):
@@ -139,7 +135,7 @@ def loss_blowup(case: Case) -> Iterator[Finding]:
             evidence,
             "The rate is too high. Lower optimizer.lr.",
         )
-    elif case.direction("loss") is not None:
+    elif run.direction("loss") is not None:
         gain, loss_of_it = Trend(Series(loss.steps, -loss.values)).rise_and_fall()
         if loss_of_it.direction < 0 and -loss_of_it.size > gain.size / 2:
             evidence = (
@@ -151,41 +147,41 @@ def loss_blowup(case: Case) -> Iterator[Finding]:
             yield Finding("loss-blowup", "critical", loss_of_it.steps, "loss", evidence, advice)
 
 
-def overfitting(case: Case) -> Iterator[Finding]:
-    if case.held_out is None:
-        is_evaluated = case.comparison or "held_out" in case.log.facts
+def overfitting(run: RunLog) -> Iterator[Finding]:
+    if run.held_out is None:
+        is_evaluated = run.comparison or "held_out" in run.log.facts
         raise NotChecked(
             "held-out rows were evaluated, but not along the way (set eval_every)"
             if is_evaluated
             else "the log has no held-out metric"
         )
-    metric, trained = case.held_out, case.need(case.trained, 2)
-    series = case.need(metric, 2 if case.sign < 0 else MIN_RECORDS)
-    best = series[series.values * case.sign == (series.values * case.sign).max()][:1]
-    if case.sign < 0:
+    metric, trained = run.held_out, run.need(run.trained, 2)
+    series = run.need(metric, 2 if run.sign < 0 else MIN_RECORDS)
+    best = series[series.values * run.sign == (series.values * run.sign).max()][:1]
+    if run.sign < 0:
         has_turned = max(series.values[-2:].min(), series.values[-1] / 1.1) > 1.05 * best.values[0] > 0
         since = trained.steps > best.steps[0]
         still_gains = (
             since.any() and not since.all() and trained[since].tail(0.5).mean < trained[~since].tail(0.5).mean
         )
     else:
-        rise, fall = case.trend(metric).rise_and_fall()
+        rise, fall = run.trend(metric).rise_and_fall()
         has_turned, still_gains = (
             fall.direction < 0 and -fall.size > rise.size / 4,
-            case.direction("reward") == 1,
+            run.direction("reward") == 1,
         )
     if has_turned and still_gains:
         evidence = (
             f"{metric} was best at step {best.steps[0]:,}, at {best.values[0]:.3g}, and ends at "
-            f"{series.values[-1]:.3g}, while the training {case.trained} goes on improving."
+            f"{series.values[-1]:.3g}, while the training {run.trained} goes on improving."
         )
         advice = "Take the best checkpoint. Train for fewer epochs, or on more data."
         yield Finding("overfitting", "warning", (best.span[0], series.span[1]), metric, evidence, advice)
 
 
-def epoch_memorisation(case: Case) -> Iterator[Finding]:
-    loss = case.need("loss", MIN_RECORDS)
-    epochs = case.need("epoch").at(loss.steps)
+def epoch_memorisation(run: RunLog) -> Iterator[Finding]:
+    loss = run.need("loss", MIN_RECORDS)
+    epochs = run.need("epoch").at(loss.steps)
     loss, epochs = loss[np.isfinite(epochs)], epochs[np.isfinite(epochs)]
     for border in range(1, min(math.ceil(epochs.max(initial=0)), 4)):
         near = np.abs(epochs - border) <= 0.5
@@ -201,7 +197,7 @@ def epoch_memorisation(case: Case) -> Iterator[Finding]:
             residuals @ residuals / max(near.sum() - 3, 1) * np.linalg.pinv(design.T @ design)[2, 2]
         )
         if -fit[2] > max(4 * error, 0.05 * abs(fit[0])):
-            span, held_out = loss[near][fresh > 0][:1].span, case.log[case.held_out or ""]
+            span, held_out = loss[near][fresh > 0][:1].span, run.log[run.held_out or ""]
             evidence = (
                 f"The loss steps down from {fit[0]:.2f} to {fit[0] + fit[2]:.2f} just as epoch {border + 1} "
                 "begins"
@@ -218,8 +214,8 @@ def epoch_memorisation(case: Case) -> Iterator[Finding]:
             return
 
 
-def no_targets(case: Case) -> Iterator[Finding]:
-    loss = case.need("loss")
+def no_targets(run: RunLog) -> Iterator[Finding]:
+    loss = run.need("loss")
     zero = final_run(loss, loss.values == 0)
     # A loss that has faded to 0 at four decimals is only memorised.
     if len(zero) == len(loss) or (len(zero) >= 3 and loss.values[-len(zero) - 1] > 0.01):
@@ -234,8 +230,8 @@ def no_targets(case: Case) -> Iterator[Finding]:
         yield Finding("no-targets", "critical", zero.span, "loss", evidence, advice)
 
 
-def loss_scale(case: Case) -> Iterator[Finding]:
-    held_out, loss = case.need("eval_loss", 2), case.need("loss", 2)
+def loss_scale(run: RunLog) -> Iterator[Finding]:
+    held_out, loss = run.need("eval_loss", 2), run.need("loss", 2)
     ratios = (
         np.interp(held_out.steps, loss.steps, loss.values)[held_out.values > 0]
         / held_out.values[held_out.values > 0]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from burnish.doctor import optimizer_rules, policy_rules, progress_rules, signal_rules
-from burnish.doctor.case import Case, NotChecked, Rule
 from burnish.doctor.findings import SEVERITIES, Finding
+from burnish.doctor.run_log import NotChecked, Rule, RunLog
 
 _GRPO, _DPO, _SFT = ("grpo",), ("dpo",), ("sft",)
 
@@ -39,15 +39,15 @@ RULES = [
 ]
 
 
-def apply_rules(case: Case) -> tuple[list[Finding], dict[str, str]]:
+def apply_rules(run: RunLog) -> tuple[list[Finding], dict[str, str]]:
     """The findings, gravest first, and the reason for each code that could not be checked."""
     findings: list[Finding] = []
     skipped = {}
     for rule in RULES:
-        if not rule.methods or case.log.method in rule.methods:
+        if not rule.methods or run.log.method in rule.methods:
             try:
                 with np.errstate(all="ignore"):
-                    findings += list(rule.check(case))
+                    findings += list(rule.check(run))
             except NotChecked as reason:
                 skipped[rule.code] = str(reason)
     # The advice of no-progress is the reverse of theirs.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from burnish.doctor.case import SUSTAINED, Case, NotChecked, longest_run
 from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, longest_run
 from burnish.doctor.trend import MIN_RECORDS
 from burnish.logs.log import Series
 
@@ -15,12 +15,12 @@ _RAISE_CAP = "Raise max_new_tokens (TRL's max_completion_length)"
 _TASK = re.compile(r"correct|accura|math|exact|success|answer|task|execution|solved|pass", re.I)
 
 
-def truncation(case: Case) -> Iterator[Finding]:
-    log = case.log
+def truncation(run: RunLog) -> Iterator[Finding]:
+    log = run.log
     if not log[_CUT_OFF] and len(log[_LENGTH]) >= SUSTAINED:
         yield from _pinned_length(log[_LENGTH])
         return
-    cut = case.need(_CUT_OFF)
+    cut = run.need(_CUT_OFF)
     stretch, recent = longest_run(cut, cut.values > 0.3), cut.tail(0.25, SUSTAINED).mean
     if len(stretch) < SUSTAINED and recent <= 0.3:
         return
@@ -73,16 +73,16 @@ def _pinned_length(length: Series) -> Iterator[Finding]:
     )
 
 
-def no_signal(case: Case) -> Iterator[Finding]:
-    if case.ties is None:
+def no_signal(run: RunLog) -> Iterator[Finding]:
+    if run.ties is None:
         raise NotChecked("the log has no frac_reward_zero_std or reward_std")
-    (metric, tied), reward = case.ties, case.log["reward"]
-    if len(tied) < SUSTAINED and case.stage != "before":
+    (metric, tied), reward = run.ties, run.log["reward"]
+    if len(tied) < SUSTAINED and run.stage != "before":
         raise NotChecked(f"{metric} has {len(tied)} of the {SUSTAINED} records that this needs")
     share_from = np.cumsum(tied.values[::-1])[::-1] / np.arange(len(tied), 0, -1)  # each record to the end
     stalled = tied[np.logical_or.accumulate((share_from >= 0.9) & (tied.values > 0.9))]
     is_stalled = len(stalled) >= max(2 * SUSTAINED, len(tied) / 5)
-    if tied.mean < (0.4 if case.stage == "after" else 0.6) and not is_stalled:
+    if tied.mean < (0.4 if run.stage == "after" else 0.6) and not is_stalled:
         return
     shown = stalled if is_stalled and tied.mean < 0.9 else tied
     what = "of groups" if metric == "frac_reward_zero_std" else "of records had only groups that"
@@ -94,8 +94,8 @@ def no_signal(case: Case) -> Iterator[Finding]:
         "right, use harder data. A finer reward or a larger group_size ties less often."
     )
     severity: Severity = "critical" if shown.mean >= 0.9 else "warning"
-    if reward and case.direction("reward") == 1 and tied.tail(0.25).mean > tied.head(0.25).mean + 0.2:
-        level, best = reward.tail(0.1).mean, case.log["reward_max"]
+    if reward and run.direction("reward") == 1 and tied.tail(0.25).mean > tied.head(0.25).mean + 0.2:
+        level, best = reward.tail(0.1).mean, run.log["reward_max"]
         if level >= 0 and not (best and best.values.max() > level + 1e-6 and is_stalled):
             severity, advice = (
                 "warning",
@@ -109,13 +109,13 @@ def no_signal(case: Case) -> Iterator[Finding]:
     yield Finding("no-signal", severity, shown.span, metric, evidence, advice)
 
 
-def dead_reward(case: Case) -> Iterator[Finding]:
-    log = case.log
+def dead_reward(run: RunLog) -> Iterator[Finding]:
+    log = run.log
     if not log.rewards:
         raise NotChecked("the log has no column for each reward")
-    if len(log.steps) < 2 * SUSTAINED and case.stage != "before":
+    if len(log.steps) < 2 * SUSTAINED and run.stage != "before":
         raise NotChecked(f"it has {len(log.steps)} of the {2 * SUSTAINED} records that this needs")
-    dead = {name: why for name in log.rewards if (why := _why_dead(case, name))}
+    dead = {name: why for name in log.rewards if (why := _why_dead(run, name))}
     for name, why in dead.items():
         advice = (
             "Try it on an answer that you know is good. Look at tags that the template prefills, and at "
@@ -123,7 +123,7 @@ def dead_reward(case: Case) -> Iterator[Finding]:
         )
         if (mean := log[f"rewards/{name}/mean"]) and mean.values.min() > 0:
             advice = "It pays every answer alike. Make it stricter, or remove it."
-        is_all = len(dead) == len(log.rewards) and (case.ties is None or case.ties[1].mean > 0.9)
+        is_all = len(dead) == len(log.rewards) and (run.ties is None or run.ties[1].mean > 0.9)
         span = int(log.steps[0]), int(log.steps[-1])
         evidence = f"The reward '{name}' {why}, so it teaches next to nothing."
         yield Finding(
@@ -131,12 +131,12 @@ def dead_reward(case: Case) -> Iterator[Finding]:
         )
 
 
-def _why_dead(case: Case, name: str) -> str | None:
-    mean, spread = case.log[f"rewards/{name}/mean"], case.log[f"rewards/{name}/std"]
+def _why_dead(run: RunLog, name: str) -> str | None:
+    mean, spread = run.log[f"rewards/{name}/mean"], run.log[f"rewards/{name}/std"]
     if not mean:
         return "never gave a score"
     is_constant = mean.values.min() == mean.values.max()
-    if tied := case.log[f"rewards/{name}/frac_zero_std"]:
+    if tied := run.log[f"rewards/{name}/frac_zero_std"]:
         varies = tied.values < 1
     else:
         varies = spread.values > 1e-8 if spread else mean.values != np.median(mean.values)
@@ -149,8 +149,8 @@ def _why_dead(case: Case, name: str) -> str | None:
     return f"is {mean.values[0]:.3g} for every completion" if is_constant else "never varies within a group"
 
 
-def reward_outage(case: Case) -> Iterator[Finding]:
-    log = case.log
+def reward_outage(run: RunLog) -> Iterator[Finding]:
+    log = run.log
     if not log.rewards:
         raise NotChecked("the log has no column for each reward")
     steps = log["reward"].steps
@@ -168,19 +168,19 @@ def reward_outage(case: Case) -> Iterator[Finding]:
             yield Finding("reward-outage", "warning", gone.span, metric, evidence, advice)
 
 
-def reward_hacking(case: Case) -> Iterator[Finding]:
-    log = case.log
+def reward_hacking(run: RunLog) -> Iterator[Finding]:
+    log = run.log
     names = [name for name in log.rewards if len(log[f"rewards/{name}/mean"]) >= MIN_RECORDS]
     tasks = [name for name in names if _TASK.search(name) and "format" not in name.lower()]
     if len(names) < 2 or not tasks:
         raise NotChecked("it needs two rewards with some records, one of them named for correctness")
-    task = case.trend(f"rewards/{tasks[0]}/mean").overall
-    length = case.trend(_LENGTH).overall if case.direction(_LENGTH) else None
+    task = run.trend(f"rewards/{tasks[0]}/mean").overall
+    length = run.trend(_LENGTH).overall if run.direction(_LENGTH) else None
     has_drifted = length is not None and not length.before / 2 < length.after < 2 * length.before
-    rising = [name for name in names if name not in tasks and case.direction(f"rewards/{name}/mean") == 1]
+    rising = [name for name in names if name not in tasks and run.direction(f"rewards/{name}/mean") == 1]
     if rising and (task.direction < 0 or (task.size <= 0.1 * abs(task.before) and has_drifted)):
         metric = f"rewards/{rising[0]}/mean"
-        other = case.trend(metric).overall
+        other = run.trend(metric).overall
         evidence = (
             f"'{rising[0]}' rises from {other.before:.3g} to {other.after:.3g}, while '{tasks[0]}' goes "
             f"{task}."
@@ -193,12 +193,12 @@ def reward_hacking(case: Case) -> Iterator[Finding]:
         yield Finding("reward-hacking", "warning", other.steps, metric, evidence, advice)
 
 
-def length_blowup(case: Case) -> Iterator[Finding]:
-    length = case.need(_LENGTH, MIN_RECORDS)
+def length_blowup(run: RunLog) -> Iterator[Finding]:
+    length = run.need(_LENGTH, MIN_RECORDS)
     early, late = length.head(0.2, 3).median, length.tail(0.1, 3).median
-    if late > 2 * early and case.trend(_LENGTH).rise_and_fall()[0].direction > 0:
-        reward = case.log["reward"]
-        pays = case.direction("reward") == 1 and reward.tail(0.1, 3).mean >= reward.tail(0.5).mean
+    if late > 2 * early and run.trend(_LENGTH).rise_and_fall()[0].direction > 0:
+        reward = run.log["reward"]
+        pays = run.direction("reward") == 1 and reward.tail(0.1, 3).mean >= reward.tail(0.5).mean
         evidence = (
             f"The mean length grows from {early:,.0f} to {late:,.0f} tokens{', as the reward rises' * pays}."
         )

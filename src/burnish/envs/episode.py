@@ -23,13 +23,14 @@ _ONLY_REWARD = "environment"  # the name of a reward that is given as a bare num
 
 class Episode:
     """Each call to the environment is started by one method and waited for by the next, so that all the
-    episodes of a batch run together: `opening`; `act` and `observation` for each turn; `end` and `close`.
+    episodes of a batch run together: `first_messages`; `act` and `observation` for each turn; then `end`
+    and `close`.
     """
 
     def __init__(self, environment: Environment, row: Row, seed: int) -> None:
         self.instance: Any = None
         self.toolbox: Toolbox | None = None
-        self.transcript: list[Message] = []  # all that follows the opening
+        self.transcript: list[Message] = []  # all that follows the first messages
         self.rewards: dict[str, float] = {}
         self.failure: str | None = None
         self.is_unscored = False  # its environment said that no reward applies
@@ -48,7 +49,7 @@ class Episode:
     def is_out_of_turns(self) -> bool:
         return not self.is_done and self.turns == self._max_turns
 
-    def opening(self) -> list[Message] | None:
+    def first_messages(self) -> list[Message] | None:
         """The row's prompt with what `reset` adds to it, or None if the episode could not start."""
         messages: list[Message] | None = self._wait()
         return messages

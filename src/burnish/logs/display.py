@@ -22,35 +22,6 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 _SAMPLE_EVERY = 10
 _TREND = "▁▂▃▄▅▆▇█"
 
-# Label, metric and format. The first leads the display, and a metric that a run lacks is left out.
-_FIELDS = {
-    "grpo": [
-        ("reward", "reward", ".3f"),
-        ("length", "completions/mean_length", ".1f"),
-        ("cut off", "completions/clipped_ratio", ".0%"),
-        ("time left", "", ""),
-        ("turns", "episodes/mean_turns", ".1f"),
-        ("tied", "frac_reward_zero_std", ".0%"),
-        ("kl", "kl", ".2g"),
-        ("held-out", "eval_reward", ".3f"),
-    ],
-    "dpo": [
-        ("loss", "loss", ".4f"),
-        ("accuracy", "rewards/accuracies", ".0%"),
-        ("margin", "rewards/margins", ".3f"),
-        ("chosen", "rewards/chosen", ".3f"),
-        ("time left", "", ""),
-        ("held-out loss", "eval_loss", ".4f"),
-        ("held-out accuracy", "eval_rewards/accuracies", ".0%"),
-    ],
-    "sft": [
-        ("loss", "loss", ".4f"),
-        ("token accuracy", "mean_token_accuracy", ".0%"),
-        ("time left", "", ""),
-        ("held-out loss", "eval_loss", ".4f"),
-    ],
-}
-
 
 def printable(text: str) -> str:
     """Text that cannot move the cursor, change colours or reorder the line."""
@@ -65,7 +36,7 @@ class Display:
         self._is_live = mode == "auto" and self._console.is_terminal and not self._console.is_dumb_terminal
         self._live: Live | None = None
         self._latest: Record = {}  # the last value of each metric
-        self._shown = _FIELDS["grpo"]
+        self._shown: Sequence[tuple[str, str, str]] = ()
         self._leading: deque[float] = deque(maxlen=30)
         self._clock: deque[tuple[int, float]] = deque(maxlen=11)  # recent steps, and when they ended
         self._total = 0
@@ -97,8 +68,9 @@ class Display:
             self.note(line, "" if index else "dim")
 
     @contextmanager
-    def training(self, step: int, total: int, method: str) -> Iterator[None]:
-        self._total, self._shown = total, _FIELDS[method]
+    def training(self, step: int, total: int, shown: Sequence[tuple[str, str, str]]) -> Iterator[None]:
+        """`shown` has the label, the metric and the format of each field. The first leads the display."""
+        self._total, self._shown = total, shown
         self._latest = {"step": step}
         self._clock.clear()
         self._leading.clear()

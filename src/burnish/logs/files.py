@@ -66,6 +66,19 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def replacing_files(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill. Its files then join those in `path`, and replace any of the same name."""
+    path.mkdir(parents=True, exist_ok=True)
+    with new_folder(whole := path / f"{_PARTIAL}files") as partial:
+        yield partial
+    for file in whole.iterdir():
+        if file.is_dir():
+            remove_folder(path / file.name)
+        file.replace(path / file.name)
+    whole.rmdir()
+
+
+@contextmanager
 def as_os_error() -> Iterator[None]:
     """Libraries that are written in Rust report a full disk as a bare Exception."""
     try:

@@ -5,10 +5,7 @@ import io
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from burnish.config.schema import Config
+from typing import Any
 
 Record = dict[str, Any]  # flat: each value is a number, or None where there is nothing to report
 
@@ -16,11 +13,6 @@ _LAST_VALUE = {
     "step", "epoch", "num_tokens", "grad_norm", "learning_rate", "timestamp",
     "memory_mb", "memory_peak_mb", "gpu_mem_alloc_mb", "gpu_mem_peak_mb", "gpu_mem_share",
 }  # fmt: skip
-_MAIN_METRICS = {
-    "grpo": ("reward", "reward_std"),
-    "dpo": tuple(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies")),
-    "sft": ("mean_token_accuracy",),
-}
 
 
 def merge(steps: Sequence[Record]) -> Record:
@@ -40,20 +32,14 @@ def reward_names(keys: Iterable[str]) -> list[str]:
     return [key[8:-5] for key in keys if key.startswith("rewards/") and key.endswith("/mean")]
 
 
-def csv_columns(method: str, rewards: Iterable[str], is_evaluated: bool) -> dict[str, str]:
+def csv_columns(metrics: Iterable[str], rewards: Iterable[str]) -> dict[str, str]:
     """Each column of step_metrics.csv, and the metric in it."""
-    metrics = [*_MAIN_METRICS.get(method, ()), *[best_metric(method)[0]] * is_evaluated]
     return {
         **{key: key for key in ("step", "epoch", "loss", "learning_rate", "grad_norm")},
         **{f"rewards/{name}": f"rewards/{name}/mean" for name in rewards},
         **{key: key for key in (*metrics, "gpu_mem_alloc_mb", "gpu_mem_peak_mb")},
         "step_time_sec": "step_time",
     }
-
-
-def best_metric(method: str) -> tuple[str, int]:
-    """The held-out metric that chooses the best checkpoint, and 1 if more of it is better or else -1."""
-    return ("eval_reward", 1) if method == "grpo" else ("eval_loss", -1)
 
 
 def csv_text(records: Sequence[Record], columns: dict[str, str], header: bool) -> str:
@@ -98,18 +84,3 @@ def trainer_state(history: Sequence[Record], last: Record, known: dict[str, Any]
         "trial_params": None,
     }
     return state | {key: value for key, value in known.items() if key in state and value is not None}
-
-
-def state_of_run(config: "Config", total_steps: int, epochs: float, best: Record | None) -> dict[str, Any]:
-    """What is `known` of a run of ours."""
-    return {
-        "best_global_step": best and best["step"],
-        "best_metric": best and best["value"],
-        "best_model_checkpoint": best and f"checkpoint-{best['step']}",
-        "eval_steps": config.eval_every or total_steps,
-        "logging_steps": config.log_every,
-        "max_steps": total_steps,
-        "num_train_epochs": math.ceil(epochs),
-        "save_steps": config.save_every,
-        "train_batch_size": config.rows_per_batch * (config.group_size if config.method == "grpo" else 1),
-    }

@@ -11,8 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from burnish.config.fields import Section
+from burnish.config.methods import METHODS
 from burnish.config.plugin_code import code_fingerprints, edited
-from burnish.config.schema import JUDGE_CACHE, Config, DataConfig, foreign_keys, is_adapter, is_dataset
+from burnish.config.schema import JUDGE_CACHE, Config, DataConfig, is_adapter, is_dataset
 from burnish.config.stored import CONFIG, MANIFEST, relocated
 from burnish.config.yaml_files import RUN_KEY, is_stored, read_yaml, to_yaml
 from burnish.errors import InputError, brief, counted
@@ -25,12 +26,13 @@ from burnish.version import __version__
 
 FORMAT = 1
 FINAL, _LOCK = "final", ".lock"
+START, START_BASE = "start", "start-base"  # the starting weights of a model that was passed in memory
 
 # Settings that leave the steps already taken as they are. The data is compared by content.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display"
     r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows|encoding|delimiter)(\..*)?"
-    r"|task_reward|reward_timeout"
+    r"|task_reward|reward_timeout|callbacks(\..*)?"
     r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
     r"|environment\.(url|concurrency|timeout)"
 )
@@ -40,7 +42,7 @@ class RunFolder:
     def __init__(self, config: Config, data: str) -> None:
         """`data` is the fingerprint of the training rows."""
         self.path = Path(config.output)
-        self._settings, self._data = resolved_settings(config), data
+        self.settings, self._data = resolved_settings(config), data
         self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
         self.changes: list[str] = []  # the settings that differ from that run's, as they may
         self._is_copy = False
@@ -57,7 +59,7 @@ class RunFolder:
                     f"This host cannot see {self.path} as the first does. Put 'output' on a shared file "
                     "system."
                 )
-            return repr([self._data, self._settings | {"device": None}])
+            return repr([self._data, self.settings | {"device": None}])
 
         with ExitStack() as stack:
             ranks.on_main(lambda: stack.enter_context(self._locked()))
@@ -96,6 +98,10 @@ class RunFolder:
                 for folder in created:
                     folder.rmdir()
 
+    def has_changed(self, *prefixes: str) -> bool:
+        """Whether a setting whose key begins so differs from that of the run that is being carried on."""
+        return any(change.startswith(prefixes) for change in self.changes)
+
     def compare_code(self, step: int, warn: Callable[[str], None]) -> bool:
         """Whether a plug-in has been edited since the steps up to `step` were taken."""
         # An edit that no checkpoint has outlived never happened, so what it replaced still counts.
@@ -124,7 +130,7 @@ class RunFolder:
         run |= {"code": self._code, "code_changes": self.code_changes}
         if self._is_copy:  # or it would log on into the original's W&B run
             (self.path / "wandb" / "id").unlink(missing_ok=True)
-        write_text(self.path / CONFIG, to_yaml(self._settings | {RUN_KEY: run}))
+        write_text(self.path / CONFIG, to_yaml(self.settings | {RUN_KEY: run}))
 
     def check(self) -> None:
         """Raise InputError unless the folder is free, or holds this run."""
@@ -132,7 +138,7 @@ class RunFolder:
             entries = [
                 p
                 for p in self.path.iterdir()
-                if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE) and not is_partial(p)
+                if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE, START, START_BASE) and not is_partial(p)
             ]
         except FileNotFoundError:
             return
@@ -162,7 +168,7 @@ class RunFolder:
         if not has_steps:
             return  # a start that failed. There is nothing to lose
         # In a copied project, a path may lead to the copy's file or still to the original's.
-        here, there = (_changes(settings, self._settings) for settings in (moved, saved))
+        here, there = (_changes(settings, self.settings) for settings in (moved, saved))
         changes = {key: change for key, change in here.items() if key in there}
         refused = [change for key, change in changes.items() if not _MAY_CHANGE.fullmatch(key)]
         if run.get("data") != self._data:
@@ -186,16 +192,16 @@ def require_config(folder: Path) -> None:
 
 def resolved_settings(config: Config) -> dict[str, Any]:
     """The config as plain values, with defaults filled in. Python objects are named, not stored."""
-    settings: dict[str, Any] = _named(config.model_copy(update={"data": None}))
+    settings: dict[str, Any] = _named(config.resolved() | {"data": None})
     settings["data"] = {
         key: "<rows from Python>" if isinstance(value, list) or is_dataset(value) else _named(value)
         for key, value in config.data
     }
     settings["optimizer"]["lr"] = config.peak_lr
-    settings["clip_high"] = config.upper_clip
     if config.lora and not is_adapter(config.model):
         settings["lora"]["rank"], settings["lora"]["alpha"] = config.lora.new_shape
-    return {key: value for key, value in settings.items() if key not in foreign_keys(config.method)}
+    first = {key: settings[key] for key in ("method", "model", "data", "output")}
+    return first | {key: value for key, value in settings.items() if key not in config.unused}
 
 
 def _named(value: Any) -> Any:
@@ -215,7 +221,9 @@ def _named(value: Any) -> Any:
 def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
     """A setting that is newer than the run had its default there."""
     before, after = dict(_flat({**saved, RUN_KEY: None})), dict(_flat(current))
-    defaults = dict(_flat(_named(Config.model_construct(data=DataConfig.model_construct()))))
+    defaults = dict(
+        _flat(_named(METHODS[current["method"]].model_construct(data=DataConfig.model_construct())))
+    )
     before |= {
         key: value
         for key, value in after.items()
@@ -231,7 +239,7 @@ def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, 
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) or key in ("rewards", "environment.functions"):
+    if isinstance(value, Mapping) or key in ("rewards", "callbacks", "environment.functions"):
         if key == "lora":
             yield key, "on"  # or LoRA with every default would look like none
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -8,23 +8,26 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
-from burnish.config.schema import Config
 from burnish.errors import describe
 from burnish.logs.layouts import for_trackers
 from burnish.logs.records import Record
-from burnish.logs.run_folder import resolved_settings
 
 _PATIENCE = 60  # seconds for the trackers to finish, once the run has
 
 
+class Tracked(NamedTuple):
+    folder: Path
+    settings: dict[str, Any]  # as they are stored
+    step: int  # above 0, the run is being resumed
+
+
 class Trackers:
-    def __init__(self, config: Config, step: int, warn: Callable[[str], None]) -> None:
-        """`step` is where the run stands: above 0, it is being resumed."""
-        self._config, self._step, self._warn = config, step, warn
+    def __init__(self, names: Iterable[str], run: Tracked, warn: Callable[[str], None]) -> None:
+        self._run, self._warn = run, warn
         self._queues: dict[str, queue.SimpleQueue[Record | None]] = {
-            name: queue.SimpleQueue() for name in config.trackers
+            name: queue.SimpleQueue() for name in names
         }
         self._threads = [
             threading.Thread(target=self._serve, args=[name], name=name, daemon=True) for name in self._queues
@@ -50,7 +53,7 @@ class Trackers:
 
     def _serve(self, name: str) -> None:
         try:
-            _SENDERS[name](self._config, self._step, iter(self._queues[name].get, None))
+            _SENDERS[name](self._run, iter(self._queues[name].get, None))
         except (Exception, SystemExit) as error:
             del self._queues[name]
             reason = _without_secrets(describe(error))
@@ -64,15 +67,17 @@ def _without_secrets(text: str) -> str:
     return text
 
 
-def _tensorboard(config: Config, step: int, records: Iterable[Record]) -> None:
+def _tensorboard(tracked: Tracked, records: Iterable[Record]) -> None:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-    with closing(EventFileWriter(str(Path(config.output) / "tensorboard"))) as writer:
+    with closing(EventFileWriter(str(tracked.folder / "tensorboard"))) as writer:
         # This hides what an earlier process sent for the steps that are about to be done again.
         writer.add_event(
-            Event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status=SessionLog.START))
+            Event(
+                wall_time=time.time(), step=tracked.step + 1, session_log=SessionLog(status=SessionLog.START)
+            )
         )
         for record in records:
             values = [
@@ -84,15 +89,15 @@ def _tensorboard(config: Config, step: int, records: Iterable[Record]) -> None:
             writer.flush()
 
 
-def _trackio(config: Config, step: int, records: Iterable[Record]) -> None:
+def _trackio(tracked: Tracked, records: Iterable[Record]) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import trackio
 
     run = trackio.init(
         os.environ.get("TRACKIO_PROJECT", "burnish"),
-        name=Path(config.output).name,
-        config=resolved_settings(config),
-        resume="allow" if step else "never",
+        name=tracked.folder.name,
+        config=tracked.settings,
+        resume="allow" if tracked.step else "never",
         embed=False,
     )
     for record in records:
@@ -100,13 +105,13 @@ def _trackio(config: Config, step: int, records: Iterable[Record]) -> None:
     run.finish()
 
 
-def _wandb(config: Config, step: int, records: Iterable[Record]) -> None:
+def _wandb(tracked: Tracked, records: Iterable[Record]) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    folder = Path(config.output)
+    folder = tracked.folder
     saved = folder / "wandb" / "id"
-    if not step or not saved.is_file() or not re.fullmatch(r"\w+", saved.read_text()):
+    if not tracked.step or not saved.is_file() or not re.fullmatch(r"\w+", saved.read_text()):
         saved.parent.mkdir(exist_ok=True)
         saved.write_text(os.urandom(6).hex())
     # It gets the metrics and the settings, and not the console, the command line or the code.
@@ -119,7 +124,7 @@ def _wandb(config: Config, step: int, records: Iterable[Record]) -> None:
         id=saved.read_text(),
         resume="allow",
         dir=folder,
-        config=resolved_settings(config),
+        config=tracked.settings,
         settings=private,
     ) as run:
         if run.disabled:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.logs.files import sync, to_json, write_text
 from burnish.logs.records import Record, csv_columns, csv_text, reward_names
@@ -15,9 +14,9 @@ METRICS, SAMPLES, STEP_CSV = "metrics.jsonl", "samples.jsonl", "step_metrics.csv
 
 
 class LogWriter:
-    def __init__(self, config: Config, send: Callable[[Record], None]) -> None:
+    def __init__(self, folder: Path, main_metrics: Sequence[str], send: Callable[[Record], None]) -> None:
         """It touches no file until `open`. Each record also goes to `send`."""
-        self._folder, self._config, self._send = Path(config.output), config, send
+        self._folder, self._main_metrics, self._send = folder, main_metrics, send
         self.history: list[Record] = []
 
     def open(self, step: int, is_logged: bool, code_changes: Sequence[Record]) -> None:
@@ -57,7 +56,7 @@ class LogWriter:
 
     def _rewrite_csv(self) -> None:
         self._rewards = dict.fromkeys(name for record in self.history for name in reward_names(record))
-        self._columns = csv_columns(self._config.method, self._rewards, bool(self._config.eval_every))
+        self._columns = csv_columns(self._main_metrics, self._rewards)
         write_text(self._folder / STEP_CSV, csv_text(self.history, self._columns, header=True))
 
     def _append(self, name: str, text: str) -> None:

@@ -1,30 +1,54 @@
-"""What the training loop asks of a method."""
+"""What a method is: rows to batches, a loss, and measures on held-out rows."""
 
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from burnish.config.components import built_in_name
 from burnish.config.schema import Config
-from burnish.methods.rollout import Rollout
-from burnish.model.policy import Policy
+from burnish.core.metrics import Metrics
+from burnish.core.rollouts import RolloutEngine
+from burnish.data.order import Encoder
+from burnish.data.tally import Reporter
+from burnish.data.template import Template
+from burnish.learner.batch import Trainable
+from burnish.learner.objective import Loss
+from burnish.learner.token_learner import TokenLearner
+from burnish.methods.intervals import Measure
+from burnish.methods.rollouts import ScoredRollouts
+from burnish.plugins.calls import Plugin
 from burnish.rewards.base import TrainerState
+from burnish.rewards.suite import RewardSuite
 
+C = TypeVar("C", bound=Config)
 T = TypeVar("T")  # a row as tokens
-Metrics = dict[str, float | None]
+Measures = tuple[dict[str, Measure], list[str]]  # the first decides the verdict; and notes for the reader
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a step's gradient came from."""
+class Parts:
+    """What a method works with."""
 
-    metrics: Metrics
+    learner: TokenLearner
+    rollouts: RolloutEngine
+    template: Template
+    context_length: int | None
+    rewards: RewardSuite
+    reporter: Reporter
+    plugins: Mapping[str, Plugin]  # the user's own loss and advantage, by setting
+
+
+@dataclass(frozen=True)
+class TrainingBatch:
+    sequences: Sequence[Trainable]
     tokens: int
-    rollout: Rollout | None = None  # GRPO's, on the first update that uses it
-    has_signal: bool = True
+    inputs: dict[str, Any] = field(default_factory=dict)  # for the loss: a value for each sequence
+    metrics: Metrics = field(default_factory=dict)
+    samples: list[dict[str, Any]] = field(default_factory=list)  # for samples.jsonl
+    rollouts: ScoredRollouts | None = None
+    has_signal: bool = True  # in GRPO, whether any completion has an advantage
 
 
 @dataclass(frozen=True)
@@ -34,36 +58,50 @@ class Evaluation:
     warnings: list[str] = field(default_factory=list)
 
 
-class Method(ABC, Generic[T]):
-    """It is made while the policy still has its starting weights."""
+class Method(ABC, Generic[C, T]):
+    """It is made while the learner still has its starting weights."""
 
-    def __init__(self, config: Config, policy: Policy) -> None:
-        self._config, self._policy = config, policy
-        self._seconds: Metrics = {}
+    loss: Loss
+
+    def __init__(self, config: C, parts: Parts) -> None:
+        self._config, self.parts, self._learner = config, parts, parts.learner
+
+    @staticmethod
+    @abstractmethod
+    def encoder(config: C, template: Template, context_length: int | None, reporter: Reporter) -> Encoder[T]:
+        """Turns a row into tokens. It is used before any weights are loaded."""
 
     @abstractmethod
-    def backward(self, batch: Sequence[T], state: TrainerState) -> Outcome:
-        """Leave the gradient of the step after `state.global_step` on the policy's parameters."""
+    def collect(self, rows: Sequence[T], state: TrainerState) -> TrainingBatch:
+        """What the steps after `state.global_step` train on."""
 
     @abstractmethod
-    def evaluate(self, rows: Sequence[T], state: TrainerState) -> Evaluation: ...
+    def evaluate(self, rows: Sequence[T], state: TrainerState) -> Evaluation:
+        """The held-out metrics that a run logs."""
 
-    def prepare(
-        self, batches: Iterable[Sequence[T]], checkpoint: Path | None, note: Callable[[str], None]
-    ) -> None:
-        """A last look at the starting weights, with the batches to come and the checkpoint to resume from."""
+    def examine(self, rows: Sequence[T], state: TrainerState, samples: int, before: Any) -> Any:
+        """One model's side of `burnish eval`. The starting model goes first, and is then `before`."""
+        return self.evaluate(rows, state if before else TrainerState())
+
+    @abstractmethod
+    def compare(self, before: Any, after: Any, keys: Sequence[int]) -> Measures:
+        """From the two sides. Rows with equal `keys` have the same prompt."""
+
+    def prepare(self, held_out: Sequence[T], batches: Iterable[Sequence[T]], checkpoint: Path | None) -> None:
+        """A last look at the starting weights, with the rows to come and the checkpoint to resume from."""
 
     def save(self, checkpoint: Path) -> None:
         """Store what `prepare` will want on a resume."""
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._policy.synchronize()
-        self._seconds[f"time/{phase}"] = time.perf_counter() - start
+    def _plugin(self, setting: str, built_in: Mapping[str, Callable[..., Any]]) -> Plugin:
+        """The function that a setting names. Where the user's own is not wanted, the default stands in."""
+        name = built_in_name(getattr(self._config, setting)) or next(iter(built_in))
+        return self.parts.plugins.get(setting) or Plugin(setting, built_in[name], is_built_in=True)
 
-    def _times(self) -> Metrics:
-        """The phases that were timed since the last call."""
-        seconds, self._seconds = self._seconds, {}
-        return seconds
+    def _loss_settings(self) -> dict[str, Any]:
+        return {key: self._config.resolved()[key] for key in self._config.loss_settings}
+
+
+def term(function: Callable[..., Any], **options: Any) -> Plugin:
+    """A built-in addition to a loss."""
+    return Plugin("loss", function, options, is_built_in=True)

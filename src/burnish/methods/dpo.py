@@ -1,135 +1,165 @@
 """DPO: raise the chosen reply of each pair over the rejected one, measured against the starting policy."""
 
-import time
+import statistics
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import torch.nn.functional as F
+import numpy as np
+import torch
 from torch import Tensor
 
-from burnish.config.schema import Config
-from burnish.data.targets import Written
-from burnish.methods.base import Evaluation, Method, Metrics, Outcome
+from burnish.config.methods import DpoConfig
+from burnish.core.metrics import Metrics, Stopwatch
+from burnish.core.sequences import Replies
+from burnish.data.tally import Pace
+from burnish.data.targets import SupervisedExample
+from burnish.learner.objective import Loss, Objective, Outputs
+from burnish.losses import dpo
+from burnish.methods.base import Evaluation, Measures, Parts, TrainingBatch, term
 from burnish.methods.dpo_reference import ReferenceCache
-from burnish.methods.replies import (
-    ENTROPY,
-    HITS,
-    LOG_PROB,
-    LOGIT,
-    TOKENS,
-    per_token,
-    sum_replies,
+from burnish.methods.intervals import (
+    paired_mean,
+    paired_per_token,
+    paired_share,
+    per_prompt,
+    share_against_chance,
 )
-from burnish.model.policy import Policy
+from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.rewards.base import TrainerState
 
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "sigmoid": dpo.sigmoid,
+    "robust": dpo.robust,
+    "hinge": dpo.hinge,
+    "ipo": dpo.ipo,
+    "sigmoid_norm": dpo.sigmoid_norm,
+}
 _SIDES = ("chosen", "rejected")
-_NOTE_EVERY = 30  # seconds
+Pairs = Sequence[SupervisedExample]
 
 
-def pair_losses(gains: Tensor, lengths: Tensor, config: Config) -> Tensor:
-    """`gains` is each reply's log-probability less the reference's. Both are [pairs, 2]."""
-    if config.loss in ("ipo", "sigmoid_norm"):
-        gains = gains / lengths
-    gap = gains[:, 0] - gains[:, 1]
-    if config.loss == "ipo":
-        return (gap - 1 / (2 * config.beta)).square()
-    if config.loss == "hinge":
-        return (1 - config.beta * gap).relu()
-    as_labelled, flipped = -F.logsigmoid(config.beta * gap), -F.logsigmoid(-config.beta * gap)
-    noise = config.label_smoothing
-    if config.loss == "robust":
-        return ((1 - noise) * as_labelled - noise * flipped) / (1 - 2 * noise)
-    return (1 - noise) * as_labelled + noise * flipped
-
-
-class Dpo(Method[Written]):
+class Dpo(SupervisedMethod[DpoConfig]):
     """Under LoRA, the reference is a copy of the starting adapter, asked when a pair first comes up.
 
     A copy of all weights would be a second model, so then every pair is scored before training.
     """
 
-    def __init__(self, config: Config, policy: Policy) -> None:
-        super().__init__(config, policy)
+    def __init__(self, config: DpoConfig, parts: Parts) -> None:
+        super().__init__(config, parts)
+        terms = [self._plugin("loss", LOSSES)]
+        if config.sft_weight:
+            terms.append(term(dpo.sft_term, sft_weight=config.sft_weight))
+        self.loss = Loss(terms, self._loss_settings(), metrics=self._metrics, stats=True)
+        self._has_reference = self.loss.declares("ref_chosen", "ref_rejected")
+        self._policy = policy = self._learner.policy
         self._cache = ReferenceCache(policy.dtype, policy.is_sharded)
-        if policy.has_lora:
-            policy.freeze_reference()
+        if policy.weights.has_lora:
+            policy.weights.freeze_reference()
 
-    def prepare(
-        self, batches: Iterable[Sequence[Written]], checkpoint: Path | None, note: Callable[[str], None]
-    ) -> None:
+    def prepare(self, held_out: Pairs, batches: Iterable[Pairs], checkpoint: Path | None) -> None:
         if checkpoint:
             self._cache.load(checkpoint)
-        done, noted = 0, -float("inf")
-        for batch in () if self._policy.has_lora else batches:
+        done, pace = 0, Pace(self.parts.reporter)
+        ahead = chain([held_out], batches if self._has_reference else ())
+        for batch in () if self._policy.weights.has_lora else ahead:
             if pairs := self._cache.missing(batch):
-                if time.monotonic() > noted + _NOTE_EVERY:
-                    note(f"Scoring the pairs with the starting model: {done:,} so far.")
-                    noted = time.monotonic()
-                self._remember(pairs)
-                done += len(pairs)
+                if not done:
+                    self.parts.reporter.note("Scoring the pairs with the starting model.", "dim")
+                self._remember(pairs, reference=False)
+                pace.note(f"Scored {(done := done + len(pairs)):,} pairs so far.")
 
     def save(self, checkpoint: Path) -> None:
         self._cache.save(checkpoint)
 
-    def backward(self, batch: Sequence[Written], state: TrainerState) -> Outcome:
-        with self._timed("reference"):
-            reference = self._reference(batch)
-        chosen_tokens = sum(pair.length(0) for pair in batch)
+    def collect(self, rows: Pairs, state: TrainerState) -> TrainingBatch:
+        clock = Stopwatch(self._policy.synchronize)
+        with clock.phase("reference"):
+            inputs = self._inputs(rows, self._has_reference)
+        return TrainingBatch(rows, sum(pair.tokens for pair in rows), inputs, clock.seconds)
 
-        def loss(part: list[int], sums: Tensor) -> Tensor:
-            return self._loss(sums, reference[part].to(sums.device), len(batch), chosen_tokens)
-
-        with self._timed("gradient"):
-            metrics = self._metrics(sum_replies(self._policy, batch, loss=loss), reference)
-        return Outcome(metrics | self._times(), sum(pair.tokens for pair in batch))
-
-    def evaluate(self, rows: Sequence[Written], state: TrainerState) -> Evaluation:
-        sums = sum_replies(self._policy, rows)
+    @torch.no_grad()
+    def evaluate(self, rows: Pairs, state: TrainerState) -> Evaluation:
+        scores = self._learner.score(rows, self.loss.wanted)
+        sums = scores.sums(scores.tokens.logprobs)
         if state.global_step == 0:  # the policy is its own reference
-            self._cache.put(rows, sums[..., LOG_PROB])
-        reference = self._reference(rows)
-        columns = zip(
-            sums[..., LOG_PROB].tolist(), reference.tolist(), sums[..., TOKENS].tolist(), strict=True
-        )
+            self._cache.put(rows, sums)
+        objective = Objective(self.loss, scores.lengths, self._inputs(rows, with_reference=True))
+        columns = zip(sums.tolist(), self._cache.get(rows).tolist(), scores.lengths, strict=True)
         samples = [
             {"place": pair.row.place, "log_probs": own, "reference": start, "tokens": tokens}
             for pair, (own, start, tokens) in zip(rows, columns, strict=True)
         ]
-        return Evaluation(self._metrics(sums, reference), samples)
+        return Evaluation({"loss": objective.share(scores).item()} | objective.metrics(scores), samples)
 
-    def _reference(self, pairs: Sequence[Written]) -> Tensor:
-        if missing := self._cache.missing(pairs):
-            with self._policy.as_reference():
-                self._remember(missing)
-        return self._cache.get(pairs)
+    def compare(self, before: Evaluation, after: Evaluation, keys: Sequence[int]) -> Measures:
+        # [pairs, 2] each: the chosen reply, then the rejected one.
+        now, start, tokens = (
+            np.array([row[key] for row in after.samples]) for key in ("log_probs", "reference", "tokens")
+        )
+        margins = self._config.beta * np.subtract(*(now - start).T)
+        likelier = (per_prompt(keys, _wins(np.subtract(*(side / tokens).T))) for side in (start, now))
+        measures = {
+            "accuracy": share_against_chance(per_prompt(keys, _wins(margins))),
+            "margin": paired_mean([0.0] * len(set(keys)), per_prompt(keys, margins.tolist())),
+            "chosen is likelier per token": paired_share(*likelier),
+        }
+        for side, name in enumerate(_SIDES):
+            columns = (values[:, side].tolist() for values in (start, now, tokens))
+            measures[f"{name} log-prob per token"] = paired_per_token(keys, *columns)
 
-    def _remember(self, pairs: Sequence[Written]) -> None:
-        self._cache.put(pairs, sum_replies(self._policy, pairs, stats=False)[..., LOG_PROB])
+        shorter = float(np.mean(_wins(tokens[:, 1] - tokens[:, 0])))
+        notes = [
+            "Accuracy is the share of pairs whose chosen reply gained on the rejected one. "
+            f"Always picking the {'shorter' if shorter >= 0.5 else 'longer'} reply would score "
+            f"{max(shorter, 1 - shorter):.3f}."
+        ]
+        if measures["chosen log-prob per token"].direction < 0:
+            notes.append("The chosen replies became less likely too. Read some replies with `burnish chat`.")
+        return measures, notes
 
-    def _loss(self, sums: Tensor, reference: Tensor, pairs: int, chosen_tokens: float) -> Tensor:
-        """These pairs' share of the loss of a batch with so many pairs and chosen tokens."""
-        log_probs = sums[..., LOG_PROB]
-        preference = pair_losses(log_probs - reference, sums[..., TOKENS], self._config).sum() / pairs
-        return preference - self._config.sft_weight * log_probs[:, 0].sum() / chosen_tokens
+    def _inputs(self, pairs: Pairs, with_reference: bool) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"mean_chosen_length": statistics.fmean(pair.length(0) for pair in pairs)}
+        if with_reference:
+            if missing := self._cache.missing(pairs):
+                self._remember(missing, reference=True)
+            inputs["ref_chosen"], inputs["ref_rejected"] = self._cache.get(pairs).T.tolist()
+        return inputs
 
-    def _metrics(self, sums: Tensor, reference: Tensor) -> Metrics:
-        gains = sums[..., LOG_PROB] - reference
-        margins = self._config.beta * (gains[:, 0] - gains[:, 1])
-        rounding = 1e-6 * self._config.beta * reference.abs().sum(1)  # or the cut would decide a tie
+    def _remember(self, pairs: Sequence[Replies], reference: bool) -> None:
+        scores = self._learner.score(pairs, reference=reference)
+        self._cache.put(pairs, scores.sums(scores.tokens.logprobs))
+
+    def _metrics(self, outputs: Outputs) -> Metrics:
+        """With no reference, a reply's reward is beta times its log-probability."""
+        scores, given, beta = outputs.scores, outputs.arguments, self._config.beta
+        logprobs, lengths = scores.sums(scores.tokens.logprobs), torch.tensor(scores.lengths)
+        logits, hits = scores.sums(scores.tokens.mean_logit), scores.sums(scores.tokens.is_likeliest)
+        reference = torch.stack([given.get(f"ref_{side}", torch.zeros(len(logprobs))) for side in _SIDES], 1)
+        gains = logprobs - reference
+        margins = beta * (gains[:, 0] - gains[:, 1])
+        rounding = 1e-6 * beta * reference.abs().sum(1)  # or the cut of the batch would decide a tie
+
+        def per_token(sums: Tensor, side: int) -> float:
+            return (sums[:, side].double().sum() / lengths[:, side].sum()).item()
+
         metrics: Metrics = {
-            "loss": self._loss(sums, reference, len(sums), sums[:, 0, TOKENS].sum().item()).item(),
             "rewards/accuracies": (margins > rounding).float().mean().item(),
             "rewards/margins": margins.mean().item(),
         }
         for side, name in enumerate(_SIDES):
-            metrics |= {
-                f"rewards/{name}": self._config.beta * gains[:, side].mean().item(),
-                f"logps/{name}": sums[:, side, LOG_PROB].mean().item(),
-                f"logits/{name}": per_token(sums[:, side], LOGIT),
-                f"logratio_per_token/{name}": (gains[:, side].sum() / sums[:, side, TOKENS].sum()).item(),
-            }
+            metrics[f"rewards/{name}"] = beta * gains[:, side].mean().item()
+            metrics[f"logps/{name}"] = logprobs[:, side].mean().item()
+            metrics[f"logits/{name}"] = per_token(logits, side)
+            if "ref_chosen" in given:
+                metrics[f"logratio_per_token/{name}"] = per_token(gains, side)
         return metrics | {
-            "entropy": per_token(sums, ENTROPY),
-            "mean_token_accuracy": per_token(sums[:, 0], HITS),
+            "entropy": token_mean(scores.tokens.entropy),
+            "mean_token_accuracy": per_token(hits, 0),
         }
+
+
+def _wins(margins: np.ndarray) -> list[float]:
+    """A tie is half a win, so a model that has not moved scores as chance does."""
+    return [0.5 + 0.5 * float(np.sign(margin)) for margin in margins]

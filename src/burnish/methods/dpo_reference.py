@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.data.targets import Written
+from burnish.core.sequences import Replies
 
 _FILE = "reference.safetensors"
 
@@ -24,14 +24,14 @@ class ReferenceCache:
             self._facts["rounding"] = "2"  # raised by any change to how the engine rounds in bf16
         self._sums: dict[int, list[float]] = {}
 
-    def missing(self, pairs: Sequence[Written]) -> list[Written]:
+    def missing(self, pairs: Sequence[Replies]) -> list[Replies]:
         return [pair for pair in pairs if _key(pair) not in self._sums]
 
-    def put(self, pairs: Sequence[Written], sums: Tensor) -> None:
+    def put(self, pairs: Sequence[Replies], sums: Tensor) -> None:
         """`sums` is [pairs, 2]: the chosen reply's and the rejected one's."""
         self._sums.update(zip(map(_key, pairs), sums.tolist(), strict=True))
 
-    def get(self, pairs: Sequence[Written]) -> Tensor:
+    def get(self, pairs: Sequence[Replies]) -> Tensor:
         return torch.tensor([self._sums[_key(pair)] for pair in pairs])
 
     def save(self, folder: Path) -> None:
@@ -46,6 +46,6 @@ class ReferenceCache:
                 self._sums.update(zip(keys, sums, strict=True))
 
 
-def _key(pair: Written) -> int:
-    tokens = [[(target.ids, target.scored) for target in reply] for reply in pair.replies]
+def _key(pair: Replies) -> int:
+    tokens = [[(each.ids, each.trained) for each in reply] for reply in pair.replies]
     return int.from_bytes(hashlib.blake2b(str(tokens).encode(), digest_size=8).digest(), signed=True)

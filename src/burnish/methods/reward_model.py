@@ -1,6 +1,5 @@
 """The built-in `reward_model`. It needs torch, so it lives here and is imported only when it is named."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,10 +7,10 @@ from pydantic import validate_call
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish.config.fields import Count, Location
-from burnish.config.schema import Config
 from burnish.errors import InputError, describe, suggest
-from burnish.model.loading import choose_device, choose_dtype, quiet
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.model.devices import choose_device, choose_dtype
+from burnish.model.loading.source import quiet
+from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 
 
 class RewardModel(Reward):
@@ -21,15 +20,15 @@ class RewardModel(Reward):
     def __init__(self, model: Location, label: str | None = None, max_length: Count | None = None) -> None:
         self._source, self._label, self._max_length = model, label, max_length
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        self._system_prompt = config.data.system_prompt
-        device = choose_device(config.device)  # among ranks, a bare "cuda" is this rank's own
+    def start(self, context: RewardContext) -> list[str]:
+        self._system_prompt = context.system_prompt
+        device = choose_device(context.device)  # among ranks, a bare "cuda" is this rank's own
         try:
             with quiet():
                 self._tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
                 model, report = AutoModelForSequenceClassification.from_pretrained(
                     self._source,
-                    dtype=choose_dtype(config.dtype, device),
+                    dtype=choose_dtype(context.dtype, device),
                     trust_remote_code=False,
                     output_loading_info=True,
                 )
@@ -57,9 +56,9 @@ class RewardModel(Reward):
         """One at a time: these models find their last token by the padding id, which is often the EOS too."""
         scores: dict[str, Score] = {}
         results: list[Score] = []
-        for attempt in batch.attempts:
+        for completion in batch.completions:
             try:
-                encoded = self._encode(attempt)
+                encoded = self._encode(completion)
             except Exception as error:  # a template is a program, and can raise anything
                 results.append(Failure(f"its chat template refuses the messages ({describe(error)})"))
                 continue
@@ -68,12 +67,12 @@ class RewardModel(Reward):
             results.append(scores[key])
         return results
 
-    def _encode(self, attempt: Attempt) -> dict[str, list[int]]:
-        tokenizer, row = self._tokenizer, attempt.row
+    def _encode(self, completion: Completion) -> dict[str, list[int]]:
+        tokenizer, row = self._tokenizer, completion.row
         reply = (
-            attempt.episode.transcript
-            if attempt.episode
-            else [{"role": "assistant", "content": attempt.text}]
+            completion.episode.transcript
+            if completion.episode
+            else [{"role": "assistant", "content": completion.text}]
         )
         if tokenizer.chat_template:
             text = tokenizer.apply_chat_template(
@@ -81,8 +80,8 @@ class RewardModel(Reward):
             )
             return dict(tokenizer(text, add_special_tokens=False, verbose=False))
         if tokenizer.sep_token:  # an encoder, which takes the two as a pair
-            return dict(tokenizer(row.text, attempt.text, verbose=False))
-        return dict(tokenizer(row.text + attempt.text, verbose=False))
+            return dict(tokenizer(row.text, completion.text, verbose=False))
+        return dict(tokenizer(row.text + completion.text, verbose=False))
 
     @torch.inference_mode()
     def _score(self, encoded: dict[str, Any]) -> Score:

@@ -1,18 +1,37 @@
 """Hidden states to log-probabilities, a chunk of rows at a time, so that all logits never exist at once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from burnish.model.attention import Unsupported
-from burnish.model.engine import autocast
-from burnish.model.linears import Linear
-from burnish.model.matmul import Matmul
+from burnish.model.engines.base import TokenScores, Unsupported, Wanted, autocast
+from burnish.model.kernels.linears import Linear
+from burnish.model.kernels.matmul import Matmul
+
+Candidates = Sequence[NDArray[np.int32]]  # for each row, the ids that top-k and top-p left
 
 _CHUNK_LOGITS = {"cpu": 7_000_000}  # 28 MB in fp32, which the allocator still reuses
 _CHUNK_LOGITS_ELSEWHERE = 128_000_000
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The token that each row of hidden states is asked about, and how."""
+
+    ids: Tensor
+    temperature: float
+    candidates: Candidates | None
+    wanted: Wanted
+
+    def __getitem__(self, rows: slice) -> "Targets":
+        return Targets(
+            self.ids[rows], self.temperature, self.candidates and self.candidates[rows], self.wanted
+        )
 
 
 class Head:
@@ -37,45 +56,37 @@ class Head:
         with autocast(hidden.device, self.dtype):
             return self._shaped(self.linear.layer(hidden))
 
-    def log_probs(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        temperature: float,
-        candidates: Sequence[Tensor] | None,
-        stats: list[Tensor] | None = None,
-    ) -> Tensor:
-        """The log-probability of each row's target. Differentiable. `stats` collects `token_stats`."""
-        wants_grad = torch.is_grad_enabled()
+    def score(self, hidden: Tensor, targets: Targets) -> TokenScores:
         weight, bias = self.linear.weight, self.linear.base.bias
-        result: Tensor = _LogProbs.apply(
-            hidden.to(self.dtype), weight, bias, self, targets, temperature, candidates, stats, wants_grad
+        return TokenScores(
+            *_Scores.apply(hidden.to(self.dtype), weight, bias, self, targets, torch.is_grad_enabled())
         )
-        return result
 
-    def chunk(
-        self,
-        raw: Tensor,
-        targets: Tensor,
-        temperature: float,
-        candidates: Sequence[Tensor] | None,
-        slope: bool,
-        stats: list[Tensor] | None,
-    ) -> tuple[Tensor, Tensor]:
-        """Target log-probs and, if `slope`, their gradient by the `raw` output [rows, vocabulary]."""
-        logits = self._shaped(raw)
+    def chunk(self, raw: Tensor, targets: Targets, slope: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """The fields of `TokenScores` and, if `slope`, the gradients of the differentiable ones by the
+        `raw` output [rows, vocabulary], which is overwritten.
+        """
+        logits, ids = self._shaped(raw), targets.ids[:, None]
         cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
-        mean_logits = None if stats is None else logits.mean(-1)
-        log_probs = log_distribution(logits, temperature, candidates, overwrite=True)
-        chosen = log_probs.gather(1, targets[:, None])
-        if stats is not None and mean_logits is not None:
-            stats.append(token_stats(mean_logits, log_probs, chosen[:, 0]))
+        mean_logit = logits.mean(-1) if targets.wanted.any else None
+        logprobs = log_distribution(logits, targets.temperature, targets.candidates, overwrite=True)
+        chosen = logprobs.gather(1, ids)
+        values = [chosen[:, 0]]
+        if mean_logit is not None:
+            values += [entropy_of(logprobs), mean_logit, is_likeliest(logprobs, chosen[:, 0])]
         if not slope:
-            return chosen[:, 0], chosen[:0]
-        gradient = log_probs.exp_().scatter_(1, targets[:, None], chosen.expm1())  # p - onehot
-        if cap_slope is not None:
-            gradient *= cap_slope
-        return chosen[:, 0], torch.mul(gradient, -self._scale / temperature, out=raw)
+            return values, []
+
+        def by_raw(falling: Tensor, out: Tensor) -> Tensor:
+            """From minus the gradient by the tempered logits."""
+            falling = falling if cap_slope is None else falling.mul_(cap_slope)
+            return torch.mul(falling, -self._scale / targets.temperature, out=out)
+
+        of_entropy = []
+        if targets.wanted.entropy_gradient:  # p (log p + H), where an impossible token gives 0 * -inf
+            falling = (logprobs + values[1][:, None]).mul_(logprobs.exp()).nan_to_num_(0)
+            of_entropy = [by_raw(falling, falling).to(raw.dtype)]
+        return values, [by_raw(logprobs.exp_().scatter_(1, ids, chosen.expm1()), raw), *of_entropy]
 
     def _shaped(self, raw: Tensor) -> Tensor:
         logits = raw.float()
@@ -85,7 +96,7 @@ class Head:
 
 
 def log_distribution(
-    logits: Tensor, temperature: float, candidates: Sequence[Tensor] | None = None, overwrite: bool = False
+    logits: Tensor, temperature: float, candidates: Candidates | None = None, overwrite: bool = False
 ) -> Tensor:
     """The one definition of the policy: tempered logits, normalised over each row's candidates or all ids."""
     if temperature != 1:
@@ -93,21 +104,27 @@ def log_distribution(
     if candidates is not None:
         rows = torch.repeat_interleave(torch.tensor([len(ids) for ids in candidates]))
         excluded = torch.ones_like(logits, dtype=torch.bool)
-        excluded[rows.to(logits.device), torch.cat(list(candidates)).to(logits.device)] = False
+        excluded[rows.to(logits.device), torch.from_numpy(np.concatenate(candidates)).to(logits.device)] = (
+            False
+        )
         logits = logits.masked_fill(excluded, -torch.inf)
     return (
         torch.log_softmax(logits, -1, out=logits) if overwrite and logits.is_cpu else logits.log_softmax(-1)
     )
 
 
-@torch.no_grad()
-def token_stats(mean_logits: Tensor, log_probs: Tensor, chosen: Tensor) -> Tensor:
-    """[rows, 3]: the mean logit, the entropy, and 1 where the chosen token is the likeliest."""
-    entropy = -log_probs.exp().mul_(log_probs).nansum(-1)  # an impossible token gives 0 * -inf
-    return torch.stack([mean_logits, entropy, (chosen >= log_probs.amax(-1)).float()], 1)
+def entropy_of(logprobs: Tensor) -> Tensor:
+    """Of each row. An impossible token would give 0 * -inf, in the value or in its gradient."""
+    if logprobs.requires_grad:
+        return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+    return -logprobs.exp().mul_(logprobs).nansum(-1)
 
 
-class _LogProbs(torch.autograd.Function):
+def is_likeliest(logprobs: Tensor, chosen: Tensor) -> Tensor:
+    return (chosen >= logprobs.amax(-1)).float()
+
+
+class _Scores(torch.autograd.Function):
     """With a frozen head, each row's gradient by its hidden state is taken while its logits are at hand.
 
     A head that trains needs the loss's gradient first, so the backward pass computes its logits again.
@@ -120,51 +137,56 @@ class _LogProbs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: Head,
-        targets: Tensor,
-        temperature: float,
-        candidates: Sequence[Tensor] | None,
-        stats: list[Tensor] | None,
+        targets: Targets,
         wants_grad: bool,
-    ) -> Tensor:
-        def chunk(
-            rows: slice, states: Tensor, matrix: Tensor, slope: bool, stats: list[Tensor] | None = None
-        ) -> tuple[Tensor, Tensor]:
-            offset = head.linear.base.bias
-            raw = linear(states[rows], matrix, None if offset is None else offset.to(head.dtype))
-            return head.chunk(raw, targets[rows], temperature, candidates and candidates[rows], slope, stats)
-
-        linear, matrix = head.linear.matmul.linear, weight.to(head.dtype)
-        ctx.head, ctx.chunk = head, chunk
+    ) -> tuple[Tensor, ...]:
+        ctx.head, ctx.targets, ctx.trains = head, targets, any(ctx.needs_input_grad[1:3])
         ctx.slices = [
             slice(start, start + head.chunk_rows) for start in range(0, len(hidden), head.chunk_rows)
         ]
-        ctx.trains = any(ctx.needs_input_grad[1:3])
-        jacobian = torch.empty_like(hidden) if wants_grad and not ctx.trains else None
-        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        differentiable, matrix = 1 + targets.wanted.entropy_gradient, weight.to(head.dtype)
+        jacobians = [
+            torch.empty_like(hidden) for _ in range(differentiable * (wants_grad and not ctx.trains))
+        ]
+        fields = len(TokenScores._fields) if targets.wanted.any else 1
+        outputs = [hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(fields)]
         for rows in ctx.slices:
-            log_probs[rows], gradient = chunk(rows, hidden, matrix, jacobian is not None, stats)
-            if jacobian is not None:
-                jacobian[rows] = linear(gradient, matrix.T, None)
-        ctx.save_for_backward(hidden if ctx.trains else jacobian)
-        return log_probs
+            values, slopes = head.chunk(_raw(head, hidden[rows], matrix), targets[rows], bool(jacobians))
+            for output, value in zip(outputs, values, strict=True):
+                output[rows] = value
+            for jacobian, slope in zip(jacobians, slopes, strict=True):
+                jacobian[rows] = head.linear.matmul.linear(slope, matrix.T, None)
+        ctx.save_for_backward(*([hidden] if ctx.trains else jacobians))
+        ctx.mark_non_differentiable(*outputs[differentiable:])
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (saved,) = ctx.saved_tensors
-        unused = (None,) * 6
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.trains:
-            return saved * grad[:, None], None, None, *unused
-        layer: Linear = ctx.head.linear  # sharded weights have been gathered anew since the forward pass
-        matrix = layer.weight.to(saved.dtype)
-        grad_hidden, grad_weight = torch.empty_like(saved), torch.zeros_like(matrix, dtype=torch.float32)
+            parts = [
+                jacobian * grad[:, None] for jacobian, grad in zip(ctx.saved_tensors, grads, strict=False)
+            ]
+            return sum(parts[1:], parts[0]), None, None, None, None, None
+        (hidden,), head = ctx.saved_tensors, ctx.head
+        layer: Linear = head.linear  # sharded weights have been gathered anew since the forward pass
+        matrix = layer.weight.to(hidden.dtype)
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(matrix, dtype=torch.float32)
         grad_bias = None if layer.base.bias is None else grad_weight.new_zeros(len(matrix))
+        targets = replace(ctx.targets, wanted=Wanted(entropy_gradient=ctx.targets.wanted.entropy_gradient))
         for rows in ctx.slices:
-            gradient = ctx.chunk(rows, saved, matrix, True)[1].mul_(grad[rows, None])
+            _, slopes = head.chunk(_raw(head, hidden[rows], matrix), targets[rows], True)
+            parts = [slope.mul_(grad[rows, None]) for slope, grad in zip(slopes, grads, strict=False)]
+            gradient = sum(parts[1:], parts[0])
             grad_hidden[rows] = layer.matmul.linear(gradient, matrix.T, None)
-            if saved.dtype == torch.float32:
-                grad_weight.addmm_(gradient.T, saved[rows])
+            if hidden.dtype == torch.float32:
+                grad_weight.addmm_(gradient.T, hidden[rows])
             else:  # the sum over chunks must not round
-                grad_weight += gradient.T @ saved[rows]
+                grad_weight += gradient.T @ hidden[rows]
             if grad_bias is not None:
                 grad_bias += gradient.sum(0, dtype=torch.float32)
-        return grad_hidden, grad_weight, grad_bias, *unused
+        return grad_hidden, grad_weight, grad_bias, None, None, None
+
+
+def _raw(head: Head, hidden: Tensor, matrix: Tensor) -> Tensor:
+    bias = head.linear.base.bias
+    return head.linear.matmul.linear(hidden, matrix, None if bias is None else bias.to(head.dtype))

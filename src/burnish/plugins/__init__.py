@@ -27,6 +27,11 @@ def split_reference(text: str) -> tuple[str, str] | None:
     return (match["source"], match["name"]) if match else None
 
 
+def is_placeholder(value: Any) -> bool:
+    """Whether it is what a run's config.yaml holds in place of an object that came from Python."""
+    return isinstance(value, str) and value.endswith(" from Python>")
+
+
 def load_object(source: str, name: str) -> Any:
     """Whatever a file or a module has under a name."""
     is_file = source.endswith(".py")

@@ -10,18 +10,18 @@ from typing import Any
 
 import yaml
 
-from burnish.config.stored import earlier_run
-from burnish.config.yaml_files import RUN_KEY
+from burnish.config.stored import MANIFEST, earlier_run
 from burnish.logs.comparisons import COMPARISON
 from burnish.logs.display import printable
+from burnish.logs.files import read_json
+from burnish.methods.intervals import Measure
 from burnish.results.comparison import conclude, table
-from burnish.results.intervals import Measure
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FOLDERS = re.compile(r"(?<![\w.<])(~|[A-Za-z]:)?[/\\][^'<>]*[/\\]")
-_SNAPSHOT = re.compile(r"final|checkpoint-(?P<step>\d+)")
+_SNAPSHOT = re.compile(r"final|checkpoint-\d+")
 _ACCURACY_NOTE = re.compile(r"An answer is right when the (reward '.*') gives it 1\.", re.DOTALL)
 
 
@@ -39,7 +39,8 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
     settings = {
         "rows a step": config.rows_per_batch,
         "peak learning rate": config.peak_lr,
-        **({} if config.method == "sft" else {"loss": config.loss, "beta": config.beta}),
+        "loss": _loss_name(config.loss),
+        **{key: value for key, value in config if key == "beta"},
         "seed": config.seed,
     }
     methods = " and then ".join(method.upper() for method, _, _ in stages)
@@ -68,12 +69,16 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
     return "\n\n".join(sections) + "\n"
 
 
+def _loss_name(loss: Any) -> str:
+    """Without the file that it came from."""
+    return str(getattr(loss, "use", loss)).rpartition(":")[2].removesuffix(" from Python>").lstrip("<")
+
+
 def _earlier_stages(model: str) -> tuple[str, list[tuple[str, int, bool]]]:
     """The model that training first began from, and the method, steps and use of LoRA of each run since."""
     stages: dict[str, tuple[str, int, bool]] = {}
     while model not in stages and (settings := earlier_run(model)):
-        snapshot = _SNAPSHOT.fullmatch(Path(model).name)
-        steps = int(snapshot["step"]) if snapshot and snapshot["step"] else settings[RUN_KEY]["steps"]
+        steps = read_json(Path(model) / MANIFEST)["progress"]["step"]
         stages[model] = settings["method"], steps, bool(settings["lora"])
         model = settings["model"]
     return model, list(reversed(stages.values()))

@@ -3,7 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from burnish.results.intervals import MIN_PROMPTS, Measure
+from burnish.methods.intervals import MIN_PROMPTS, Measure
+
+_LOWER_IS_BETTER = {"loss"}
+_AGAINST_CHANCE = {"accuracy"}  # the share of pairs that moved the right way, which starts at one half
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,9 @@ class Comparison:
 def conclude(method: str, step: int, rows: int, measures: dict[str, Measure], notes: list[str]) -> Comparison:
     key, lead = next(iter(measures.items()))
     name = _labels({key: asdict(measure) for key, measure in measures.items()}).get(key, key)
-    direction = -lead.direction if method == "sft" else lead.direction
+    direction = -lead.direction if key in _LOWER_IS_BETTER else lead.direction
     facts = f"held-out {name} went from {lead.before:.3f} to {lead.after:.3f}"
-    if method == "dpo":
+    if key in _AGAINST_CHANCE:
         facts = f"held-out accuracy is {lead.after:.3f}, where chance is 0.5"
     if lead.low is None or lead.high is None:
         summary = (
@@ -38,7 +41,7 @@ def conclude(method: str, step: int, rows: int, measures: dict[str, Measure], no
         )
         return Comparison(method, step, rows, "unclear", summary, measures, notes)
     interval = f"a change of {lead.change:+.3f}, 95% interval {lead.low:+.3f} to {lead.high:+.3f}"
-    if method == "dpo":
+    if key in _AGAINST_CHANCE:
         interval = f"95% interval {0.5 + lead.low:.3f} to {0.5 + lead.high:.3f}"
     opening = {1: "The trained model is better", -1: "The trained model is worse", 0: "No clear difference"}
     summary = f"{opening[direction]}: {facts} ({interval}; {lead.prompts:,} prompts)."

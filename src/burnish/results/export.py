@@ -13,13 +13,14 @@ from transformers import AutoTokenizer, GenerationConfig
 from burnish.errors import RunFailed
 from burnish.logs.display import Display
 from burnish.logs.files import as_os_error, new_folder
-from burnish.model.adapter_files import find_file, read_tensors
-from burnish.model.adapters import merge_adapter
-from burnish.model.loading import Source, load_base, load_trained, load_weights
+from burnish.model.loading.adapter_files import find_file, read_tensors
+from burnish.model.loading.adapters import merge_adapter
+from burnish.model.loading.models import load_base, load_trained, load_weights
+from burnish.model.loading.source import Source
 from burnish.results.card import model_card
 from burnish.results.saved_run import SavedRun
 from burnish.results.trained import open_trained
-from burnish.training import setup
+from burnish.training.build import computing
 
 # The mean gap in log-probability that rounding explains.
 _TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1, "float16": 0.1}
@@ -33,11 +34,11 @@ _TEXT = (
 
 def export(run: SavedRun, output: Path, dtype: str, display: Display) -> None:
     """`output` appears only once it has passed the check."""
-    with setup.computing(output), torch.no_grad():
+    with computing(output), torch.no_grad():
         source, options = open_trained(run), run.config.chat_template_kwargs
         probes = _probe_ids(source.tokenizer, options)
         ids = probes[0][: source.context_length]
-        expected = _log_probs(_as_stored(source), ids)
+        expected = _logprobs(_as_stored(source), ids)
         model = load_trained(source, torch.float32)
         if source.adapter:
             model = merge_adapter(model)
@@ -114,7 +115,7 @@ def _check(
         raise RunFailed(
             "Nothing was exported: once reloaded, the model lacks a stop token that it was trained with."
         )
-    return (_log_probs(model, ids) - expected).abs().mean().item()
+    return (_logprobs(model, ids) - expected).abs().mean().item()
 
 
 def _probe_ids(tokenizer: Any, options: Mapping[str, Any]) -> list[list[int]]:
@@ -130,7 +131,7 @@ def _probe_ids(tokenizer: Any, options: Mapping[str, Any]) -> list[list[int]]:
     return [list(tokenizer.encode(text)) for text in texts]
 
 
-def _log_probs(model: Any, ids: list[int]) -> Tensor:
+def _logprobs(model: Any, ids: list[int]) -> Tensor:
     tokens = torch.tensor(ids)
     logits: Tensor = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
     return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0]

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config
 from burnish.data.row import Row
 from burnish.envs.episode import Episode
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Completion:
     """One completion of one row."""
 
     row: Row
@@ -52,7 +51,7 @@ class TrainerState:
 class Batch:
     """The completions that are scored together, and what their rewards report beside scores."""
 
-    attempts: Sequence[Attempt]
+    completions: Sequence[Completion]
     state: TrainerState = TrainerState()
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
@@ -66,14 +65,14 @@ class Batch:
         self.counts[name] = self.counts.get(name, 0) + count
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        if len(values) != len(self.attempts):
-            raise ValueError(f"log_extra got {len(values)} values for {len(self.attempts)} completions")
+        if len(values) != len(self.completions):
+            raise ValueError(f"log_extra got {len(values)} values for {len(self.completions)} completions")
         self.extras[str(column)] = list(values)
 
 
 def joined(parts: Sequence[Batch]) -> Batch:
     """The batches of all ranks as one."""
-    whole = Batch([attempt for part in parts for attempt in part.attempts], parts[0].state)
+    whole = Batch([completion for part in parts for completion in part.completions], parts[0].state)
     columns = dict.fromkeys(column for part in parts for column in part.extras)
     for part in parts:
         for name, values in part.metrics.items():
@@ -81,8 +80,22 @@ def joined(parts: Sequence[Batch]) -> Batch:
         for name, count in part.counts.items():
             whole.log_count(name, count)
         for column in columns:
-            whole.extras.setdefault(column, []).extend(part.extras.get(column, [None] * len(part.attempts)))
+            whole.extras.setdefault(column, []).extend(
+                part.extras.get(column, [None] * len(part.completions))
+            )
     return whole
+
+
+@dataclass(frozen=True)
+class RewardContext:
+    """What a reward may need to know of the run."""
+
+    folder: Path | None = None  # where it may keep files
+    system_prompt: str | None = None
+    is_chat: bool = False  # data.chat
+    max_new_tokens: int = 512
+    device: str = "auto"
+    dtype: str = "auto"
 
 
 class Reward(ABC):
@@ -96,11 +109,11 @@ class Reward(ABC):
         """Raise InputError if these rows cannot be scored. Returns warnings."""
         return []
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        """Load or connect to what scoring needs. Files may be kept in `folder`. Returns warnings."""
+    def start(self, context: RewardContext) -> list[str]:
+        """Load or connect to what scoring needs. Returns warnings."""
         return []
 
-    def begin(self, attempt: Attempt) -> None:  # noqa: B027
+    def begin(self, completion: Completion) -> None:  # noqa: B027
         """A completion is ready while others are still being sampled. `score` will ask for it."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from pydantic import Field, validate_call
 from burnish.data.replies import NOT_JSON
 from burnish.data.row import Row, require_column
 from burnish.errors import InputError, describe
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.base import Batch, Completion, Failure, Reward, Score
 from burnish.rewards.reasoning import final_json
 
 Tag = Annotated[str, Field(pattern=r"^\w+$")]
@@ -24,7 +24,7 @@ class ThinkFormat(Reward):
         self._tag, self._answer_tag = tag, answer_tag
 
     def score(self, batch: Batch) -> list[Score]:
-        return [float(self._holds(attempt.text)) for attempt in batch.attempts]
+        return [float(self._holds(completion.text)) for completion in batch.completions]
 
     def _holds(self, text: str) -> bool:
         rest = _after_block(text, self._tag)
@@ -66,10 +66,10 @@ class JsonSchema(Reward):
         return []
 
     def score(self, batch: Batch) -> list[Score]:
-        return [self._score(attempt) for attempt in batch.attempts]
+        return [self._score(completion) for completion in batch.completions]
 
-    def _score(self, attempt: Attempt) -> Score:
-        validator, value = self._of(attempt.row), final_json(attempt.text, self._fenced)
+    def _score(self, completion: Completion) -> Score:
+        validator, value = self._of(completion.row), final_json(completion.text, self._fenced)
         try:
             return None if validator is None else float(value is not NOT_JSON and validator.is_valid(value))
         except (RecursionError, OverflowError):  # the answer's doing

@@ -9,33 +9,31 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from burnish.background import event_loop, replace_if_blocked
-from burnish.config.schema import Config, DataConfig
 from burnish.data.messages import Message
 from burnish.data.row import Row, require_column
 from burnish.envs.worker import OutOfTime, Worker
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import function_name, locate
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 
-_PER_COMPLETION: dict[str, Callable[[Attempt], Any]] = {
-    "completion": lambda attempt: attempt.text,
-    "completion_ids": lambda attempt: list(attempt.ids),
-    "finished": lambda attempt: attempt.finished,
-    "prompt": lambda attempt: attempt.row.text,
-    "messages": lambda attempt: attempt.row.messages,
-    "transcript": lambda attempt: _turns(attempt, attempt.text),
+_PER_COMPLETION: dict[str, Callable[[Completion], Any]] = {
+    "completion": lambda completion: completion.text,
+    "completion_ids": lambda completion: list(completion.ids),
+    "finished": lambda completion: completion.finished,
+    "prompt": lambda completion: completion.row.text,
+    "messages": lambda completion: completion.row.messages,
+    "transcript": lambda completion: _turns(completion, completion.text),
 }
 _PER_BATCH: dict[str, Callable[[Batch], Any]] = {
-    "prompts": lambda batch: [attempt.row.prompt for attempt in batch.attempts],
+    "prompts": lambda batch: [completion.row.prompt for completion in batch.completions],
     "completions": lambda batch: [
-        a.generated if isinstance(a.row.prompt, str) and not a.episode else _turns(a, a.generated)
-        for a in batch.attempts
+        c.generated if isinstance(c.row.prompt, str) and not c.episode else _turns(c, c.generated)
+        for c in batch.completions
     ],
-    "completion_ids": lambda batch: [list(attempt.ids) for attempt in batch.attempts],
+    "completion_ids": lambda batch: [list(completion.ids) for completion in batch.completions],
     "trainer_state": lambda batch: batch.state,
     "log_metric": lambda batch: batch.log_metric,
     "log_extra": lambda batch: batch.log_extra,
@@ -52,10 +50,10 @@ class FunctionReward(Reward):
     ) -> None:
         """`timeout` is the seconds that one call may take."""
         self.name = function_name(function)
-        self._function, self._options, self._timeout = function, options, timeout
+        self.function, self._options, self._timeout = function, options, timeout
         self._timed_out = Failure(f"it did not return within reward_timeout={timeout or 0:g} seconds")
         self._columns: set[str] = set()
-        self._data: DataConfig | None = None
+        self._context = RewardContext()
         try:
             parameters = inspect.signature(function).parameters.values()
         except ValueError:
@@ -96,7 +94,7 @@ class FunctionReward(Reward):
         return not self.reads_a_column and not any(map(self.reads, _CONTEXT))
 
     def reads(self, column: str) -> bool:
-        is_given = column in self._declared or (self._takes_all and _uses_kwargs(self._function))
+        is_given = column in self._declared or (self._takes_all and _uses_kwargs(self.function))
         return is_given and column not in self._options
 
     def check(self, rows: Iterable[Row]) -> list[str]:
@@ -105,39 +103,45 @@ class FunctionReward(Reward):
         self._columns.update(column for row in rows for column in row.columns if column != "prompt")
         return []
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        self._data = config.data
+    def start(self, context: RewardContext) -> list[str]:
+        self._context = context
         return []
 
     def score(self, batch: Batch) -> list[Score]:
-        attempts = batch.attempts
+        completions = batch.completions
         if self._is_batch:
-            if self._data and self._data.chat:  # as if the data had been made into chats for TRL
-                rows = (replace(a.row, prompt=a.row.conversation(self._data.system_prompt)) for a in attempts)
+            if self._context.is_chat:  # as if the data had been made into chats for TRL
+                rows = (
+                    replace(c.row, prompt=c.row.conversation(self._context.system_prompt))
+                    for c in completions
+                )
                 batch = replace(
-                    batch, attempts=[replace(a, row=row) for a, row in zip(attempts, rows, strict=True)]
+                    batch, completions=[replace(c, row=row) for c, row in zip(completions, rows, strict=True)]
                 )
             columns = {
-                name: [attempt.row.columns.get(name) for attempt in attempts] for name in self._columns
+                name: [completion.row.columns.get(name) for completion in completions]
+                for name in self._columns
             }
-            if episodes := [attempt.episode for attempt in attempts if attempt.episode]:
+            if episodes := [completion.episode for completion in completions if completion.episode]:
                 columns["environments"] = [episode.instance for episode in episodes]
             (result,) = self._call([columns | {name: get(batch) for name, get in _PER_BATCH.items()}])
             results = (
-                [result] * len(attempts)
+                [result] * len(completions)
                 if isinstance(result, Failure)
-                else self._listed(result, len(attempts))
+                else self._listed(result, len(completions))
             )
         else:
             results = self._call(
                 [
-                    {**a.row.columns, **{name: get(a) for name, get in _PER_COMPLETION.items()}}
-                    for a in attempts
+                    {**c.row.columns, **{name: get(c) for name, get in _PER_COMPLETION.items()}}
+                    for c in completions
                 ]
             )
         if self._timeout:
             batch.log_count(f"rewards/{self.name}/timeouts", sum(r is self._timed_out for r in results))
-        return [self._number(result, attempt) for result, attempt in zip(results, attempts, strict=True)]
+        return [
+            self._number(result, completion) for result, completion in zip(results, completions, strict=True)
+        ]
 
     def _call(self, offers: list[dict[str, Any]]) -> list[Any]:
         """One call per set of offered arguments. Async calls run together."""
@@ -146,7 +150,7 @@ class FunctionReward(Reward):
             arguments = {
                 key: value for key, value in offer.items() if self._takes_all or key in self._declared
             }
-            results.append(self._run(partial(self._function, **arguments | dict(self._options))))
+            results.append(self._run(partial(self.function, **arguments | dict(self._options))))
         return self._settle(results) if any(map(inspect.isawaitable, results)) else results
 
     def _run(self, call: Callable[[], Any]) -> Any:
@@ -183,7 +187,7 @@ class FunctionReward(Reward):
             f"Return a list of {count}, with a number or None for each."
         )
 
-    def _number(self, result: Any, attempt: Attempt) -> Score:
+    def _number(self, result: Any, completion: Completion) -> Score:
         if result is None or isinstance(result, Failure):
             return result
         if hasattr(result, "__float__") and not isinstance(result, str | bytes):
@@ -191,13 +195,13 @@ class FunctionReward(Reward):
                 if math.isfinite(number := float(result)):
                     return number
         raise InputError(
-            f"The reward '{self.name}' returned {brief(result)} for a completion of {attempt.row.place}. "
+            f"The reward '{self.name}' returned {brief(result)} for a completion of {completion.row.place}. "
             "Return one finite number per completion, or None where the reward does not apply."
         )
 
 
-def _turns(attempt: Attempt, text: str) -> list[Message]:
-    return attempt.episode.transcript if attempt.episode else [{"role": "assistant", "content": text}]
+def _turns(completion: Completion, text: str) -> list[Message]:
+    return completion.episode.transcript if completion.episode else [{"role": "assistant", "content": text}]
 
 
 def _uses_kwargs(function: Callable[..., Any]) -> bool:

@@ -17,10 +17,10 @@ from pydantic import Field, validate_call
 
 from burnish.background import event_loop
 from burnish.config.fields import Count, Integer, Location, Number, Positive, Section
-from burnish.config.schema import JUDGE_CACHE, Config
+from burnish.config.schema import JUDGE_CACHE
 from burnish.data.row import Row, require_column
 from burnish.errors import BurnishError, InputError, RunFailed, brief
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 from burnish.rewards.judge_api import Declined, connect, is_moderated, message_text, rejected_field
 from burnish.rewards.local_server import LocalServer
 from burnish.rewards.verdicts import VerdictCache, briefing, case, read_score
@@ -89,7 +89,8 @@ class Judge(Reward):
             require_column(rows, self._reference, f"the reward '{self.name}'")
         return []
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
+    def start(self, context: RewardContext) -> list[str]:
+        folder = context.folder
         if not self._server and not self._key and self._url == _OPENAI:
             raise InputError(
                 f"The reward '{self.name}' has no key for OpenAI. Set {self._key_name} in the environment, "
@@ -101,7 +102,7 @@ class Judge(Reward):
         path = Path(self._cache_setting) if isinstance(self._cache_setting, str) else path
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"The reward '{self.name}' cannot keep its cache at {path}. Name a file.")
-        self._cache, self._system_prompt = VerdictCache(path), config.data.system_prompt
+        self._cache, self._system_prompt = VerdictCache(path), context.system_prompt
         try:
             _ = urlsplit(self._url).port
         except ValueError:
@@ -113,11 +114,11 @@ class Judge(Reward):
         self._slots = asyncio.Semaphore(self._concurrency)
         return []
 
-    def begin(self, attempt: Attempt) -> None:
-        self._submit(attempt)
+    def begin(self, completion: Completion) -> None:
+        self._submit(completion)
 
     def score(self, batch: Batch) -> list[Score]:
-        keys = [self._submit(attempt) for attempt in batch.attempts]
+        keys = [self._submit(completion) for completion in batch.completions]
         verdicts: dict[str, _Verdict] = {}
         try:
             while waiting := {future: key for key, future in self._asked.items() if key not in verdicts}:
@@ -141,17 +142,17 @@ class Judge(Reward):
         if self._server:
             self._server.close()
 
-    def _submit(self, attempt: Attempt) -> str:
+    def _submit(self, completion: Completion) -> str:
         """Ask, unless the same has been asked. Returns the request's key."""
         if self._fatal:
             raise self._fatal
-        if attempt.episode and attempt.episode.failure:
+        if completion.episode and completion.episode.failure:
             return ""
-        messages = attempt.row.conversation(self._system_prompt)
+        messages = completion.row.conversation(self._system_prompt)
         shown = case(
             messages[0]["content"] if len(messages) == 1 else messages,
-            attempt.episode.transcript if attempt.episode else attempt.text,
-            attempt.row.columns[self._reference] if self._reference else None,
+            completion.episode.transcript if completion.episode else completion.text,
+            completion.row.columns[self._reference] if self._reference else None,
         )
         body = self._options | {"messages": [*self._briefing, shown]}
         key = hashlib.sha256(json.dumps(body, sort_keys=True, default=str).encode()).hexdigest()[:32]

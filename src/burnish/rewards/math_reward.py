@@ -32,12 +32,12 @@ class Math(Reward):
         verdicts: dict[tuple[str, str], bool | Failure | None] = {}
         scores: list[Score] = []
         timeouts = 0
-        for attempt in batch.attempts:
-            reference = reference_answer(attempt.row, self.column)
+        for completion in batch.completions:
+            reference = reference_answer(completion.row, self.column)
             if reference is None or not self._is_usable(reference):
                 scores.append(None)
                 continue
-            answer = final_answer(attempt.text)
+            answer = final_answer(completion.text)
             if (reference, answer) not in verdicts:
                 verdicts[reference, answer] = self._grader.grade(reference, answer, self._timeout)
             verdict = verdicts[reference, answer]

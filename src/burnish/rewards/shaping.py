@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, validate_call
 
 from burnish.config.fields import Count, Number, Positive
-from burnish.config.schema import Config
 from burnish.data.row import Row
 from burnish.errors import InputError
-from burnish.rewards.base import Batch, Reward, Score
+from burnish.rewards.base import Batch, Reward, RewardContext, Score
 from burnish.rewards.math_reward import Math
 
 
@@ -41,8 +39,8 @@ class Cosine(Reward):
         self._math.name = self.name
         return self._math.check(rows)
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        self._length = self._length or config.max_new_tokens
+    def start(self, context: RewardContext) -> list[str]:
+        self._length = self._length or context.max_new_tokens
         shortest, longest = self._shortest_and_longest[0.0]
         if shortest <= longest:
             return []
@@ -53,11 +51,11 @@ class Cosine(Reward):
     def score(self, batch: Batch) -> list[Score]:
         assert self._length, "start comes first"
         scores: list[Score] = []
-        for attempt, verdict in zip(batch.attempts, self._math.score(batch), strict=True):
+        for completion, verdict in zip(batch.completions, self._math.score(batch), strict=True):
             if isinstance(verdict, float):
                 batch.log_metric(f"rewards/{self.name}/accuracy", verdict)
                 shortest, longest = self._shortest_and_longest[verdict]
-                brevity = (1 + math.cos(math.pi * min(len(attempt.ids) / self._length, 1))) / 2
+                brevity = (1 + math.cos(math.pi * min(len(completion.ids) / self._length, 1))) / 2
                 verdict = longest + brevity * (shortest - longest)
             scores.append(verdict)
         return scores
@@ -75,8 +73,8 @@ class Repetition(Reward):
 
     def score(self, batch: Batch) -> list[Score]:
         scores: list[Score] = []
-        for attempt in batch.attempts:
-            ngrams = list(zip(*(attempt.ids[start:] for start in range(self._size)), strict=False))
+        for completion in batch.completions:
+            ngrams = list(zip(*(completion.ids[start:] for start in range(self._size)), strict=False))
             repeats = len(ngrams) - len(set(ngrams))
             scores.append(self._penalty * repeats / len(ngrams) if repeats else 0.0)
         return scores
@@ -89,17 +87,20 @@ class Overlong(Reward):
     def __init__(self, max_length: Count | None = None, buffer: Count | None = None) -> None:
         self._length, self._buffer = max_length, buffer
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        self._length = self._length or config.max_new_tokens
+    def start(self, context: RewardContext) -> list[str]:
+        self._length = self._length or context.max_new_tokens
         self._buffer = self._buffer or max(1, self._length // 5)
-        if not 0 <= self._length - self._buffer < config.max_new_tokens:
+        if not 0 <= self._length - self._buffer < context.max_new_tokens:
             raise InputError(
                 f"The reward '{self.name}' would begin at token {self._length - self._buffer}, outside the "
-                f"{config.max_new_tokens} of max_new_tokens. Change its max_length or its buffer."
+                f"{context.max_new_tokens} of max_new_tokens. Change its max_length or its buffer."
             )
         return []
 
     def score(self, batch: Batch) -> list[Score]:
         assert self._length and self._buffer, "start comes first"
         free = self._length - self._buffer
-        return [max(-1.0, min(0.0, (free - len(attempt.ids)) / self._buffer)) for attempt in batch.attempts]
+        return [
+            max(-1.0, min(0.0, (free - len(completion.ids)) / self._buffer))
+            for completion in batch.completions
+        ]

@@ -6,17 +6,15 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from burnish.config.components import EnvironmentConfig, RewardConfig
-from burnish.config.schema import Config
 from burnish.data.row import Row
 from burnish.data.rows import Rows
 from burnish.envs.environment import Environment
 from burnish.errors import InputError, suggest
 from burnish.plugins import build, load_function, split_reference
-from burnish.rewards.base import Attempt, Batch, Failure, Reward, Score
+from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 from burnish.rewards.formats import JsonSchema, ThinkFormat
 from burnish.rewards.functions import FunctionReward
 from burnish.rewards.judge import Judge
@@ -120,6 +118,13 @@ class RewardSuite:
         return list(self._weights)
 
     @property
+    def functions(self) -> dict[str, Any]:
+        """The user's own, by name."""
+        return {
+            reward.name: reward.function for reward in self._rewards if isinstance(reward, FunctionReward)
+        }
+
+    @property
     def deciding(self) -> str | None:
         """The reward that the verdict rests on, or None for the weighted sum.
 
@@ -192,41 +197,49 @@ class RewardSuite:
             warnings.append(_unread_warning(unread))
         return warnings
 
-    def start(self, config: Config, folder: Path | None) -> list[str]:
-        return [warning for reward in self._rewards for warning in reward.start(config, folder)]
+    def start(self, context: RewardContext) -> list[str]:
+        return [warning for reward in self._rewards for warning in reward.start(context)]
 
-    def begin(self, attempt: Attempt) -> None:
+    def begin(self, completion: Completion) -> None:
         for reward in self._rewards:
-            reward.begin(attempt)
+            reward.begin(completion)
 
     def score(self, batch: Batch) -> Scores:
-        return self.combine(batch.attempts, self.measure(batch))
+        return self.combine(batch.completions, self.measure(batch))
 
     def measure(self, batch: Batch) -> dict[str, list[Score]]:
         """What each reward gives. An episode that failed has no score of any kind."""
         part = replace(
-            batch, attempts=[attempt for attempt in batch.attempts if not _failure(attempt)], extras={}
+            batch,
+            completions=[completion for completion in batch.completions if not _failure(completion)],
+            extras={},
         )
         given: dict[str, list[Score]] = {}
         for reward in self._rewards:
             with self._slow[reward.name].watching():
-                given[reward.name] = reward.score(part) if part.attempts else []
-        batch.extras.update({name: _spread(values, batch.attempts) for name, values in part.extras.items()})
-        return {name: _spread(scores, batch.attempts) for name, scores in given.items()}
+                given[reward.name] = reward.score(part) if part.completions else []
+        batch.extras.update(
+            {name: _spread(values, batch.completions) for name, values in part.extras.items()}
+        )
+        return {name: _spread(scores, batch.completions) for name, scores in given.items()}
 
-    def combine(self, attempts: Sequence[Attempt], given: dict[str, list[Score]]) -> Scores:
+    def combine(self, completions: Sequence[Completion], given: dict[str, list[Score]]) -> Scores:
         """Add the environment's rewards, and sum all by weight."""
-        earned = self._environment_scores([attempt for attempt in attempts if not _failure(attempt)])
-        given = given | {name: _spread(scores, attempts) for name, scores in earned.items()}
+        earned = self._environment_scores(
+            [completion for completion in completions if not _failure(completion)]
+        )
+        given = given | {name: _spread(scores, completions) for name, scores in earned.items()}
         totals = [
-            None if _failure(attempt) else self._total(attempt, {name: given[name][index] for name in given})
-            for index, attempt in enumerate(attempts)
+            None
+            if _failure(completion)
+            else self._total(completion, {name: given[name][index] for name in given})
+            for index, completion in enumerate(completions)
         ]
         if self.task and self.task not in given and not self._has_warned_of_task:
             self._has_warned_of_task = True
             hint = suggest(self.task, given)
             self._warn(f"task_reward is '{self.task}', which no episode has returned yet. {hint}")
-        lost = [Failure(reason) for reason in map(_failure, attempts) if reason]
+        lost = [Failure(reason) for reason in map(_failure, completions) if reason]
         weights = self.environment.config.weights if self.environment else {}
         return Scores(given, totals, lost, sorted(weights.keys() - self._earned))
 
@@ -242,24 +255,24 @@ class RewardSuite:
         self._weights[name] = weight
         return name
 
-    def _environment_scores(self, attempts: Sequence[Attempt]) -> dict[str, list[Score]]:
+    def _environment_scores(self, completions: Sequence[Completion]) -> dict[str, list[Score]]:
         """A reward that an episode never returned is 0 there: rewards are sums over its turns."""
         if not self.environment:
             return {}
-        episodes = [attempt.episode for attempt in attempts if attempt.episode]
+        episodes = [completion.episode for completion in completions if completion.episode]
         self.expect(own for episode in episodes for own in episode.rewards)
         return {
             name: [None if episode.is_unscored else episode.rewards.get(own, 0.0) for episode in episodes]
             for own, name in self._earned.items()
         }
 
-    def _total(self, attempt: Attempt, scores: Mapping[str, Score]) -> float | None:
+    def _total(self, completion: Completion, scores: Mapping[str, Score]) -> float | None:
         """A reward of weight 0 is only watched, so it has no say in whether a completion is scored."""
         counted = [(self._weights[name], score) for name, score in scores.items() if self._weights[name]]
         if any(isinstance(score, Failure) for _, score in counted):
             return None
         parts = [weight * score for weight, score in counted if isinstance(score, float)]
-        has_earned_nothing = attempt.episode and not attempt.episode.is_unscored and not counted
+        has_earned_nothing = completion.episode and not completion.episode.is_unscored and not counted
         return math.fsum(parts) if parts else 0.0 if has_earned_nothing else None
 
 
@@ -276,14 +289,14 @@ def _unread_warning(columns: Sequence[str]) -> str:
     return " ".join(sentences)
 
 
-def _failure(attempt: Attempt) -> str | None:
-    return attempt.episode.failure if attempt.episode else None
+def _failure(completion: Completion) -> str | None:
+    return completion.episode.failure if completion.episode else None
 
 
-def _spread(values: Sequence[T], attempts: Sequence[Attempt]) -> list[T | None]:
-    """The values of the sound attempts, with None for each of the others."""
+def _spread(values: Sequence[T], completions: Sequence[Completion]) -> list[T | None]:
+    """The values of the sound completions, with None for each of the others."""
     remaining = iter(values)
-    return [None if _failure(attempt) else next(remaining) for attempt in attempts]
+    return [None if _failure(completion) else next(remaining) for completion in completions]
 
 
 def mean(values: Sequence[float]) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pydantic import validate_call
 
 from burnish.data.row import Row
-from burnish.rewards.base import Attempt, Batch, Reward, Score
+from burnish.rewards.base import Batch, Completion, Reward, Score
 from burnish.rewards.reasoning import final_answer, names_reasoning
 from burnish.rewards.references import check_references, reference_answer
 
@@ -24,13 +24,13 @@ class Exact(Reward):
         return check_references(rows, self.column, self.name)
 
     def score(self, batch: Batch) -> list[Score]:
-        return [self._score(attempt) for attempt in batch.attempts]
+        return [self._score(completion) for completion in batch.completions]
 
-    def _score(self, attempt: Attempt) -> Score:
-        answer = reference_answer(attempt.row, self.column)
+    def _score(self, completion: Completion) -> Score:
+        answer = reference_answer(completion.row, self.column)
         if answer is None:
             return None
-        text = attempt.text if self._reads_reasoning else final_answer(attempt.text)
+        text = completion.text if self._reads_reasoning else final_answer(completion.text)
         if self._extract:
             matches = list(self._extract.finditer(text))
             text = (matches[-1][min(1, self._extract.groups)] or "") if matches else ""
@@ -53,5 +53,5 @@ class Regex(Reward):
 
     def score(self, batch: Batch) -> list[Score]:
         match = self._pattern.fullmatch if self._full else self._pattern.search
-        texts = (a.text if self._reads_reasoning else final_answer(a.text) for a in batch.attempts)
+        texts = (c.text if self._reads_reasoning else final_answer(c.text) for c in batch.completions)
         return [float(match(text.strip()) is not None) for text in texts]

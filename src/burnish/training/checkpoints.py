@@ -25,6 +25,7 @@ class Progress:
     best: Record | None = None  # the best held-out result so far: its step, its value and which rows
     owes_eval: bool = False  # the step's evaluation was broken off, so the step is not yet logged
     budget: dict[str, int] = field(default_factory=dict)  # it may have shrunk since the run began
+    is_stopped: bool = False  # a callback has ended the run here
 
 
 @contextmanager

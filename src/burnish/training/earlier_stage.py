@@ -14,8 +14,8 @@ def warn_of_lost_prompting(
     earlier = prompting(dict(first)) if first else prompting_of(config.model)
     now, row = prompting(dict(config)), next(iter(rows))
     # The rows may bring the same along themselves.
-    if row.prompt and (opening := row.conversation(None)[0])["role"] == "system":
-        now.setdefault("data.system_prompt", opening["content"])
+    if row.prompt and (first_message := row.conversation(None)[0])["role"] == "system":
+        now.setdefault("data.system_prompt", first_message["content"])
     now |= {f"chat_template_kwargs.{key}": value for key, value in (row.template_options or {}).items()}
     source = "The stage sft_first" if first else f"The run that made {config.model}"
     for warning in lost_prompting(source, earlier, now):

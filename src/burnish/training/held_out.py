@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from burnish.core.metrics import Metrics
 from burnish.data.rows import fingerprint
 from burnish.logs.display import Display, number
 from burnish.logs.files import read_json, to_json, write_text
 from burnish.logs.records import reward_names
-from burnish.methods.base import Method, Metrics
+from burnish.methods.base import Method
 from burnish.rewards.base import TrainerState
 
 _SHOWN = {
@@ -41,7 +42,7 @@ class HeldOut:
     def needs(self, when: str, step: int) -> bool:
         return bool(self.rows) and self._results.get(when, {}).get("step") != step
 
-    def measure(self, when: str, method: Method[Any], state: TrainerState) -> Metrics:
+    def measure(self, when: str, method: Method[Any, Any], state: TrainerState) -> Metrics:
         """`when` is "before" or "after". Nothing is written until `save`."""
         time = f"after step {state.global_step}" if state.global_step else "before training"
         self._display.note(f"Evaluating on {len(self.rows):,} held-out rows {time}.", "dim")

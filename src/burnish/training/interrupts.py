@@ -43,13 +43,15 @@ class Interrupts:
     def hold(self) -> None:
         self.is_held = True
 
-    def release(self) -> None:
-        self.is_held = False
-        self._ranks.gather(self._raise_if_received)
+    def release(self, error: BaseException | None = None) -> None:
+        """Raise a signal that has been waiting, or else `error`. If one rank has either, all raise."""
 
-    def _raise_if_received(self) -> None:
-        if self._received:
-            raise KeyboardInterrupt
+        def raise_if_any() -> None:
+            if self._received or error:
+                raise KeyboardInterrupt if self._received else error  # type: ignore[misc]
+
+        self.is_held = False
+        self._ranks.gather(raise_if_any)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         is_first, insists = not self._received, number == signal.SIGINT and number in self._received

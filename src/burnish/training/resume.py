@@ -4,14 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config
 from burnish.errors import InputError
 from burnish.logs.display import Display
 from burnish.logs.files import read_json, to_json, write_text
 from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.logs.writer import METRICS, SAMPLES
 from burnish.training.checkpoints import Progress, checkpoint_path, damage, saved_steps
-from burnish.training.schedule import rate_factor
 
 
 def check_resumable(folder: RunFolder, progress: Progress, final: Progress | None, total: int) -> None:
@@ -45,10 +43,15 @@ def restore_logs(run: Path, step: int, warn: Callable[[str], None]) -> None:
 
 
 def announce_resume(
-    config: Config, folder: RunFolder, progress: Progress, total: int, facts: dict[str, Any], display: Display
+    folder: RunFolder,
+    step: int,
+    total: int,
+    rate: Callable[[int, int], float],
+    facts: dict[str, Any],
+    display: Display,
 ) -> None:
-    """`facts` are what the automatic settings come to now."""
-    recorded, step = folder.recorded, progress.step
+    """`rate` takes a run's length and a step. `facts` are what the automatic settings come to now."""
+    recorded = folder.recorded
     if not step:
         display.note("The last attempt saved no checkpoint, so the run and its logs start over.")
         return
@@ -56,10 +59,7 @@ def announce_resume(
     if folder.changes:
         display.note(f"Changed since then: {'; '.join(folder.changes)}.")
     if (before := recorded["steps"]) != total and step < total:
-        was, now, last = (
-            config.peak_lr * rate_factor(config.optimizer, *place)
-            for place in ((min(step, before), before), (step + 1, total), (total, total))
-        )
+        was, now, last = rate(before, min(step, before)), rate(total, step + 1), rate(total, total)
         display.note(
             f"The run had {before} steps. The learning rate now follows a run of {total}: it was {was:.3g}, "
             f"goes to {now:.3g} at step {step + 1}, and ends at {last:.3g}."

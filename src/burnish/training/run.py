@@ -1,191 +1,174 @@
-"""One run from start to end: load, resume if there is a checkpoint, train, and compare."""
+"""A run in progress, as its callbacks see it."""
 
-import math
+import time
 from collections.abc import Sequence
-from itertools import chain, groupby
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config
-from burnish.data.order import Batches, encode_held_out
-from burnish.data.row import Row
-from burnish.data.rows import Rows
-from burnish.data.survey import SURVEY, SurveyFile
-from burnish.data.targets import Target, Written
-from burnish.data.template import Template, add_plain_template
-from burnish.doctor.report import refresh_report
-from burnish.errors import InputError, counted, shortened
-from burnish.logs.display import Display
-from burnish.logs.records import best_metric
-from burnish.logs.run_folder import FINAL, RunFolder
-from burnish.logs.trackers import Trackers
-from burnish.logs.writer import LogWriter
-from burnish.model.loading import Source, open_source
+from burnish.core.metrics import Metrics
+from burnish.logs.records import Record
+from burnish.methods.base import TrainingBatch
 from burnish.model.policy import Policy
-from burnish.ranks import Ranks
-from burnish.rewards.suite import RewardSuite
-from burnish.training import setup
-from burnish.training.checkpoints import (
-    Progress,
-    checkpoint_path,
-    latest_progress,
-    read_snapshot,
-)
-from burnish.training.held_out import HeldOut
-from burnish.training.loop import Trainer
-from burnish.training.resume import announce_resume, check_resumable, restore_logs
+from burnish.rewards.base import TrainerState
+from burnish.training.checkpoints import Progress
+from burnish.training.interrupts import Interrupts
+from burnish.training.memory import memory_metrics
+from burnish.training.plugin_state import PluginState
 
 
-def run(
-    config: Config,
-    rows: Rows,
-    eval_rows: list[Row],
-    rewards: RewardSuite,
-    folder: RunFolder,
-    display: Display,
-    ranks: Ranks,
-) -> tuple[Progress, HeldOut]:
-    """Returns where the run ended, and the held-out results."""
-    with setup.computing(folder.path):
-        source, template = open_model(config, rows, folder.recorded, display)
-        encode = setup.make_encoder(config, source, template, display)
-        draws = config.steps and config.steps * config.rows_per_batch
-        survey = SurveyFile(folder.path / SURVEY, config, template, source.context_length)
-        batches = Batches(rows, encode, config.seed, draws, display, survey)
-        held_out = HeldOut(folder.path, encode_held_out(eval_rows, encode, display), display)
-        total = config.total_steps(batches.size)
-        if folder.recorded and not any(change.startswith(("steps", "epochs")) for change in folder.changes):
-            total = folder.recorded["steps"]  # a newer version may drop rows that the run counted
-        if len(set(ranks.gather(lambda: (source.fingerprint(), held_out.data)))) > 1:
-            raise InputError(
-                "The ranks have different models or held-out rows. Give every host the same files."
-            )
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    rows: int  # in an epoch
+    rows_per_batch: int
+    updates_per_batch: int
 
-        progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
-        final = ranks.on_main(lambda: read_snapshot(folder.path / FINAL, display.warn))
-        ranks.on_main(lambda: restore_logs(folder.path, progress.step, display.warn))
-        if progress.step or final:
-            ranks.gather(held_out.restore)
-        is_edited = folder.compare_code(progress.step or (final.step if final else 0), display.warn)
-        if final and final.step == total >= progress.step and not held_out.needs("after", total):
-            display.note(f"This run has already finished its {total} steps. Raise 'steps' to train on.")
-            return final, held_out
-        ranks.on_main(lambda: check_resumable(folder, progress, final, total))
+    def epoch(self, step: int) -> float:
+        return step * self.rows_per_batch / (self.updates_per_batch * self.rows)
 
-        setup.use_device(config, ranks)
-        for warning in rewards.start(config, folder.path):
-            display.warn(warning)
-        recorded = folder.recorded | progress.budget
-        if any(change.startswith("engine.") for change in folder.changes):
-            recorded.pop("tokens_per_pass", None)  # so the budget is chosen afresh
-        policy = setup.load_policy(config, source, recorded, display, ranks)
-        policy.add_stop_ids(template.stops)
-        introduce(config, policy, template, batches, display)
-        method = setup.make_method(config, policy, template, rewards)
-        trainer = Trainer(config, policy, source.tokenizer, method, batches, total, held_out, display)
-        if held_out.needs("before", 0) or (is_edited and held_out.rows):
-            held_out.measure("before", method, trainer.state)
-        first_epoch = range(min(total, math.ceil(batches.size / config.rows_per_batch)))
-        method.prepare(
-            chain([held_out.rows], (batches.take(number, config.rows_per_batch) for number in first_epoch)),
-            checkpoint_path(folder.path, progress.step) if progress.step else None,
-            lambda message: display.note(message, "dim"),
-        )
-        if progress.step:
-            trainer.restore(progress)
-        if folder.recorded:
-            announce_resume(config, folder, progress, total, policy.facts(), display)
-
-        trackers = Trackers(
-            config.model_copy(update={"trackers": []}) if ranks.rank else config, progress.step, display.warn
-        )
-        logs = LogWriter(config, trackers.send)
-        first = batches.first.row
-        facts = {"steps": total, "weights": source.fingerprint(), "stop_ids": sorted(template.stops)}
-        facts["chat"] = bool(config.environment) or template.is_chat(first) or template.is_preformatted(first)
-        facts |= {"eval_split": config.data.eval_split, **policy.facts()}
-        held_out.forget("after")
-        ranks.on_main(lambda: _open_folder(folder, facts, logs, progress, held_out))
-        ranks.on_main(batches.remember)
-        with trackers, display.training(progress.step, total, config.method):
-            ended = trainer.train(logs)
-        if held_out.needs("after", total):
-            held_out.measure("after", method, trainer.state)
-        ranks.on_main(held_out.save)
-        if held_out.rows:
-            ranks.on_main(lambda: refresh_report(folder.path, display.warn))
-        if ended.best:
-            display.note(
-                f"The best {best_metric(config.method)[0]}, {ended.best['value']:.4g}, was at step "
-                f"{ended.best['step']}. Its checkpoint is kept; --best chooses it."
-            )
-        return ended, held_out
+    def state(self, step: int, num_tokens: int = 0) -> TrainerState:
+        return TrainerState(step, self.steps, self.epoch(step), num_tokens)
 
 
-def _open_folder(
-    folder: RunFolder, facts: dict[str, Any], logs: LogWriter, progress: Progress, held_out: HeldOut
-) -> None:
-    if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's
-        folder.write_config(**facts)
-    # It may refuse the logs, before anything has changed.
-    logs.open(progress.step, not progress.owes_eval, folder.code_changes)
-    if not progress.step:
-        folder.forget_comparison()
-    if folder.recorded:
-        folder.write_config(**facts)
-    held_out.save()
+class Callback:
+    """What happens around a step. A user's callback has the same hooks, but for `before_update`."""
+
+    def on_start(self, run: "Run") -> None: ...
+
+    def before_update(self, run: "Run", batch: TrainingBatch, metrics: Metrics) -> None:
+        """The gradient is ready. An error here leaves the weights as they are."""
+
+    def on_step(self, run: "Run", record: Record) -> None: ...
+
+    def on_eval(self, run: "Run", metrics: Record) -> None: ...
+
+    def on_save(self, run: "Run", path: Path) -> None: ...
+
+    def on_end(self, run: "Run") -> None: ...
 
 
-def open_model(
-    config: Config, rows: Rows, recorded: dict[str, Any], display: Display
-) -> tuple[Source, Template]:
-    source = open_source(config.model)
-    setup.check_start(source, recorded)
-    if not source.tokenizer.chat_template and _needs_template(config, rows):
-        add_plain_template(source.tokenizer)
-        display.note("The model has no chat template, so it gets a plain one, which is saved with it.")
-    return source, setup.make_template(config, source)
+class Callbacks(Callback):
+    """Tells each of several, in order. The end has an order of its own."""
+
+    def __init__(self, callbacks: Sequence[Callback], at_end: Sequence[Callback]) -> None:
+        self._callbacks, self._at_end = callbacks, at_end
+
+    def on_start(self, run: "Run") -> None:
+        self._tell("on_start", run)
+
+    def before_update(self, run: "Run", batch: TrainingBatch, metrics: Metrics) -> None:
+        self._tell("before_update", run, batch, metrics)
+
+    def on_step(self, run: "Run", record: Record) -> None:
+        self._tell("on_step", run, record)
+
+    def on_eval(self, run: "Run", metrics: Record) -> None:
+        self._tell("on_eval", run, metrics)
+
+    def on_save(self, run: "Run", path: Path) -> None:
+        self._tell("on_save", run, path)
+
+    def on_end(self, run: "Run") -> None:
+        for callback in self._at_end:
+            callback.on_end(run)
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, hook)(*arguments)
 
 
-def _needs_template(config: Config, rows: Rows) -> bool:
-    if config.data.chat is False and not config.environment:
-        return any(isinstance(row.prompt, list) for row in rows)
-    return rows.wants_chat or bool(config.data.chat)
+class Run:
+    """Public: `step`, `total_steps`, `output`, `model`, `tokenizer`, `is_main`, `history`, `samples`,
+    `stop` and `save`. The rest is for the loop and the built-in callbacks.
+    """
 
+    def __init__(
+        self,
+        output: Path,
+        plan: Plan,
+        progress: Progress,
+        policy: Policy,
+        tokenizer: Any,
+        history: list[Record],
+        plugins: PluginState,
+        callbacks: Callback,
+    ) -> None:
+        self.output, self.model, self.tokenizer, self.history = output, policy.model, tokenizer, history
+        self.samples: list[dict[str, Any]] = []  # this step's completions, with their rewards
+        self.total_steps, self.is_main = plan.steps, not policy.ranks.rank
+        self.plan, self.progress, self.callbacks, self.ranks = plan, progress, callbacks, policy.ranks
+        self.interrupts, self._device, self._plugins = Interrupts(policy.ranks), policy.device, plugins
+        self.plugin_state = plugins.snapshot()  # as it was when the run could last be saved
+        self.wants_save = self.wants_stop = False
+        self._error: BaseException | None = None
+        self._started = time.perf_counter()
 
-def introduce(
-    config: Config,
-    policy: Policy,
-    template: Template,
-    batches: Batches[Any],
-    display: Display,
-    example: bool = True,
-) -> None:
-    ranks, spread = policy.ranks.size, "sharded over" if policy.is_sharded else "replicated on"
-    spread = f", {spread} {ranks} ranks" * (ranks > 1)
-    trained = sum(parameter.numel() for parameter in policy.parameters.values())
-    display.note(
-        f"{config.method.upper()} on {config.model}: {'LoRA' if config.lora else 'all weights'}, "
-        f"{trained:,} parameters, {policy.facts()['dtype']} on {policy.device}{spread}.",
-        "bold",
-    )
-    one = ""
-    if example and not config.environment:
-        row = batches.first
-        shown = row.replies[0][-1] if isinstance(row, Written) else Target(row.ids, ())
-        one = f" One, as the model sees it: {shortened(marked(template, shown.ids, shown.scored), 320)!r}"
-    display.note(f"{counted(batches.size, 'row')}.{one}", "dim")
-    if not template.stops:
-        display.warn("The model has no stop token, so every completion will run to max_new_tokens.")
-    if config.method == "grpo" or not config.lora or config.lora.tokens:
-        return
-    if token := setup.unlearned_stop(policy, template, batches.take(0, config.batch_size)):
-        display.warn(
-            f"The model all but never ends a reply with {token}, and LoRA leaves that token's own weights "
-            f"as they are, so it may not learn to stop. To train them, set 'lora.tokens=[\"{token}\"]'."
-        )
+    @property
+    def step(self) -> int:
+        """The optimizer steps taken so far."""
+        return self.progress.step
 
+    def stop(self) -> None:
+        """Save, and end as a finished run. The updates on this rollout are made first."""
+        self.wants_stop = True
 
-def marked(template: Template, ids: Sequence[int], scored: Sequence[int]) -> str:
-    """With the tokens that carry loss in double brackets."""
-    runs, decode = groupby(range(len(ids)), set(scored).__contains__), template.tokenizer.decode
-    return "".join(("[[{}]]" if on else "{}").format(decode([ids[p] for p in run])) for on, run in runs)
+    def save(self) -> None:
+        """Write a checkpoint after this step, or after the last update on its rollout."""
+        self.wants_save = True
+
+    @property
+    def state(self) -> TrainerState:
+        return self.plan.state(self.step, self.progress.num_tokens)
+
+    @property
+    def batch_number(self) -> int:
+        return self.step // self.plan.updates_per_batch
+
+    @property
+    def is_between_batches(self) -> bool:
+        return self.step % self.plan.updates_per_batch == 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.step == self.total_steps or (self.wants_stop and self.is_between_batches)
+
+    def count_step(self, batch: TrainingBatch, metrics: Metrics) -> Record:
+        """Returns the step's record. What belongs to the batch goes with its first update."""
+        is_first, step = self.is_between_batches, self.step + 1
+        own = {
+            "step": step,
+            "epoch": self.plan.epoch(step),
+            **{key: metrics[key] for key in ("learning_rate", "grad_norm", "skipped_update")},
+            "num_tokens": self.progress.num_tokens + batch.tokens * is_first,
+            "step_time": time.perf_counter() - self._started,
+            "timestamp": time.time(),
+            **memory_metrics(self._device),
+        }
+        # Ours come first in the line, and no metric of a reward's can replace them.
+        record = own | (batch.metrics if is_first else {}) | metrics | own
+        self.samples = batch.samples if is_first else []
+        self.update(step=step, num_tokens=record["num_tokens"], unlogged=[*self.progress.unlogged, record])
+        return record
+
+    def update(self, **changes: Any) -> None:
+        self.progress = replace(self.progress, **changes)
+
+    def restart_clock(self) -> None:
+        """The next step's time begins now."""
+        self._started = time.perf_counter()
+
+    def fail(self, error: BaseException) -> None:
+        """Raise this on all ranks, as soon as the run can be saved."""
+        self._error = self._error or error
+
+    def hold_interrupts(self) -> None:
+        self.interrupts.hold()
+
+    def snapshot_plugins(self) -> None:
+        self.ranks.gather(lambda: setattr(self, "plugin_state", self._plugins.snapshot()))
+
+    def release_interrupts(self) -> None:
+        """The run can be saved from here on, so a signal or an error that has been waiting is raised."""
+        self.snapshot_plugins()
+        self.interrupts.release(self._error)

@@ -1,0 +1,167 @@
+"""The registry of methods. An entry has a method's own settings, and says which rows it reads, which losses
+it has and how it is measured. It needs no torch. The code that computes is the entry's `implementation`.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from burnish.config.components import PluginSetting, check_choice
+from burnish.config.fields import Count, Integer, NonNegative, Number, Positive
+from burnish.config.schema import TASK_KEYS, Config, Shown
+
+ADVANTAGES = ("grpo", "rloo")
+ADVANTAGE_ARGUMENTS = ("rewards", "lengths", "batch_rewards")
+
+
+class GrpoConfig(Config):
+    implementation = "burnish.methods.grpo:Grpo"
+    rows = "prompts"
+    losses = ("dapo", "grpo", "dr_grpo", "cispo")
+    loss_arguments = (
+        "logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "advantage",
+        "sequence_ids",
+    )  # fmt: skip
+    loss_settings = ("beta", "ratio", "clip_low", "clip_high")
+    learning_rates = (2e-5, 1e-6)
+    best_metric = ("eval_reward", 1)
+    main_metrics = ("reward", "reward_std")
+    shown = (
+        Shown("reward", "reward", ".3f"),
+        Shown("length", "completions/mean_length", ".1f"),
+        Shown("cut off", "completions/clipped_ratio", ".0%"),
+        Shown("time left"),
+        Shown("turns", "episodes/mean_turns", ".1f"),
+        Shown("tied", "frac_reward_zero_std", ".0%"),
+        Shown("kl", "kl", ".2g"),
+        Shown("held-out", "eval_reward", ".3f"),
+    )
+
+    prompts_per_step: Count = 4
+    group_size: Annotated[Integer, Field(ge=2)] = 8
+    temperature: Positive = 1.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[Integer, Field(ge=0)] = 0
+    loss: PluginSetting = "dapo"
+    advantage: PluginSetting = "grpo"
+    beta: NonNegative = 0.0
+    entropy_bonus: Number = 0.0
+    ratio: Literal["token", "sequence"] = "token"
+    clip_low: Annotated[Number, Field(ge=0, le=1)] = 0.2
+    clip_high: NonNegative | None = None
+    updates_per_rollout: Count = 1
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    mask_truncated: bool = False
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        check_choice(self.advantage, ADVANTAGES, "there is no advantage")
+        if not self.rewards and (not self.environment or self.environment.use == "tools"):
+            raise ValueError(
+                "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
+                "method: sft or method: dpo"
+            )
+        for key in ("steps", "eval_every"):
+            if (getattr(self, key) or 0) % self.updates_per_rollout:
+                raise ValueError(
+                    f"'{key}' ({getattr(self, key)}) should be a multiple of 'updates_per_rollout' "
+                    f"({self.updates_per_rollout})"
+                )
+        if self.top_k == 1:
+            raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
+        if self.loss == "cispo" and self.resolved()["clip_high"] < 1:
+            raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
+        if not self.environment and not any(reward.weight for reward in self.rewards):
+            raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
+        return self
+
+    def resolved(self) -> dict[str, Any]:
+        default = 5.0 if self.loss == "cispo" else self.clip_low
+        return dict(self) | {"clip_high": default if self.clip_high is None else self.clip_high}
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self.prompts_per_step
+
+    @property
+    def sequences_per_row(self) -> int:
+        return self.group_size
+
+    @property
+    def updates_per_batch(self) -> int:
+        return self.updates_per_rollout
+
+
+class SupervisedConfig(Config):
+    """For methods that train on written replies."""
+
+    unused = frozenset(TASK_KEYS)
+
+    batch_size: Count = 16
+    max_length: Annotated[Integer, Field(ge=2)] = 1024
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self.batch_size
+
+
+class DpoConfig(SupervisedConfig):
+    implementation = "burnish.methods.dpo:Dpo"
+    rows = "pairs"
+    losses = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm")
+    loss_arguments = ("chosen", "rejected", "ref_chosen", "ref_rejected", "chosen_length", "rejected_length")
+    loss_settings = ("beta", "label_smoothing")
+    learning_rates = (1e-5, 1e-6)
+    main_metrics = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+    shown = (
+        Shown("loss", "loss", ".4f"),
+        Shown("accuracy", "rewards/accuracies", ".0%"),
+        Shown("margin", "rewards/margins", ".3f"),
+        Shown("chosen", "rewards/chosen", ".3f"),
+        Shown("time left"),
+        Shown("held-out loss", "eval_loss", ".4f"),
+        Shown("held-out accuracy", "eval_rewards/accuracies", ".0%"),
+    )
+
+    loss: PluginSetting = "sigmoid"
+    beta: NonNegative = 0.1
+    label_smoothing: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
+    sft_weight: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if not self.beta:
+            raise ValueError("DPO learns nothing with a 'beta' of 0. Use about 0.1")
+        if self.label_smoothing and self.loss in ("hinge", "ipo"):
+            raise ValueError(f"the loss '{self.loss}' has no 'label_smoothing'. Remove it, or use 'sigmoid'")
+        return self
+
+
+class SftConfig(SupervisedConfig):
+    implementation = "burnish.methods.sft:Sft"
+    rows = "replies"
+    losses = ("cross_entropy",)
+    loss_arguments = ("logprobs", "entropy", "sequence_ids")
+    learning_rates = (2e-4, 2e-5)
+    main_metrics = ("mean_token_accuracy",)
+    shown = (
+        Shown("loss", "loss", ".4f"),
+        Shown("token accuracy", "mean_token_accuracy", ".0%"),
+        Shown("time left"),
+        Shown("held-out loss", "eval_loss", ".4f"),
+    )
+    unused = SupervisedConfig.unused | {"sft_first"}
+
+    loss: PluginSetting = "cross_entropy"
+
+
+METHODS: dict[str, type[Config]] = {"grpo": GrpoConfig, "dpo": DpoConfig, "sft": SftConfig}
+
+
+def foreign_keys(method: Any) -> set[str]:
+    """The settings of other methods, which mean nothing to this one."""
+    if (own := METHODS.get(str(method))) is None:
+        return set()
+    return {key for entry in METHODS.values() for key in entry.model_fields} - (
+        own.model_fields.keys() - own.unused
+    )

@@ -1,0 +1,1 @@
+"""The types that the other parts pass to one another. They import nothing else of ours."""

@@ -1,0 +1,88 @@
+"""The interface between training and whatever samples for it: the built-in engine, or a server."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from burnish.core.sequences import Ids, Trajectory
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+class Dialogue(Protocol):
+    """The other side of an episode."""
+
+    def answer(self, trajectory: Trajectory) -> None:
+        """A turn has ended. This must not wait."""
+
+    def observation(self) -> Ids | None:
+        """Wait for what follows that turn. None ends the episode."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seed: tuple[int, ...] = (0,)  # of its own random stream, so that no other request changes its tokens
+    dialogue: Dialogue | None = None
+    token_budget: int | None = None  # for the sampled tokens and the observations together
+    on_token: Callable[[Trajectory], None] | None = None
+    on_end: Callable[[Trajectory], None] | None = None  # for a single turn, as soon as it has ended
+
+
+class WeightSource(Protocol):
+    """What an engine may ask of a learner."""
+
+    @property
+    def version(self) -> int:
+        """The optimizer steps taken so far."""
+
+    def save(self, folder: Path) -> object: ...
+
+
+class RolloutEngine(Protocol):
+    """Token ids in, trajectories out. It knows nothing of text, rewards or losses."""
+
+    def serving(self) -> AbstractContextManager[None]:
+        """All ranks enter this together. Inside it, each may submit at its own pace."""
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+        """One trajectory per request, with the sampler's log-probabilities and the weights' version.
+
+        Put requests with the same prompt next to each other.
+        """
+
+    def recover(self, error: Exception, requests: int) -> bool:
+        """`submit` raised this. Returns whether the engine has adapted, so that another try may succeed."""
+
+    def update_weights(self, source: WeightSource) -> None:
+        """Sample from these weights from now on."""
+
+    def close(self) -> None: ...
+
+
+def with_retries(engine: RolloutEngine, requests: int, work: Callable[[], R]) -> R:
+    """Each request has its own random stream, so another try gives the same tokens.
+
+    `work` makes the requests too, since an episode must begin again with a new environment.
+    """
+    while True:
+        try:
+            return work()
+        except Exception as error:
+            if not engine.recover(error, requests):
+                raise

@@ -1,0 +1,127 @@
+"""A log as the rules see it: metrics that are there or else not checked, and what several rules derive."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.doctor.findings import Finding
+from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.logs.comparisons import read_comparison
+from burnish.logs.log import Log, Series
+
+Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
+SUSTAINED = 5  # records in a row
+
+
+class NotChecked(Exception):
+    """The log lacks what a rule needs. The message says what."""
+
+
+class RunLog:
+    def __init__(self, log: Log, stage: Stage = "after") -> None:
+        self.log, self.stage = log, stage
+        self._trends: dict[str, Trend] = {}
+
+    def need(self, name: str, records: int = 1) -> Series:
+        series = self.log[name]
+        if not series:
+            raise NotChecked(
+                f"{name} is never finite" if self.log.metrics.get(name) else f"the log has no {name}"
+            )
+        if len(series) < records:
+            raise NotChecked(f"{name} has {len(series)} of the {records} records that this needs")
+        return series
+
+    def trend(self, name: str) -> Trend:
+        if self.stage == "before":
+            raise NotChecked("nothing has been trained")
+        if name not in self._trends:
+            self._trends[name] = Trend(self.need(name, MIN_RECORDS), name.startswith("eval_"))
+        return self._trends[name]
+
+    def direction(self, name: str) -> int | None:
+        """None if that cannot be told."""
+        return (
+            self.trend(name).overall.direction
+            if len(self.log[name]) >= MIN_RECORDS and self.stage != "before"
+            else None
+        )
+
+    @cached_property
+    def sign(self) -> int:
+        """1 if more of the lead metric is better."""
+        return 1 if self.log.method == "grpo" else -1
+
+    @cached_property
+    def trained(self) -> str:
+        """The metric that training drives."""
+        if self.log.method != "grpo":
+            return "loss"
+        is_alone = not self.log["reward"] and len(self.log.rewards) == 1
+        return f"rewards/{self.log.rewards[0]}/mean" if is_alone else "reward"
+
+    @cached_property
+    def held_out(self) -> str | None:
+        patterns = ("eval_accuracy", "eval_reward") if self.sign > 0 else ("eval_loss", r"eval_\w+_loss")
+        names = (name for pattern in patterns for name in self.log.metrics if re.fullmatch(pattern, name))
+        return next(filter(self.log.__getitem__, names), None)
+
+    @cached_property
+    def comparison(self) -> dict[str, Any] | None:
+        """The stored result of `burnish eval`, whichever step it is for."""
+        return read_comparison(self.log.folder) if self.log.folder else None
+
+    @cached_property
+    def last_comparison(self) -> dict[str, Any] | None:
+        """The same, if it is for the last step."""
+        return self.comparison if self.comparison and self.comparison["step"] == self.log.steps[-1] else None
+
+    @cached_property
+    def lead(self) -> str:
+        """The metric that says best whether the run learned: a held-out one, if it has enough records."""
+        held_out = self.held_out
+        has_enough = held_out and (len(self.log[held_out]) >= 2 * MIN_RECORDS or not self.log[self.trained])
+        return held_out if held_out and has_enough else self.trained
+
+    @cached_property
+    def ties(self) -> tuple[str, Series] | None:
+        """The share of groups with no signal. Most logs only show the steps on which it was all of them."""
+        if series := self.log["frac_reward_zero_std"]:
+            return "frac_reward_zero_std", series
+        for name in ("reward_std", "advantage_max"):
+            if series := self.log[name]:
+                return name, Series(series.steps, (series.values <= 1e-8).astype(float))
+        return None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """It raises NotChecked, or yields what it finds."""
+
+    code: str
+    methods: tuple[str, ...]  # with none, it is for all
+    check: Callable[[RunLog], Iterator[Finding]]
+
+
+def longest_run(series: Series, holds: NDArray[np.bool_]) -> Series:
+    """The longest stretch of records for which something holds."""
+    edges = np.flatnonzero(np.diff(np.concatenate([[0], holds, [0]])))
+    starts, ends = edges[::2], edges[1::2]
+    best = int((ends - starts).argmax()) if len(starts) else None
+    return series[:0] if best is None else series[starts[best] : ends[best]]
+
+
+def final_run(series: Series, holds: NDArray[np.bool_]) -> Series:
+    """The records at the end for which something holds."""
+    return series if holds.all() else series[len(series) - int(holds[::-1].argmin()) :]
+
+
+def local_median(series: Series, width: int = 20) -> NDArray[np.float64]:
+    """For each record, the median of its block of about `width`."""
+    blocks = np.array_split(series.values, max(1, min(len(series) // width, 500)))
+    return np.concatenate([np.full(len(block), np.median(block)) for block in blocks])

@@ -1,0 +1,1 @@
+"""Token sequences and a loss in, a gradient and an optimizer step out."""

@@ -1,0 +1,105 @@
+"""AdamW with clipping, over all ranks, which never lets a non-finite gradient reach the weights."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.config.schema import OptimizerConfig
+from burnish.errors import InputError
+from burnish.model.memory.shards import is_sharded, local, own_rows
+from burnish.ranks import ALONE, Ranks
+
+
+class Optimizer:
+    """Where the weights are sharded, each rank updates its own rows and keeps the state of those alone."""
+
+    def __init__(
+        self, parameters: dict[str, Tensor], settings: OptimizerConfig, ranks: Ranks = ALONE
+    ) -> None:
+        self._parameters, self._max_norm, self._ranks = parameters, settings.max_grad_norm, ranks
+        self._own = {name: local(parameter) for name, parameter in parameters.items()}
+        self._is_sharded = any(map(is_sharded, parameters.values()))
+        matrices = [p for p in self._own.values() if p.ndim > 1]
+        vectors = [p for p in self._own.values() if p.ndim <= 1]  # norms and biases do not decay
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": matrices, "weight_decay": settings.weight_decay},
+                {"params": vectors, "weight_decay": 0},
+            ],
+            betas=settings.betas,
+            eps=settings.eps,
+            fused=True,
+        )
+
+    def step(self, rate: float) -> float:
+        """Apply the gradient and clear it. Returns its norm before clipping; if not finite, nothing moved."""
+        norm = torch.nn.utils.get_total_norm(self._summed_gradients())
+        if self._is_sharded:
+            self._ranks.add_up(norm.square_())
+            norm.sqrt_()
+        if math.isfinite(norm):
+            torch.nn.utils.clip_grads_with_norm_(self._own.values(), self._max_norm or math.inf, norm)
+            for group in self._adamw.param_groups:
+                group["lr"] = rate
+            self._adamw.step()
+        return self.skip(norm.item())
+
+    def skip(self, norm: float = math.nan) -> float:
+        """Clear the gradient."""
+        for parameter in (*self._parameters.values(), *self._own.values()):
+            parameter.grad = None
+        return norm
+
+    def save(self, folder: Path) -> None:
+        """All ranks call it. Not in torch's own distributed format, which is unpickled on loading."""
+        rank, size = self._ranks.rank, self._ranks.size
+        state = {
+            f"{name}/{key}": value
+            for name, tensor in self._own.items()
+            for key, value in self._adamw.state.get(tensor, {}).items()
+        }
+        if self._is_sharded or not rank:
+            save_file(state, folder / f"optimizer{f'-{rank:05}-of-{size:05}' * self._is_sharded}.safetensors")
+
+    def load(self, folder: Path) -> None:
+        """Take this rank's rows, from however many ranks wrote them."""
+        with ExitStack() as stack:
+            files = [
+                stack.enter_context(safe_open(path, "pt"))
+                for path in sorted(folder.glob("optimizer*.safetensors"))
+            ]
+            stored = {key.rpartition("/")[0] for key in files[0].keys()}  # noqa: SIM118
+            for name in sorted(stored ^ self._own.keys()) if stored else ():
+                raise InputError(
+                    f"{folder} trained other weights than are to train now, such as {name}. Freeze the same "
+                    "weights as when the run began, or set a new output."
+                )
+            for key in files[0].keys():  # noqa: SIM118
+                name, _, part = key.rpartition("/")
+                tensor, pieces = self._own[name], [file.get_tensor(key) for file in files]
+                value = torch.cat(pieces) if pieces[0].ndim else pieces[0]
+                if self._is_sharded and value.ndim:
+                    value = value[own_rows(len(value), self._ranks)]
+                self._adamw.state[tensor][part] = value.to(tensor.device, copy=True)
+
+    def _summed_gradients(self) -> list[Tensor]:
+        """A skipped backward pass is a gradient of 0: momentum carries on."""
+        gradients = []
+        for name, tensor in self._own.items():
+            gradient = self._parameters[name].grad
+            tensor.grad = torch.zeros_like(tensor) if gradient is None else local(gradient)
+            gradients.append(tensor.grad)
+        if self._is_sharded:
+            for gradient in gradients:
+                gradient.mul_(self._ranks.size)  # FSDP has taken their mean
+        elif self._ranks.size > 1:
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            self._ranks.add_up(flat)
+            for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+        return gradients

@@ -1,0 +1,112 @@
+"""Samples completions or episodes and scores them, on all ranks together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from burnish.core.metrics import Stopwatch
+from burnish.core.rollouts import Request, RolloutEngine, Sampling, with_retries
+from burnish.core.sequences import Trajectory
+from burnish.data.prompts import Prompt
+from burnish.data.rows import prompt_key
+from burnish.data.template import Template
+from burnish.learner.token_learner import TokenLearner
+from burnish.methods.episodes import EpisodeRunner, Seeds
+from burnish.methods.rollouts import Rollout, ScoredRollouts, as_completion
+from burnish.rewards.base import Batch, Score, TrainerState, joined
+from burnish.rewards.suite import RewardSuite
+
+
+class Collector:
+    def __init__(
+        self,
+        learner: TokenLearner,
+        engine: RolloutEngine,
+        template: Template,
+        rewards: RewardSuite,
+        sampling: Sampling,
+        context_length: int | None,
+    ) -> None:
+        self.rewards, self.sampling, self.context_length = rewards, sampling, context_length
+        self._learner, self._engine, self._template = learner, engine, template
+        self._episodes = rewards.environment and EpisodeRunner(
+            engine, template, rewards.environment, context_length, learner.policy.warn
+        )
+
+    def collect(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Seeds],
+        group_size: int,
+        state: TrainerState,
+        sampling: Sampling | None = None,
+    ) -> ScoredRollouts:
+        """One rollout per prompt. Each rank takes some whole groups, and then all have all of them."""
+        ranks, clock = self._learner.policy.ranks, Stopwatch(self._learner.policy.synchronize)
+        own = ranks.share(len(prompts), group_size)
+
+        def work() -> tuple[list[Trajectory], Batch, dict[str, list[Score]]]:
+            with clock.phase("sample"):
+                sample = partial(self._sample, prompts[own], seeds[own], sampling or self.sampling)
+                rollouts = with_retries(self._engine, len(prompts[own]), sample)
+            with clock.phase("reward"):
+                given = self.rewards.measure(
+                    batch := Batch([completion for _, completion in rollouts], state)
+                )
+            if ranks.size > 1:  # the user's own objects do not travel
+                batch = replace(
+                    batch, completions=[replace(c, row=replace(c.row, columns={})) for c in batch.completions]
+                )
+            return [trajectory for trajectory, _ in rollouts], batch, given
+
+        with self._engine.serving():
+            parts, batches, given = zip(*ranks.gather(work), strict=True)
+        trajectories, batch = list(chain(*parts)), joined(batches)
+        versions = {trajectory.version for trajectory in trajectories if trajectory.tokens}
+        assert versions <= {self._learner.version}, "the rollout engine sampled from other weights"
+        scores = {name: [score for part in given for score in part[name]] for name in given[0]}
+        return ScoredRollouts(
+            trajectories, batch, self.rewards.combine(batch.completions, scores), group_size, clock.seconds
+        )
+
+    def greedy(
+        self, prompts: Sequence[Prompt], state: TrainerState, max_new_tokens: int | None = None
+    ) -> ScoredRollouts:
+        cap = max_new_tokens or self.sampling.max_new_tokens
+        sampling = replace(self.sampling, max_new_tokens=cap, temperature=0, top_k=0, top_p=1)
+        return self.collect(prompts, [(_task_seed(prompt), (0,)) for prompt in prompts], 1, state, sampling)
+
+    def sampled(
+        self, prompts: Sequence[Prompt], count: int, seed: int, state: TrainerState
+    ) -> ScoredRollouts:
+        """`count` samples of each prompt, from streams that training never uses."""
+        repeated = [prompt for prompt in prompts for _ in range(count)]
+        seeds = [(_task_seed(prompt), (seed, 0, index, 2)) for index, prompt in enumerate(repeated)]
+        return self.collect(repeated, seeds, count, state)
+
+    def _sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seeds], sampling: Sampling) -> list[Rollout]:
+        """Rewards hear of each completion as it ends, so that a judge works while the rest are sampled."""
+        rollouts: dict[int, Rollout] = {}
+
+        def ended(index: int, rollout: Rollout) -> None:
+            rollout.trajectory.text, rollouts[index] = rollout.completion.text, rollout
+            self.rewards.begin(rollout.completion)
+
+        def turn_ended(index: int, trajectory: Trajectory) -> None:
+            ended(index, Rollout(trajectory, as_completion(prompts[index], trajectory, self._template)))
+
+        if self._episodes:
+            for index, rollout in enumerate(self._episodes.run([p.row for p in prompts], seeds, sampling)):
+                ended(index, rollout)
+        else:
+            requests = [
+                Request(p.ids, seeds[i][1], on_end=partial(turn_ended, i)) for i, p in enumerate(prompts)
+            ]
+            self._engine.submit(requests, sampling)
+        return [rollouts[index] for index in range(len(prompts))]
+
+
+def _task_seed(prompt: Prompt) -> int:
+    """A held-out row is the same task for every model."""
+    return prompt_key(prompt.row) % 2**31

@@ -1,0 +1,72 @@
+"""What the learner and the sampler need from a model. `fast` and `plain` each provide it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from burnish.core.sequences import Ids, TokenSequence
+
+
+class Unsupported(Exception):
+    """The model does something that the fast path would get wrong."""
+
+
+class Wanted(NamedTuple):
+    """What to compute beside the log-probabilities."""
+
+    stats: bool = False  # the entropy, the mean logit and whether the token is the likeliest
+    entropy_gradient: bool = False  # the same, and the entropy is differentiable
+
+    @property
+    def any(self) -> bool:
+        return self.stats or self.entropy_gradient
+
+
+LOGPROBS_ONLY = Wanted()
+
+
+class TokenScores(NamedTuple):
+    """[tokens] each, in fp32: the trained tokens of one sequence after another."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    mean_logit: Tensor | None = None
+    is_likeliest: Tensor | None = None
+
+
+class Decoder(Protocol):
+    """Sequences that grow. Logits are [branches, vocabulary], in fp32."""
+
+    def prefill(self, prompts: Sequence[Ids]) -> Tensor:
+        """Begin one branch per prompt, and return its next-token logits."""
+
+    def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        """Replace the branches by these children: each a parent with a run of tokens added. A parent may
+        fork, or end by being left out. Children whose run is empty only wait. They come last, and get no
+        logits.
+        """
+
+
+class Engine(Protocol):
+    shares_prefixes: bool
+
+    def active(self) -> AbstractContextManager[None]:
+        """The engine may change how the model computes in here, and only in here. It can be nested.
+
+        `score` enters it by itself. A backward pass that recomputes layers must be inside it too.
+        """
+
+    def score(
+        self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
+    ) -> TokenScores:
+        """The log-probabilities are differentiable."""
+
+    def decoder(self) -> Decoder: ...
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Compute in `dtype`, whatever the weights are kept in."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)

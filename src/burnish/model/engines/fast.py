@@ -1,0 +1,224 @@
+"""The fast path: the model's own layers, run over packed trees and a shared cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import accumulate, chain
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from burnish.core.sequences import Ids, TokenSequence
+from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Unsupported, Wanted, autocast
+from burnish.model.head import Head, Targets
+from burnish.model.kernels.cuda_graphs import GraphRunner
+from burnish.model.kernels.linears import find_linears, forwarding
+from burnish.model.kernels.matmul import MATMULS
+from burnish.model.kernels.norms import fused_norms
+from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
+from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
+from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
+from burnish.model.tree import SMALLEST, pack
+
+_RUN = 32  # tokens that a branch gains in one decode step, which bounds the attention masks
+
+
+class FastEngine:
+    shares_prefixes = True
+
+    def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
+        config = model.config.get_text_config()
+        _check_layers(model, config)
+        self.head = Head(model.get_output_embeddings(), config, dtype, MATMULS[matmul])
+        self._model, self._dtype = model, dtype
+        self._linears = find_linears(model.base_model, MATMULS[matmul])
+        # fp32 weights that compute in bf16 are left to autocast.
+        forwards: dict[Any, Any] = {
+            linear.layer: linear
+            for linear in (*self._linears, self.head.linear)
+            if linear.weight.dtype == dtype and (linear.layer is not linear.base or matmul != "torch")
+        }
+        self._forwards = forwards | fused_norms(model.base_model)
+        self._own_attention, self._is_active = model.config._attn_implementation, False
+        self._prefix: list[States] = []
+        self.graphs: GraphRunner | None = None
+        with self.active():
+            if config._attn_implementation != IMPLEMENTATION:
+                raise Unsupported("its attention cannot be replaced")
+
+    @property
+    def device(self) -> torch.device:
+        return cast(torch.device, self._model.device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Outside this the model is the user's own, and its `forward` and `generate` work as ever."""
+        if self._is_active:
+            yield
+            return
+        try:
+            self._is_active = True
+            self._model.set_attn_implementation(IMPLEMENTATION)
+            with forwarding(self._forwards):
+                yield
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._is_active = False
+        self._model.set_attn_implementation(self._own_attention)
+
+    def score(
+        self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
+    ) -> TokenScores:
+        tree = pack([sequence.context for sequence in sequences])
+        layout = TreeLayout(tree, self.device, known=self._prefix)
+        hidden = self.hidden(tree.tokens[layout.start :], tree.positions[layout.start :], layout)
+        # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
+        rows: dict[tuple[int, int, bytes], int] = {}
+        candidates: list[Any] = []
+        order = []
+        for sequence, path in zip(sequences, tree.paths, strict=True):
+            nodes = (path - layout.start).tolist()
+            for index, position in enumerate(sequence.trained):
+                among = sequence.candidates[index : index + 1] if sequence.candidates else []
+                edge = nodes[position - 1], sequence.ids[position], b"".join(ids.tobytes() for ids in among)
+                if edge not in rows:
+                    candidates += among
+                order.append(rows.setdefault(edge, len(rows)))
+        sources, ids = torch.tensor([edge[:2] for edge in rows], device=self.device).T
+        targets = Targets(ids, temperature, candidates or None, wanted)
+        scores = self.head.score(hidden.index_select(0, sources), targets)
+        # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
+        places = torch.tensor(order, device=self.device)
+        return TokenScores(*(field.index_select(0, places) for field in scores if field is not None))
+
+    def read(self, ids: Ids) -> list[States]:
+        """The keys and values of a prefix."""
+        tree, states = pack([ids]), list[States]()
+        layout = TreeLayout(tree, self.device, states)
+        self.hidden(tree.tokens, tree.positions, layout)
+        layout.keep = None  # the graph holds the layout for recomputing, which must not hold the graph
+        return states
+
+    @cached_property
+    @torch.no_grad()
+    def can_reuse_prefix(self) -> bool:
+        """States are found by their layer, so none may attend twice."""
+        layers = [states.layer for states in self.read(SMALLEST.ids)]
+        return len(set(layers)) == len(layers)
+
+    @contextmanager
+    def after_prefix(self, states: list[States]) -> Iterator[None]:
+        """In here every sequence begins with the ids that were `read` into `states`, and trains none of them.
+
+        Gradients gather on those keys and values, and go back through the prefix once, at the end.
+        """
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor.detach().float().requires_grad_(tensor.requires_grad)
+
+        ends = [States(layer, cut(key), cut(value)) for layer, key, value in states]
+        self._prefix = ends
+        try:
+            yield
+        finally:
+            self._prefix = []
+        pairs = [
+            (tensor, end.grad.to(tensor.dtype))
+            for own, cuts in zip(states, ends, strict=True)
+            for tensor, end in zip(own[1:], cuts[1:], strict=True)
+            if end.grad is not None
+        ]
+        if pairs:
+            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+
+    @torch.inference_mode()
+    def use_graphs(self) -> None:
+        """Run decode steps as CUDA graphs from now on, if this model's can be recorded."""
+        graphs, decoder = GraphRunner(self.device), FastDecoder(self)
+        decoder.prefill([SMALLEST.ids])
+        inputs = torch.zeros(1, dtype=torch.long), *decoder.cache.extend([0], [1])
+        if graphs.can_record(partial(self.decode, decoder.cache.states), inputs):
+            self.graphs = graphs
+
+    def copy_bytes(self) -> int:
+        """What `sampler_copy` takes at most, or 0 for none: bf16 would round a merged LoRA away."""
+        if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
+            return 0
+        return self._dtype.itemsize * sum(
+            layer.weight.numel() for layer in (*self._linears, self.head.linear)
+        )
+
+    def sampler_copy(self) -> SamplerCopy:
+        with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
+            groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
+        return SamplerCopy([*groups, [self.head.linear]], self._dtype)
+
+    def decoder(self) -> "FastDecoder":
+        return FastDecoder(self)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """The last hidden state [tokens, hidden] of a flat run of tokens."""
+        with self.active(), autocast(self.device, self._dtype):
+            output = self._model.base_model(
+                input_ids=tokens[None].to(self.device),
+                position_ids=positions[None].to(self.device),
+                use_cache=False,
+                layout=layout,
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def decode(self, states: Blocks, tokens: Tensor, *parts: Tensor) -> Tensor:
+        plan = Plan(*parts)
+        return self.hidden(tokens, plan.positions, CacheLayout(states, plan))
+
+
+class FastDecoder:
+    def __init__(self, engine: FastEngine) -> None:
+        self._engine = engine
+
+    def prefill(self, prompts: Sequence[Ids]) -> Tensor:
+        tree = pack(prompts)
+        states: list[States] = []
+        hidden = self._engine.hidden(
+            tree.tokens, tree.positions, TreeLayout(tree, self._engine.device, states)
+        )
+        self.cache = KVCache(tree, states, steady=self._engine.graphs is not None)
+        return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
+
+    def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        if max(map(len, runs)) == 1:
+            return self._engine.head.logits(self._read(parents, runs))
+        last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
+        for start in range(0, max(map(len, runs)), _RUN):
+            pieces = [run[start : start + _RUN] for run in runs]
+            hidden, ends = (
+                self._read(range(len(runs)) if start else parents, pieces),
+                accumulate(map(len, pieces)),
+            )
+            last |= {branch: hidden[end - 1] for branch, end in enumerate(ends) if pieces[branch]}
+        return self._engine.head.logits(torch.stack(list(last.values())))
+
+    def _read(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        """The hidden state of each token of the runs."""
+        engine, tokens = self._engine, list(chain(*runs))
+        plan = self.cache.extend(parents, list(map(len, runs)))
+        inputs = torch.tensor(tokens + tokens[:1] * (len(plan.positions) - len(tokens))), *plan
+        work = partial(engine.decode, self.cache.states)
+        if engine.graphs and max(map(len, runs)) == 1:
+            return engine.graphs(work, inputs, self.cache.scope)[: len(tokens)]
+        return work(*(tensor.to(engine.device) for tensor in inputs))[: len(tokens)]
+
+
+def _check_layers(model: Any, config: Any) -> None:
+    """Refuse what a short probe could miss: layers that mix tokens in any way but causal attention."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        raise Unsupported(f"it has {' and '.join(sorted(kinds))} layers")
+    if any(isinstance(layer, torch.nn.Conv1d) for layer in model.get_decoder().modules()):
+        raise Unsupported("it has recurrent or convolutional layers")
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts tokens by place in the batch
+        raise Unsupported("its attention is scaled by position")

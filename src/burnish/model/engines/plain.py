@@ -1,0 +1,118 @@
+"""The plain path: the model's own forward pass, on whole sequences with no padding.
+
+It serves models that the fast path cannot, and it is what the fast path is checked against.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from burnish.core.sequences import Ids, TokenSequence
+from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted, autocast
+from burnish.model.head import entropy_of, is_likeliest, log_distribution
+
+
+class PlainEngine:
+    shares_prefixes = False
+
+    def __init__(self, model: Any, dtype: torch.dtype, use_cache: bool = True) -> None:
+        self.use_cache = use_cache  # without it, each decode step reads the whole sequence again
+        self._model, self._dtype = model, dtype
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    @property
+    def device(self) -> torch.device:
+        return cast(torch.device, self._model.device)
+
+    def active(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def score(
+        self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
+    ) -> TokenScores:
+        parts = [self._score(sequence, temperature, wanted) for sequence in sequences]
+        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+
+    def decoder(self) -> "PlainDecoder":
+        return PlainDecoder(self)
+
+    def forward(self, ids: Tensor, last: int, **options: Any) -> Any:
+        """The model's output, with logits for at least the `last` positions."""
+        if self._can_skip_logits:
+            options["logits_to_keep"] = last
+        with autocast(self.device, self._dtype):
+            return self._model(input_ids=ids, **options)
+
+    def _score(self, sequence: TokenSequence, temperature: float, wanted: Wanted) -> list[Tensor]:
+        ids = torch.tensor(sequence.ids, device=self.device)
+        trained, length = torch.tensor(sequence.trained, device=self.device), len(sequence.context)
+        output = self.forward(ids[None, :length], length - sequence.trained[0] + 1, use_cache=False)
+        logits = output.logits[0, trained - 1 - length].float()
+        logprobs = log_distribution(logits, temperature, sequence.candidates)
+        chosen = logprobs.gather(1, ids[trained, None])[:, 0]
+        if not wanted.any:
+            return [chosen]
+        entropy = entropy_of(logprobs if wanted.entropy_gradient else logprobs.detach())
+        return [chosen, entropy, logits.detach().mean(-1), is_likeliest(logprobs, chosen)]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    ids: Tensor  # [rows, length]
+    cache: dict[str, Any]  # the model's cache, under the name that the model gives it
+
+
+_Key = tuple[int, int]  # when a batch was read, and its length then
+
+
+class PlainDecoder:
+    """Sequences of one length share a batch, because not every model treats padding correctly.
+
+    A branch that has waited, or that gains several tokens, is read again from its start.
+    """
+
+    def __init__(self, engine: PlainEngine) -> None:
+        self._engine = engine
+        self._batches: dict[_Key, _Batch] = {}
+        self._texts: list[Ids] = [()]  # of each branch
+        self._places: dict[int, tuple[_Key, int]] = {}  # a branch's batch and its row there
+        self._calls = 0
+
+    def prefill(self, prompts: Sequence[Ids]) -> Tensor:
+        return self.decode([0] * len(prompts), prompts)
+
+    def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
+        self._calls += 1
+        self._texts = [self._texts[parent] + run for parent, run in zip(parents, runs, strict=True)]
+        members: dict[_Key, list[int]] = defaultdict(list)
+        for branch, (parent, run) in enumerate(zip(parents, runs, strict=True)):
+            if len(run) == 1 and parent in self._places:
+                members[self._places[parent][0]].append(branch)
+            elif run:
+                members[self._calls, len(self._texts[branch])].append(branch)
+        old, self._batches, logits, device = self._batches, {}, {}, self._engine.device
+        for key, branches in members.items():
+            caches = old[key].cache if key in old else {}
+            for cache in caches.values():
+                cache.reorder_cache(
+                    torch.tensor([self._places[parents[b]][1] for b in branches], device=device)
+                )
+            ids = torch.tensor([self._texts[branch] for branch in branches], device=device)
+            logits[key] = self._run(key, _Batch(ids, caches))
+        self._places = {b: (key, row) for key, branches in members.items() for row, b in enumerate(branches)}
+        return torch.stack([logits[key][row] for _, (key, row) in sorted(self._places.items())])
+
+    def _run(self, key: _Key, batch: _Batch) -> Tensor:
+        unread = batch.ids[:, -1:] if batch.cache else batch.ids
+        output = self._engine.forward(unread, 1, use_cache=self._engine.use_cache, **batch.cache)
+        caches = [(name, value) for name, value in output.items() if isinstance(value, Cache)]
+        self._batches[key] = _Batch(batch.ids, dict(caches[:1] if self._engine.use_cache else []))
+        logits: Tensor = output.logits[:, -1].float()
+        return logits

@@ -1,0 +1,124 @@
+"""Chooses an engine at start-up, by checking each against the model's own forward pass."""
+
+import random
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.core.sequences import TokenSequence
+from burnish.errors import InputError, describe, is_out_of_memory
+from burnish.model.engines.base import Engine, Unsupported
+from burnish.model.engines.fast import FastEngine
+from burnish.model.engines.plain import PlainEngine
+
+# The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
+_PROMPT, _ANSWER = 6, 4
+_TILE = 64  # queries that an attention kernel takes at once, or a multiple of that
+
+
+@torch.no_grad()
+def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tuple[Engine, str | None]:
+    """The engine to use and, if the fast one was wanted but cannot be, the reason."""
+    sequences = _sequences(model.config.get_text_config().vocab_size)
+    plain = PlainEngine(model, dtype)
+    try:
+        expected = plain.score(sequences, 1.0).logprobs.view(-1, _ANSWER)
+        ragged = _ragged(model.config.get_text_config(), plain) if fast else None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model's own forward pass fails ({describe(error)}). Check the model."
+        ) from error
+    if not expected.isfinite().all():
+        raise InputError("The model gives non-finite outputs. Check its weights, or try dtype=float32.")
+
+    reason = None
+    if fast:
+        try:
+            engine = FastEngine(model, dtype, matmul)
+        except Unsupported as error:
+            reason = str(error)
+        else:
+            with engine.active():
+                reason = _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
+                reason = reason or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
+            if reason is None:
+                return engine, None
+    plain.use_cache = _disagreement(plain, sequences, expected, _TOLERANCE[dtype]) is None
+    return plain, reason
+
+
+@torch.no_grad()
+def decoding_fault(
+    engine: FastEngine, dtype: torch.dtype, changes: Callable[[], AbstractContextManager[None]]
+) -> str | None:
+    """How decoding under these `changes` departs from scoring without them, if it does."""
+    sequences = _sequences(len(engine.head.linear.weight))
+    expected = engine.score(sequences, 1.0).logprobs.view(-1, _ANSWER)
+    with engine.active(), changes():
+        return _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
+
+
+def _sequences(vocabulary: int) -> list[TokenSequence]:
+    """Two prompts that start alike, one of them with two answers."""
+    rng = random.Random(0)
+
+    def ids(count: int) -> tuple[int, ...]:
+        return tuple(rng.randrange(vocabulary // 8, vocabulary // 2) for _ in range(count))
+
+    prefix = ids(2)
+    first, second = prefix + ids(_PROMPT - 2), prefix + ids(_PROMPT - 2)
+    trained = range(_PROMPT, _PROMPT + _ANSWER)
+    return [TokenSequence(prompt + ids(_ANSWER), trained) for prompt in (first, second, first)]
+
+
+def _ragged(config: Any, plain: PlainEngine) -> tuple[list[TokenSequence], Tensor] | None:
+    """Tokens that might follow a context of 64n + 1, with their log-probabilities.
+
+    A kernel treats a last tile of one query as a case of its own, and a mean over all rows would hide it.
+    """
+    if 0 < (getattr(config, "max_position_embeddings", None) or 0) <= _TILE + 1:
+        return None
+    ids = tuple(random.Random(1).choices(range(config.vocab_size // 8, config.vocab_size // 2), k=2 * _TILE))
+    context, targets = ids[: _TILE + 1], ids[_TILE + 1 :]
+    logits = plain.forward(torch.tensor([context], device=plain.device), 1, use_cache=False).logits[0, -1]
+    sequences = [TokenSequence((*context, target), (len(context),)) for target in targets]
+    return sequences, logits.float().log_softmax(-1)[list(targets)]
+
+
+def _ragged_fault(
+    engine: Engine, sequences: list[TokenSequence], expected: Tensor, tolerance: float
+) -> str | None:
+    gap = (engine.score(sequences, 1.0).logprobs - expected).abs().mean().item()
+    # One row's rounding does not average out as that of many does.
+    return None if gap <= 3 * tolerance else f"after {_TILE + 1} tokens it is off there by {gap:.2g}"
+
+
+def _disagreement(
+    engine: Engine, sequences: list[TokenSequence], expected: Tensor, tolerance: float
+) -> str | None:
+    """How the engine's scoring or decoding departs from `expected` [sequences, tokens], if it does."""
+    try:
+        scored = engine.score(sequences, 1.0).logprobs.view(-1, _ANSWER)
+        answers = torch.tensor([sequence.ids[_PROMPT:] for sequence in sequences])
+        decoder, parents = engine.decoder(), [0, 1, 0]
+        logits = [decoder.prefill([sequence.ids[:_PROMPT] for sequence in sequences[:2]])[parents]]
+        for tokens in answers.T[:-1]:
+            logits.append(decoder.decode(parents, [(token,) for token in tokens.tolist()]))
+            parents = [0, 1, 2]
+        decoded = (
+            torch.stack(logits, 1).log_softmax(-1).gather(2, answers[..., None].to(scored.device))[..., 0]
+        )
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:  # an architecture that we have never met can fail in any way
+        if is_out_of_memory(error):
+            raise
+        return f"it fails there ({describe(error)})"
+    gap = torch.stack([scored - expected, decoded - expected]).abs().mean((1, 2)).max().item()
+    return None if gap <= tolerance else f"its log-probabilities differ there by {gap:.2g}"

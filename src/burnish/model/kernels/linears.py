@@ -1,0 +1,115 @@
+"""A model's linear layers, with or without LoRA, computed with fewer trips through memory than peft makes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from burnish.model.kernels.matmul import Matmul
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Reads a layer's tensors whenever they are wanted, since the reference puts others in their place."""
+
+    layer: Any
+    base: Any
+    matmul: Matmul
+
+    @property
+    def weight(self) -> Tensor:
+        """[outputs, inputs]. GPT-2 keeps it transposed."""
+        weight: Tensor = self.base.weight
+        return weight.T if type(self.base) is Conv1D else weight
+
+    @property
+    def adapter(self) -> tuple[Tensor, Tensor, float] | None:
+        """LoRA's two factors, and what their product is scaled by."""
+        layer = self.layer
+        if layer is self.base or layer.disable_adapters:
+            return None
+        return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+
+    def merged(self) -> Tensor:
+        if not (adapter := self.adapter):
+            return self.weight
+        down, up, scale = adapter
+        return torch.addmm(self.weight, up, down, alpha=scale)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, (down, up, scale) = self.weight, self.adapter or (None, None, 0.0)
+        if down is not None and up is not None:
+            down, up = down.to(weight.dtype), up.to(weight.dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
+        y: Tensor = _Product.apply(rows, weight, self.base.bias, down, up, scale, self.matmul)
+        return y.view(*x.shape[:-1], -1)
+
+
+def find_linears(model: nn.Module, matmul: Matmul) -> list[Linear]:
+    """The layers that are known to be plain products. Others, such as DoRA's, are left as they are."""
+    layer: Any = model
+    if not isinstance(layer, lora.LoraLayer):
+        if type(layer) in (nn.Linear, Conv1D):
+            return [Linear(layer, layer, matmul)]
+        return [linear for child in model.children() for linear in find_linears(child, matmul)]
+    is_plain = type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
+    is_known = is_plain and type(layer.base_layer) in (nn.Linear, Conv1D)
+    return [Linear(layer, layer.base_layer, matmul)] if is_known else []
+
+
+@contextmanager
+def forwarding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """In here, each of these modules computes with the function that is given for it."""
+    earlier = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            module.forward = forward
+        yield
+    finally:
+        for module, own in earlier.items():
+            vars(module).pop("forward", None)
+            if own:
+                module.forward = own
+
+
+class _Product(torch.autograd.Function):
+    """x @ weight.T + bias + scale * x @ down.T @ up.T. The adapter's part is added in place, both ways."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+        scale: float,
+        matmul: Matmul,
+    ) -> Tensor:
+        y, narrow = matmul.linear(x, weight, bias), None
+        if down is not None and up is not None:
+            narrow = x @ down.T
+            y.addmm_(narrow, up.T, alpha=scale)
+        ctx.scale, ctx.matmul = scale, matmul
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight, down, up, narrow)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, narrow = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, *wants_adapter = ctx.needs_input_grad
+        grad_x = ctx.matmul.linear(grad, weight.T, None) if wants_x else None
+        grad_down = grad_up = None
+        if down is not None:
+            grad_narrow = (grad @ up).mul_(ctx.scale)
+            if wants_x:
+                grad_x.addmm_(grad_narrow, down)  # type: ignore[union-attr]
+            if any(wants_adapter):
+                grad_down, grad_up = grad_narrow.T @ x, (narrow.T @ grad).mul_(ctx.scale).T
+        grad_weight, grad_bias = grad.T @ x if wants_weight else None, grad.sum(0) if wants_bias else None
+        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None

@@ -1,0 +1,85 @@
+"""Ways to multiply fp32 matrices on a CPU.
+
+torch sends them to a BLAS that, on some processors, reaches half of oneDNN's rate. Which is faster is
+measured, not assumed.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.model.private_torch import half_linear, half_pack, onednn_linear, onednn_pack
+
+
+@dataclass(frozen=True)
+class Matmul:
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as F.linear, but not differentiable
+    pack: Callable[[Tensor], Tensor]  # lays a weight out for products with few rows
+
+
+MATMULS = {
+    "torch": Matmul(F.linear, lambda weight: weight.T.contiguous().T if weight.is_cpu else weight),
+    "onednn": Matmul(onednn_linear, onednn_pack),
+    "half": Matmul(half_linear, half_pack),  # it takes only packed weights
+}
+
+
+@cache
+def has_onednn() -> bool:
+    """Whether this build of torch has the operators, which are not part of its public API."""
+    try:
+        weight = torch.ones(2, 3)
+        y = onednn_linear(torch.ones(1, 3), MATMULS["onednn"].pack(weight), None)
+        return bool(onednn_linear(y, weight.T, None).eq(6).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def fits_half(weight: Tensor) -> bool:
+    """Whether fp16 holds it to within fp32's own rounding, as it does weights published in 16 bits."""
+    return weight.is_cpu and _has_half() and (weight.half() - weight).abs_().max().item() <= 2**-25
+
+
+@cache
+def _has_half() -> bool:
+    try:
+        half = MATMULS["half"]
+        return bool(half.linear(torch.ones(1, 3), half.pack(torch.ones(2, 3)), None).eq(3).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def choose_matmul(setting: str, last: str | None) -> str:
+    """A resumed run keeps its `last` choice: a new measurement might choose one that rounds otherwise."""
+    if setting == "onednn" and not has_onednn():
+        raise InputError("This build of torch has no oneDNN. Set engine.matmul=auto.")
+    if setting != "auto":
+        return setting
+    return last if last in ("onednn", "torch") and has_onednn() else fastest_matmul()
+
+
+@cache
+def fastest_matmul() -> str:
+    """Time a step in miniature both ways: decoding on more weights than a core's cache holds, and a pass."""
+    if not has_onednn():
+        return "torch"
+    few, many, weight = torch.ones(12, 768), torch.ones(384, 768), torch.ones(1024, 768)
+    packed = {name: [MATMULS[name].pack(weight) for _ in range(16)] for name in ("torch", "onednn")}
+
+    def seconds(name: str) -> float:
+        start, linear = time.perf_counter(), MATMULS[name].linear
+        for layer in packed[name]:
+            linear(few, layer, None)
+        linear(linear(many, weight, None), weight.T, None)
+        return time.perf_counter() - start
+
+    # Side by side and by the median, so that a busy moment does not decide a whole run.
+    ratio = statistics.median(seconds("onednn") / seconds("torch") for _ in range(15))
+    return "onednn" if ratio < 0.9 else "torch"

@@ -1,0 +1,1 @@
+"""Models, tokenizers and adapters: from files, from the hub, or already in memory."""

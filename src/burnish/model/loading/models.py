@@ -1,0 +1,99 @@
+"""Reads a model's weights, with or without an adapter, and writes them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from burnish.config.schema import LoraConfig
+from burnish.errors import InputError
+from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_adapter
+from burnish.model.loading.lora import add_lora, check_adapter
+from burnish.model.loading.published import causal_class, published_class
+from burnish.model.loading.source import Source, loading
+
+
+def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed: int) -> Any:
+    """The model to train, on the CPU and without dropout. Only frozen weights are kept in `dtype`.
+
+    Weights that train stay in fp32, because bf16 rounds a typical update to nothing.
+    """
+    with loading(source.adapter or source.base), torch.random.fork_rng(devices=[]):
+        model = load_base(source, dtype if lora else torch.float32)
+        torch.default_generator.manual_seed(seed)
+        if source.stored:
+            model = apply_adapter(model, source.stored, source.vocabulary)
+            if lora is None:
+                model = merge_adapter(model).requires_grad_()
+            else:
+                check_adapter(model, lora, source.tokenizer, source.stored.name)
+        elif lora:
+            model = add_lora(model, lora, source.tokenizer)
+    return model.eval()
+
+
+def load_trained(source: Source, dtype: torch.dtype) -> Any:
+    """A model to run and not to train."""
+    with loading(source.adapter or source.base):
+        model = load_base(source, dtype)
+        if source.stored:
+            model = apply_adapter(model, source.stored, source.vocabulary)
+    return model.requires_grad_(False).eval()
+
+
+def load_base(source: Source, dtype: torch.dtype) -> Any:
+    """The model without its adapter, in the class that the adapter was made on."""
+    kind = source.stored.model_class(source.config) if source.stored else None
+    is_other = kind not in (None, causal_class(source.config))
+    return load_weights(source.base, dtype, kind if is_other else AutoModelForCausalLM, source.revision)
+
+
+def load_weights(
+    name: str, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, revision: str | None = None
+) -> Any:
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **options)
+    # The default attention silently leaves soft-capping out.
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    model, report = kind.from_pretrained(
+        name, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would start at random. "
+            "Use a checkpoint of a whole causal language model."
+        )
+    model.published_config = config  # for saving an adapter
+    return model
+
+
+def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
+    generation = model.generation_config
+    own = generation.eos_token_id
+    own = [own] if isinstance(own, int) else list(own or ())
+    if added := sorted(set(ids) - set(own)):
+        generation.eos_token_id = own + added
+
+
+def saved_weights(folder: Path | str) -> dict[str, torch.Tensor]:
+    """A whole model's weights, under their names in the class that saved them."""
+    kind = published_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return dict(load_weights(str(folder), torch.float32, kind).state_dict())
+
+
+def save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:
+    """Write an adapter that `peft` loads, or a model that `transformers` loads."""
+    causal_lm = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    # Written by us: save_pretrained refuses many published ones, and peft writes none.
+    generation, causal_lm.generation_config = causal_lm.generation_config, GenerationConfig()
+    try:
+        if model is causal_lm:
+            model.save_pretrained(folder, state_dict=state)
+        else:
+            save_adapter(model, folder)
+    finally:
+        causal_lm.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")

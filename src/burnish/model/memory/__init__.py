@@ -1,0 +1,1 @@
+"""Making a step fit: budgets, activation checkpointing, sharding and the allocator."""

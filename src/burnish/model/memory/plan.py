@@ -1,0 +1,81 @@
+"""Chooses the budget of a policy, and decides which micro-batches recompute their layers."""
+
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.config.schema import EngineConfig
+from burnish.model.memory.budget import Budget, fitted, free_bytes, most
+from burnish.model.memory.recompute import recomputed
+from burnish.model.mixers.attention import block_size
+from burnish.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model needs beside its weights, in bytes."""
+
+    activations: float  # kept for the backward pass, per token
+    cache: int  # keys and values, per token
+    attended: int  # the copies of those that a block of queries makes
+    prefix: float  # a token of a shared prefix, with fp32 copies and gradients
+    trained: int  # this rank's part of the weights that train
+    sampler_copy: int  # 0 if there can be none
+    kept_copy: float  # the share of that which stays packed while training
+    gathered_to_sample: int  # sharded weights, whole
+    gathered_to_train: int  # the same with their gradient, on the plain path
+
+
+class MemoryPlan:
+    def __init__(
+        self, footprint: Footprint, layers: list[nn.Module], device: torch.device, settings: EngineConfig
+    ) -> None:
+        self._footprint, self._layers, self._device, self._settings = footprint, layers, device, settings
+        self.can_recompute = bool(layers) and settings.checkpointing is not False
+        self.budget = self._as_set(most(device))
+
+    def fit(self, sampled_tokens: int, recorded: Mapping[str, Any], ranks: Ranks) -> None:
+        """Choose the budget. A resumed run keeps its `recorded` one, since another would round otherwise."""
+        needs, device = self._footprint, self._device
+        to_come = 4 * needs.trained  # a gradient, AdamW's two moments and a reference
+        free = min(ranks.gather(lambda: free_bytes(device, ranks.local_size) - to_come))
+        to_train, to_sample = free - needs.gathered_to_train, free - needs.gathered_to_sample
+        sizes = needs.activations, needs.cache * sampled_tokens
+        copy_fits = needs.sampler_copy <= to_sample / 3
+        copy = needs.sampler_copy * self._as_set(replace(self.budget, sampler_copy=copy_fits)).sampler_copy
+        budget = replace(
+            fitted(device, to_train - copy * needs.kept_copy, *sizes),
+            decode_rows=fitted(device, to_sample - copy, *sizes).decode_rows,
+            sampler_copy=copy_fits,
+        )
+        if "tokens_per_pass" in recorded and recorded["device"].startswith(device.type):
+            budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
+        self.budget = self._as_set(budget)
+
+    @property
+    def longest_prefix(self) -> int:
+        """A shared prefix may take as much memory as half a micro-batch."""
+        return int(self.budget.tokens_per_pass / 2 * self._footprint.activations / self._footprint.prefix)
+
+    def holding(self, tokens: int, depth: int) -> AbstractContextManager[None]:
+        """A forward pass over so many tokens fits in here. `depth` is its longest sequence."""
+        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
+        keys = self._footprint.attended * depth / (2 * block_size(self._device))
+        is_large = tokens * (1 + keys / max(self._footprint.activations, 1)) > self.budget.kept_tokens
+        return recomputed(self._layers) if is_large and torch.is_grad_enabled() else nullcontext()
+
+    def _as_set(self, budget: Budget) -> Budget:
+        """With the user's own settings in place of the automatic ones."""
+        settings = self._settings
+        wants_copy = budget.sampler_copy if settings.sampler_copy == "auto" else settings.sampler_copy
+        return Budget(
+            settings.tokens_per_pass or budget.tokens_per_pass,
+            settings.decode_rows or budget.decode_rows,
+            {True: 0, False: math.inf, "auto": budget.kept_tokens}[settings.checkpointing],
+            bool(self._footprint.sampler_copy) and wants_copy,
+        )

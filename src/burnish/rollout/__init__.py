@@ -1,0 +1,1 @@
+"""Prompts to trajectories, on the weights that are being trained."""

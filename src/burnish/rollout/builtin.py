@@ -1,0 +1,74 @@
+"""The built-in `RolloutEngine`. It reads the tensors that are being trained, so no weights are sent."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from burnish.core.rollouts import Request, Sampling, WeightSource
+from burnish.core.sequences import Trajectory
+from burnish.errors import is_out_of_memory
+from burnish.model.engines.probe import decoding_fault
+from burnish.model.kernels.sampler_copy import SamplerCopy
+from burnish.model.policy import Policy
+from burnish.rollout.decoding import decode_batch, schedule
+
+
+class BuiltInEngine:
+    """Decoding has two optimisations of its own, a packed copy of the weights and CUDA graphs. Each is
+    checked against scoring before it is used.
+    """
+
+    def __init__(self, policy: Policy, cuda_graphs: bool = True) -> None:
+        self._policy, self._version = policy, 0
+        self._is_to_try_graphs = cuda_graphs and policy.device.type == "cuda"
+        self._copy: SamplerCopy | None = None
+
+    def prepare(self) -> None:
+        """Make what is missing, and drop the copy if the budget no longer has it."""
+        policy, engine, budget = self._policy, self._policy.fast, self._policy.memory.budget
+        if engine and self._is_to_try_graphs:
+            self._is_to_try_graphs = False
+            with engine.active():
+                engine.use_graphs()
+            if engine.graphs and (reason := decoding_fault(engine, policy.dtype, nullcontext)):
+                engine.graphs = None
+                policy.warn(f"Sampling does without CUDA graphs: {reason}.")
+        if engine and budget.sampler_copy and not self._copy:
+            self._copy = engine.sampler_copy()
+            if reason := decoding_fault(engine, policy.dtype, self._copy.applied):
+                budget.sampler_copy = False
+                policy.warn(f"Sampling does without its copy of the weights: {reason}.")
+        if not budget.sampler_copy:
+            self._copy = None
+
+    def serving(self) -> AbstractContextManager[None]:
+        return self._policy.weights.gathered()
+
+    @torch.inference_mode()
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+        self.prepare()
+        engine, budget = self._policy.engine, self._policy.memory.budget
+        trajectories = []
+        with engine.active(), self._copy.applied() if self._copy else nullcontext():
+            for batch in schedule(requests, budget.decode_rows, 2 * budget.tokens_per_pass):
+                trajectories += decode_batch(engine.decoder(), batch, sampling, self._version)
+        return trajectories
+
+    def recover(self, error: Exception, requests: int) -> bool:
+        budget = self._policy.memory.budget
+        rows = min(budget.decode_rows, requests)
+        if not is_out_of_memory(error) or (rows <= 1 and not budget.sampler_copy):
+            return False
+        if budget.sampler_copy:
+            budget.sampler_copy, change = False, "sampler_copy=false"
+        else:
+            budget.decode_rows, change = rows // 2, f"decode_rows={rows // 2}"
+        self._policy.warn(f"Memory ran out while sampling. Trying again with engine.{change}.")
+        return True
+
+    def update_weights(self, source: WeightSource) -> None:
+        self._version = source.version
+
+    def close(self) -> None:
+        self._copy = None

@@ -1,1 +1,0 @@
-"""Prompts to completions, on the weights that are being trained."""

@@ -1,0 +1,185 @@
+"""From settings to the parts that compute. Training, check, eval, chat and `Learner` all begin here."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from burnish.config.schema import Config, LearnerConfig
+from burnish.data.order import Encoder
+from burnish.data.rows import Rows
+from burnish.data.tally import Reporter
+from burnish.data.template import Template, add_plain_template
+from burnish.errors import InputError, RunFailed, describe, is_out_of_memory
+from burnish.learner.optimizer import Optimizer
+from burnish.learner.schedule import learning_rate
+from burnish.learner.token_learner import TokenLearner
+from burnish.methods.base import Method, Parts
+from burnish.model.devices import choose_device, choose_dtype
+from burnish.model.loading.in_memory import LoadedModel
+from burnish.model.loading.models import load_model
+from burnish.model.loading.source import Source, quiet
+from burnish.model.memory.allocator import keep_freed_memory
+from burnish.model.policy import Policy
+from burnish.plugins import load_function
+from burnish.ranks import ALONE, Ranks
+from burnish.rewards.base import RewardContext
+from burnish.rollout.builtin import BuiltInEngine
+from burnish.training.inputs import UserCode
+
+_PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need for its prompt and observations
+
+
+@contextmanager
+def computing(folder: Path | None) -> Iterator[None]:
+    """Keep other libraries quiet, and explain the failures of the machine. Files go to `folder`."""
+    # cuDNN's attention makes a new plan for each shape, and here no two forward passes have the same one.
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with quiet(), torch.enable_grad():
+            yield
+    except (OSError, SafetensorError) as error:
+        advice = f" Check {folder} and its free space." if folder else ""
+        raise RunFailed(f"Reading or writing failed ({describe(error)}).{advice}") from error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailed(
+            "Out of memory. Lower engine.tokens_per_pass or set engine.checkpointing=true, which change no "
+            "result. If that is not enough, use shorter sequences, LoRA or a smaller model."
+        ) from error
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+
+
+def build(
+    config: LearnerConfig,
+    load: Callable[[torch.dtype], Any],
+    warn: Callable[[str], None],
+    max_new_tokens: int = 512,
+    total_steps: int = 1,
+    recorded: Mapping[str, Any] | None = None,
+    ranks: Ranks = ALONE,
+) -> tuple[TokenLearner, BuiltInEngine]:
+    """`load` gives the model for a precision. `recorded` is what an earlier start of this run noted."""
+    policy = _policy(config, load, warn, max_new_tokens, recorded or {}, ranks)
+    optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks)
+    schedule = partial(learning_rate, config.optimizer, config.peak_lr, total_steps)
+    return TokenLearner(policy, optimizer, schedule), BuiltInEngine(policy, config.engine.graphs)
+
+
+def build_sampler(
+    config: LearnerConfig,
+    load: Callable[[torch.dtype], Any],
+    warn: Callable[[str], None],
+    max_new_tokens: int,
+) -> BuiltInEngine:
+    """For a model that is run and not trained."""
+    return BuiltInEngine(_policy(config, load, warn, max_new_tokens, {}, ALONE), config.engine.graphs)
+
+
+def _policy(
+    config: LearnerConfig,
+    load: Callable[[torch.dtype], Any],
+    warn: Callable[[str], None],
+    max_new_tokens: int,
+    recorded: Mapping[str, Any],
+    ranks: Ranks,
+) -> Policy:
+    device = use_device(config.device, ranks)
+    dtype = choose_dtype(config.dtype, device)
+    policy = Policy(load(dtype), device, dtype, config.engine, ranks, recorded.get("matmul"), warn)
+    policy.memory.fit(max_new_tokens + _PROMPT_SHARE, recorded, ranks)
+    if policy.fallback_reason:
+        warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
+    return policy
+
+
+def use_device(name: str, ranks: Ranks = ALONE) -> torch.device:
+    device = choose_device(name, ranks)
+    if device.type == "cpu":
+        keep_freed_memory()
+    elif device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def model_loader(
+    config: LearnerConfig, source: Source, loaded: LoadedModel | None, ranks: Ranks = ALONE
+) -> Callable[[torch.dtype], Any]:
+    """The model to train, with its starting weights: from files, or the user's own object."""
+    if loaded:
+        return lambda dtype: loaded.prepare(source, config.lora, dtype, config.seed, ranks.size > 1)
+    return lambda dtype: load_model(source, config.lora, dtype, config.seed)
+
+
+def check_start(source: Source, recorded: Mapping[str, Any]) -> None:
+    """A run's reference, and what it is compared with, is the model as it was when the run began."""
+    if recorded and recorded.get("weights") != source.fingerprint():
+        raise InputError(
+            f"The weights in {source.adapter or source.base} have changed since this run started from them. "
+            "Restore them, or start a new run."
+        )
+
+
+class Setup:
+    """A run's parts in two stages: what turns rows into tokens, and only then what needs the weights."""
+
+    def __init__(self, config: Config, source: Source, reporter: Reporter, rows: Rows | None = None) -> None:
+        """With training `rows` that need one, a model that has no chat template is given one."""
+        self._config, self.source, self._reporter = config, source, reporter
+        if rows and not source.tokenizer.chat_template and _needs_template(config, rows):
+            add_plain_template(source.tokenizer)
+            reporter.note("The model has no chat template, so it gets a plain one, which is saved with it.")
+        self.template = Template(
+            source.tokenizer, config.data, source.stop_ids, source.vocabulary, config.chat_template_kwargs
+        )
+        self._kind: Any = load_function(*config.implementation.split(":"))
+
+    @cached_property
+    def encoder(self) -> Encoder[Any]:
+        encoder: Encoder[Any] = self._kind.encoder(
+            self._config, self.template, self.source.context_length, self._reporter
+        )
+        return encoder
+
+    def method(
+        self,
+        code: UserCode,
+        folder: Path | None,
+        total_steps: int = 1,
+        recorded: Mapping[str, Any] | None = None,
+        ranks: Ranks = ALONE,
+        loaded: LoadedModel | None = None,
+    ) -> Method[Any, Any]:
+        """With the starting weights. Rewards may keep files in `folder`."""
+        config, source, reporter = self._config, self.source, self._reporter
+        use_device(config.device, ranks)  # a reward may load a model of its own
+        data = config.data
+        context = RewardContext(
+            folder, data.system_prompt, bool(data.chat), config.max_new_tokens, config.device, config.dtype
+        )
+        for warning in code.rewards.start(context):
+            reporter.warn(warning)
+        load = model_loader(config, source, loaded, ranks)
+        learner, rollouts = build(
+            config, load, reporter.warn, config.max_new_tokens, total_steps, recorded, ranks
+        )
+        if config.rewards or config.environment:
+            rollouts.prepare()
+        parts = Parts(
+            learner, rollouts, self.template, source.context_length, code.rewards, reporter, code.plugins
+        )
+        method: Method[Any, Any] = self._kind(config, parts)
+        return method
+
+
+def _needs_template(config: Config, rows: Rows) -> bool:
+    if config.data.chat is False and not config.environment:
+        return any(isinstance(row.prompt, list) for row in rows)
+    return rows.wants_chat or bool(config.data.chat)

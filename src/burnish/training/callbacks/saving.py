@@ -1,0 +1,92 @@
+"""Writes a run's checkpoints and its final weights. All ranks take part, and the first does the most."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from burnish.learner.token_learner import TokenLearner
+from burnish.logs.files import as_os_error, to_json, write_text
+from burnish.logs.records import Record
+from burnish.logs.run_folder import FINAL
+from burnish.methods.base import Method
+from burnish.training.checkpoints import Progress, checkpoint_path, prune, snapshot
+from burnish.training.run import Callback, Run
+
+
+class Saver(Callback):
+    def __init__(
+        self,
+        learner: TokenLearner,
+        method: Method[Any, Any],
+        every: int,
+        keep: int | None,
+        trainer_state: Callable[[Run], dict[str, Any]],
+        refresh_report: Callable[[], None],
+    ) -> None:
+        self._learner, self._method, self._every, self._keep = learner, method, every, keep
+        self._trainer_state, self._refresh_report = trainer_state, refresh_report
+        self.saved = Progress()  # where the newest checkpoint stands
+        self._is_tidy = False
+
+    def on_start(self, run: Run) -> None:
+        self.saved = run.progress
+
+    def on_step(self, run: Run, record: Record) -> None:
+        is_due = run.step // self._every > (self.saved.step - self.saved.owes_eval) // self._every
+        is_best = run.progress.best and run.progress.best["step"] == run.step
+        if run.is_between_batches and (is_due or is_best or run.wants_save or run.is_over):
+            run.snapshot_plugins()
+            self.checkpoint(run)
+
+    def on_end(self, run: Run) -> None:
+        self.checkpoint(run)  # of a run that was stopped from another hook than on_step
+        if not self._is_tidy:  # the process that saved the last checkpoint was killed
+            self._tidy(run)
+        self._snapshot(run, run.output / FINAL, self.saved, lambda _: None)
+
+    def checkpoint(self, run: Run) -> None:
+        def write(folder: Path) -> None:
+            self._learner.optimizer.save(folder)
+            run.plugin_state.save(folder, run.ranks.rank)
+            if run.is_main:
+                self._method.save(folder)
+                text = to_json(self._trainer_state(run), indent=2, sort_keys=True) + "\n"
+                (folder / "trainer_state.json").write_text(text)
+                write_text(run.output / "trainer_state.json", text)
+
+        run.update(is_stopped=run.is_over and run.step < run.total_steps and not run.progress.owes_eval)
+        run.wants_save = False
+        if (run.step, run.progress.owes_eval) == (self.saved.step, self.saved.owes_eval):
+            self.saved = replace(self.saved, is_stopped=run.progress.is_stopped)
+            return
+        progress = replace(run.progress, budget=self._learner.policy.memory.budget.sizes)
+        self._snapshot(run, path := checkpoint_path(run.output, run.step), progress, write)
+        self.saved = progress
+        self._tidy(run)
+        run.callbacks.on_save(run, path)
+
+    def _snapshot(self, run: Run, path: Path, progress: Progress, write: Callable[[Path], None]) -> None:
+        def begin() -> Path:
+            folder = stack.enter_context(snapshot(path, progress))
+            weights.save(folder, collected)
+            with as_os_error():
+                run.tokenizer.save_pretrained(folder)
+            return folder
+
+        weights = self._learner.policy.weights
+        collected = weights.collect()
+        with ExitStack() as stack:
+            folder = run.ranks.on_main(begin)
+            run.ranks.gather(lambda: write(folder))
+            run.ranks.on_main(stack.close)
+
+    def _tidy(self, run: Run) -> None:
+        def tidy() -> None:
+            if not saved.owes_eval:  # or it may yet be replaced, and for a moment be absent
+                prune(run.output, saved.step, self._keep, saved.best["step"] if saved.best else None)
+            self._refresh_report()
+
+        saved, self._is_tidy = self.saved, True
+        run.ranks.on_main(tidy)

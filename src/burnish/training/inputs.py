@@ -1,0 +1,111 @@
+"""All that a run takes from its user, loaded and checked before any model is. It needs no torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from burnish.config.components import Component, built_in_name
+from burnish.config.methods import ADVANTAGE_ARGUMENTS
+from burnish.config.schema import Config
+from burnish.data.held_out import load_data
+from burnish.data.row import Row
+from burnish.data.rows import Rows, RowUse
+from burnish.data.tally import Reporter
+from burnish.errors import InputError
+from burnish.plugins import check_options, function_name, is_placeholder, load_object, locate, split_reference
+from burnish.plugins.calls import Plugin
+from burnish.plugins.hooks import Hooks
+from burnish.rewards.suite import RewardSuite
+
+
+@dataclass(frozen=True)
+class UserCode:
+    rewards: RewardSuite
+    plugins: Mapping[str, Plugin] = field(default_factory=dict)  # the loss and the advantage, if their own
+    callbacks: list[Hooks] = field(default_factory=list)
+
+    def objects(self) -> dict[str, Any]:
+        """Each plug-in, under a name that it will have again when the run resumes."""
+        objects = {f"The reward '{name}'": function for name, function in self.rewards.functions.items()}
+        objects |= {plugin.label: plugin.function for plugin in self.plugins.values()}
+        for callback in self.callbacks:
+            same = sum(label.startswith(callback.label) for label in objects)
+            objects[callback.label + f" ({same + 1})" * bool(same)] = callback.target
+        return objects
+
+
+@dataclass(frozen=True)
+class Inputs:
+    rows: Rows
+    eval_rows: list[Row]
+    code: UserCode
+
+
+@contextmanager
+def checked_inputs(config: Config, reporter: Reporter) -> Iterator[Inputs]:
+    rows, eval_rows = load_data(config.data, row_use(config), reporter)
+    plugins, callbacks = _plugins(config, reporter), list(map(_callback, config.callbacks))
+    with checked_rewards(config, reporter, rows, eval_rows) as rewards:
+        yield Inputs(rows, eval_rows, UserCode(rewards, plugins, callbacks))
+
+
+@contextmanager
+def checked_rewards(config: Config, reporter: Reporter, *tables: Rows | list[Row]) -> Iterator[RewardSuite]:
+    suite = RewardSuite(
+        config.rewards, config.environment, config.task_reward, config.reward_timeout, reporter.warn
+    )
+    with closing(suite):
+        for rows in tables:
+            for warning in suite.check(rows):
+                reporter.warn(warning)
+        yield suite
+
+
+def row_use(config: Config) -> RowUse:
+    folder = Path(config.output)
+    has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
+    return RowUse(config.rows, config.environment and config.environment.use, folder if has_trained else None)
+
+
+def _plugins(config: Config, reporter: Reporter) -> dict[str, Plugin]:
+    """A setting that the function in its place would not be given is never passed over in silence."""
+    plugins = {}
+    for key, arguments, settings in (
+        ("loss", config.loss_arguments, config.loss_settings),
+        ("advantage", ADVANTAGE_ARGUMENTS, ("scale_rewards",)),
+    ):
+        setting = getattr(config, key, None)
+        if setting is not None and built_in_name(setting) is None:
+            plugin = plugins[key] = Plugin(key, *_loaded(key, setting))
+            plugin.check([*arguments, *settings])
+            adds_kl = "ref_logprobs" in arguments and "ref_logprobs" not in plugin.parameters
+            for name in settings if not plugin.takes_all else ():
+                is_set = getattr(config, name) != type(config).model_fields[name].default
+                if is_set and name not in plugin.parameters and not (name == "beta" and adds_kl):
+                    reporter.warn(
+                        f"{plugin.label} has no argument '{name}', so that setting has no effect on it."
+                    )
+    return plugins
+
+
+def _callback(setting: Any) -> Hooks:
+    return Hooks(*_loaded("callback", setting))
+
+
+def _loaded(kind: str, setting: Any) -> tuple[Any, dict[str, Any]]:
+    """The function or object, and its options. A class is given them, and its instance is used."""
+    use, options = (setting.use, setting.options) if isinstance(setting, Component) else (setting, {})
+    if is_placeholder(use):
+        raise InputError(f"The run's {kind} {use} was not stored. Give it again, or name it as file.py:name.")
+    if isinstance(use, str) and (reference := split_reference(use)):
+        use = load_object(*reference)
+    if not isinstance(use, type):
+        return use, options
+    label = f"The {kind} '{function_name(use)}'"
+    check_options(use, options, label)
+    try:
+        return use(**options), {}
+    except Exception as error:
+        raise InputError(f"{label} could not be made: {locate(error)}. Fix it and run again.") from error

@@ -1,0 +1,273 @@
+"""One run from start to end: load, resume if there is a checkpoint, and train."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.data.order import Batches, encode_held_out
+from burnish.data.survey import SURVEY, SurveyFile
+from burnish.doctor.report import refresh_report
+from burnish.errors import InputError
+from burnish.learner.schedule import learning_rate
+from burnish.logs import records
+from burnish.logs.display import Display
+from burnish.logs.run_folder import FINAL, RunFolder
+from burnish.logs.trackers import Tracked, Trackers
+from burnish.logs.writer import LogWriter
+from burnish.methods.base import Method
+from burnish.model.loading.in_memory import LoadedModel
+from burnish.model.loading.source import open_source
+from burnish.ranks import Ranks
+from burnish.training import loop
+from burnish.training.build import Setup, check_start, computing
+from burnish.training.callbacks.evaluation import Evaluator
+from burnish.training.callbacks.logs import MetricLogger, SampleLogger, StepClock
+from burnish.training.callbacks.monitor import Monitor
+from burnish.training.callbacks.saving import Saver
+from burnish.training.callbacks.user import UserCallback
+from burnish.training.checkpoints import Progress, checkpoint_path, latest_progress, read_snapshot
+from burnish.training.held_out import HeldOut
+from burnish.training.inputs import Inputs
+from burnish.training.introduction import introduce
+from burnish.training.plugin_state import PluginState
+from burnish.training.resume import announce_resume, check_resumable, restore_logs
+from burnish.training.run import Callback, Callbacks, Plan, Run
+
+
+def run_job(
+    config: Config,
+    inputs: Inputs,
+    folder: RunFolder,
+    display: Display,
+    ranks: Ranks,
+    loaded: LoadedModel | None,
+    tokenizer: Any,
+) -> tuple[Progress, HeldOut]:
+    """Returns where the run ended, and the held-out results."""
+    with computing(folder.path):
+        if loaded:
+            ranks.on_main(lambda: loaded.store_start(config.model, is_new=not folder.recorded))
+        job = _Job(config, inputs, folder, display, ranks, loaded, tokenizer)
+        return job.finished() or job.train(), job.held_out
+
+
+class _Job:
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        folder: RunFolder,
+        display: Display,
+        ranks: Ranks,
+        loaded: LoadedModel | None,
+        tokenizer: Any,
+    ) -> None:
+        """Tokenises the rows and finds where the run stands. No weights are loaded yet."""
+        self._config, self._code, self._folder, self._display = config, inputs.code, folder, display
+        self._ranks, self._loaded = ranks, loaded
+        self._progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
+        self._final = ranks.on_main(lambda: read_snapshot(folder.path / FINAL, display.warn))
+        if tokenizer is None and folder.recorded.get("own_tokenizer") and self._progress.step:
+            tokenizer = checkpoint_path(folder.path, self._progress.step)
+        source, self._has_own_tokenizer = (
+            open_source(config.model, tokenizer=tokenizer),
+            tokenizer is not None,
+        )
+        check_start(source, folder.recorded)
+        self._setup = setup = Setup(config, loaded.amend(source) if loaded else source, display, inputs.rows)
+        draws = config.steps and config.steps * config.rows_per_batch
+        survey = SurveyFile(
+            folder.path / SURVEY, setup.template, _tokenising(folder.settings, source.context_length)
+        )
+        self._batches = Batches(inputs.rows, setup.encoder, config.seed, draws, display, survey)
+        self.held_out = HeldOut(
+            folder.path, encode_held_out(inputs.eval_rows, setup.encoder, display), display
+        )
+        total = config.total_steps(self._batches.size)
+        if folder.recorded and not folder.has_changed("steps", "epochs"):
+            total = folder.recorded["steps"]  # a newer version may drop rows that the run counted
+        self._plan = Plan(total, self._batches.size, config.rows_per_batch, config.updates_per_batch)
+        if len(set(ranks.gather(lambda: (source.fingerprint(), self.held_out.data)))) > 1:
+            raise InputError(
+                "The ranks have different models or held-out rows. Give every host the same files."
+            )
+
+        ranks.on_main(lambda: restore_logs(folder.path, self._progress.step, display.warn))
+        reached = self._progress.step or (self._final.step if self._final else 0)
+        if reached or self._final:
+            ranks.gather(self.held_out.restore)
+        self._is_edited = folder.compare_code(reached, display.warn)
+        stops = [
+            each
+            for each in (self._progress, self._final)
+            if each and each.is_stopped and each.step == reached
+        ]
+        self._is_stopped = bool(stops) and not folder.has_changed("steps", "epochs", "callbacks")
+
+    def finished(self) -> Progress | None:
+        """Where the run ended, if there is nothing left to do."""
+        final, end = self._final, self._progress.step if self._is_stopped else self._plan.steps
+        if not final or not final.step == end >= self._progress.step or self.held_out.needs("after", end):
+            return None
+        if self._is_stopped:
+            self._display.note(f"A callback stopped this run at step {end}. Change 'steps' to train on.")
+        else:
+            self._display.note(f"This run has already finished its {end} steps. Raise 'steps' to train on.")
+        if self._loaded:
+            self._loaded.prepare(self._setup.source, self._config.lora, torch.float32, self._config.seed)
+            self._loaded.take_weights(self._folder.path / FINAL, self._setup.template.stops)
+        return final
+
+    def train(self) -> Progress:
+        config, folder, display = self._config, self._folder, self._display
+        self._ranks.on_main(lambda: check_resumable(folder, self._progress, self._final, self._plan.steps))
+        method, plugins = self._start(), PluginState(self._code.objects())
+        learner, rollouts = method.parts.learner, method.parts.rollouts
+        self._restore(method, plugins)
+
+        tracked = Tracked(folder.path, folder.settings, self._progress.step)
+        trackers = Trackers(() if self._ranks.rank else config.trackers, tracked, display.warn)
+        evaluated = [config.best_metric[0]] if config.eval_every else []
+        logs = LogWriter(folder.path, [*config.main_metrics, *evaluated], trackers.send)
+        saver, callbacks = self._callbacks(method, logs)
+        tokenizer = self._setup.source.tokenizer
+        run = Run(
+            folder.path,
+            self._plan,
+            self._progress,
+            learner.policy,
+            tokenizer,
+            logs.history,
+            plugins,
+            callbacks,
+        )
+        run.wants_stop = self._is_stopped
+        self._ranks.on_main(lambda: self._open_folder(learner.policy.facts(), logs))
+        with closing(rollouts), trackers, display.training(run.step, self._plan.steps, config.shown):
+            with _saving_on_failure(run, saver, display):
+                callbacks.on_start(run)
+                if run.progress.owes_eval:  # the last attempt was broken off in this step's evaluation
+                    callbacks.on_step(run, run.progress.unlogged[-1])
+                run.release_interrupts()
+                loop.train(run, self._batches, method, learner, rollouts)
+            callbacks.on_end(run)
+            run.release_interrupts()
+        if self._loaded:
+            self._loaded.take_shards(learner.policy.weights.collect(everywhere=True))
+        if best := run.progress.best:
+            display.note(
+                f"The best {config.best_metric[0]}, {best['value']:.4g}, was at step {best['step']}. "
+                "Its checkpoint is kept; --best chooses it."
+            )
+        return run.progress
+
+    def _start(self) -> Method[Any, Any]:
+        """Load the starting weights, and measure what needs them."""
+        config, folder, plan, held_out = self._config, self._folder, self._plan, self.held_out
+        recorded = folder.recorded | self._progress.budget
+        if folder.has_changed("engine."):
+            recorded.pop("tokens_per_pass", None)  # so the budget is chosen afresh
+        method = self._setup.method(self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded)
+        policy, template = method.parts.learner.policy, self._setup.template
+        policy.weights.add_stop_ids(template.stops)
+        introduce(config.title, policy, template, self._batches, config.lora, self._display)
+        if held_out.needs("before", 0) or (self._is_edited and held_out.rows):
+            held_out.measure("before", method, plan.state(0))
+        held_out.forget("after")
+        first_epoch = range(min(plan.steps, math.ceil(plan.rows / plan.rows_per_batch)))
+        batches = (self._batches.take(number, plan.rows_per_batch) for number in first_epoch)
+        step = self._progress.step
+        method.prepare(held_out.rows, batches, checkpoint_path(folder.path, step) if step else None)
+        return method
+
+    def _restore(self, method: Method[Any, Any], plugins: PluginState) -> None:
+        learner, step = method.parts.learner, self._progress.step
+        if step:
+            learner.restore(checkpoint := checkpoint_path(self._folder.path, step), step)
+            method.parts.rollouts.update_weights(learner)
+            self._ranks.gather(lambda: plugins.load(checkpoint, self._ranks.rank))
+        if self._folder.recorded:
+            rate = partial(learning_rate, self._config.optimizer, self._config.peak_lr)
+            announce_resume(self._folder, step, self._plan.steps, rate, learner.policy.facts(), self._display)
+
+    def _callbacks(self, method: Method[Any, Any], logs: LogWriter) -> tuple[Saver, Callback]:
+        config, display = self._config, self._display
+        report = partial(refresh_report, self._folder.path, display.warn)
+        state = partial(self._trainer_state, logs)
+        saver = Saver(method.parts.learner, method, config.save_every, config.keep_checkpoints, state, report)
+        evaluator = Evaluator(method, self.held_out, config.eval_every, config.best_metric, report)
+        users = [UserCallback(hooks) for hooks in self._code.callbacks]
+        logger = MetricLogger(logs, config.log_every, display)
+        monitor = Monitor(self._folder.settings, self._plan.steps, "loss" in self._code.plugins, display.warn)
+        return saver, Callbacks(
+            [SampleLogger(logs), evaluator, *users, logger, monitor, saver, StepClock()],
+            at_end=[saver, evaluator, *users],
+        )
+
+    def _open_folder(self, facts: dict[str, Any], logs: LogWriter) -> None:
+        folder, template, first = self._folder, self._setup.template, self._batches.first.row
+        facts = {
+            "steps": self._plan.steps,
+            "weights": self._setup.source.fingerprint(),
+            "stop_ids": sorted(template.stops),
+            "chat": bool(self._config.environment)
+            or template.is_chat(first)
+            or template.is_preformatted(first),
+            "eval_split": self._config.data.eval_split,
+            "own_tokenizer": self._has_own_tokenizer,
+            **facts,
+        }
+        if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's
+            folder.write_config(**facts)
+        # It may refuse the logs, before anything has changed.
+        logs.open(self._progress.step, not self._progress.owes_eval, folder.code_changes)
+        if not self._progress.step:
+            folder.forget_comparison()
+        if folder.recorded:
+            folder.write_config(**facts)
+        self.held_out.save()
+        self._batches.remember()
+
+    def _trainer_state(self, logs: LogWriter, run: Run) -> dict[str, Any]:
+        logs.sync()  # a checkpoint must never be ahead of the logs
+        config, plan, best = self._config, self._plan, run.progress.best
+        known = {
+            "best_global_step": best and best["step"],
+            "best_metric": best and best["value"],
+            "best_model_checkpoint": best and f"checkpoint-{best['step']}",
+            "eval_steps": config.eval_every or plan.steps,
+            "logging_steps": config.log_every,
+            "max_steps": plan.steps,
+            "num_train_epochs": math.ceil(plan.epoch(plan.steps)),
+            "save_steps": config.save_every,
+            "train_batch_size": plan.rows_per_batch * config.sequences_per_row,
+        }
+        last = {"step": run.step, "epoch": plan.epoch(run.step), "num_tokens": run.progress.num_tokens}
+        return records.trainer_state(logs.history, last, known)
+
+
+@contextmanager
+def _saving_on_failure(run: Run, saver: Saver, display: Display) -> Iterator[None]:
+    """Whatever ends the loop early, the last whole step is saved if it can be."""
+    with run.interrupts:
+        try:
+            yield
+        except BaseException as error:
+            if not run.interrupts.is_held and run.ranks.agree_on(error):
+                run.hold_interrupts()
+                saver.checkpoint(run)
+            if step := saver.saved.step:
+                display.note(f"Saved at step {step}. The same command resumes the run.")
+            raise
+
+
+def _tokenising(settings: dict[str, Any], context_length: int | None) -> list[Any]:
+    """What decides which rows are dropped, beside the tokenizer."""
+    data = {key: value for key, value in settings["data"].items() if key not in ("train", "eval")}
+    own = [settings.get(key) for key in ("method", "max_length", "max_new_tokens", "chat_template_kwargs")]
+    return [data, own, context_length]

@@ -1,0 +1,103 @@
+"""`burnish check`: the first batches of a run, with their gradients and with no update."""
+
+import math
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.core.sequences import Replies
+from burnish.data.order import Batches, encode_held_out
+from burnish.data.template import Template
+from burnish.doctor.live import findings_so_far
+from burnish.doctor.preflight import Preflight
+from burnish.errors import shortened
+from burnish.logs import records
+from burnish.logs.display import Display
+from burnish.logs.run_folder import RunFolder
+from burnish.methods.base import TrainingBatch
+from burnish.model.loading.in_memory import LoadedModel
+from burnish.model.loading.source import open_source
+from burnish.rewards.base import TrainerState
+from burnish.training.build import Setup, computing
+from burnish.training.callbacks.monitor import Monitor
+from burnish.training.inputs import Inputs
+from burnish.training.introduction import introduce, marked
+from burnish.training.memory import memory_metrics
+
+_ROWS = 12  # with 8 completions each, a reward that fires one time in 20 is then missed one time in 100
+_PATIENCE = 120  # seconds, after which no further batch is begun
+
+
+def try_first_batches(
+    config: Config,
+    inputs: Inputs,
+    folder: RunFolder,
+    display: Display,
+    loaded: LoadedModel | None,
+    tokenizer: Any,
+) -> Preflight:
+    with computing(folder.path):
+        source = loaded.source() if loaded else open_source(config.model, tokenizer=tokenizer)
+        setup = Setup(config, source, display, inputs.rows)
+        batches = Batches(inputs.rows, setup.encoder, config.seed, None, display)
+        held_out = encode_held_out(inputs.eval_rows, setup.encoder, display)
+        total, size = config.total_steps(batches.size), config.rows_per_batch
+        method = setup.method(inputs.code, None, total, loaded=loaded)
+        learner, policy = method.parts.learner, method.parts.learner.policy
+        introduce(config.title, policy, setup.template, batches, config.lora, display, shows_row=False)
+        monitor = Monitor(folder.settings, total, "loss" in inputs.code.plugins, display.warn)
+
+        tried: list[records.Record] = []
+        for number in range(max(2, math.ceil(_ROWS / size))):
+            if sum(record["step_time"] for record in tried) > _PATIENCE:
+                break
+            display.note(f"Trying batch {number + 1}.", "dim")
+            started, rows = time.perf_counter(), batches.take(number, size)
+            method.prepare([], [rows], None)
+            batch = method.collect(rows, TrainerState(number * config.updates_per_batch, total))
+            metrics = batch.metrics | learner.forward_backward(batch.sequences, method.loss, **batch.inputs)
+            monitor.check_batch(number + 1, batch, metrics)
+            norm = learner.step(lr=0.0)["grad_norm"]  # it moves nothing, and takes its memory
+            method.parts.rollouts.update_weights(learner)
+            tried.append(
+                metrics | {"step": number + 1, "grad_norm": norm, "step_time": time.perf_counter() - started}
+            )
+        example = _example(setup.template, batch)
+
+    mean, memory = records.merge(tried), memory_metrics(policy.device)
+    seconds = _step_seconds(config, tried)
+    evaluations = 2 + (total // config.eval_every if config.eval_every else 0)
+    # A held-out row takes no gradient and, in GRPO, one completion.
+    row_seconds = mean.get("time/sample", seconds / 3) / size / max(config.sequences_per_row / 2, 1)
+    is_gpu = policy.device != torch.device("cpu")
+    return Preflight(
+        rows=batches.size,
+        steps=total,
+        example=shortened(example, 3000),
+        batches=len(tried),
+        cut_off_share=mean.get("completions/clipped_ratio"),
+        tied_share=mean.get("frac_reward_zero_std"),
+        rewards={name: mean[f"rewards/{name}/mean"] for name in records.reward_names(mean)},
+        peak_memory_mb=(is_gpu and memory["gpu_mem_peak_mb"]) or memory["memory_peak_mb"] or 0,
+        step_seconds=seconds,
+        total_seconds=total * seconds + evaluations * len(held_out) * row_seconds,
+        findings=findings_so_far(tried, config.method, {"settings": folder.settings}, "before"),
+    )
+
+
+def _step_seconds(config: Config, tried: list[records.Record]) -> float:
+    """Further updates on a rollout cost only their gradient. The first batch pays for warming up."""
+    again, settled = config.updates_per_batch - 1, tried[1:] or tried
+    return statistics.fmean(r["step_time"] + again * r["time/gradient"] for r in settled) / (again + 1)
+
+
+def _example(template: Template, batch: TrainingBatch) -> str:
+    if isinstance(row := batch.sequences[0], Replies):
+        sides = [marked(template, reply[-1]) for reply in row.replies]
+        return sides[0] if len(sides) == 1 else f"Chosen:\n{sides[0]}\n\nRejected:\n{sides[1]}"
+    assert batch.rollouts is not None
+    # An episode may have failed to start.
+    return marked(template, max(batch.rollouts.trajectories, key=lambda each: bool(each.tokens)).sequence)
