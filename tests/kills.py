@@ -19,7 +19,7 @@ import tiny
 import torch
 
 import burnish
-import burnish.training.run  # once, so that each attempt starts at once
+import burnish.training.job  # once, so that each attempt starts at once
 
 CHANGES = [
     ("grpo", {}),

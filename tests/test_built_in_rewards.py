@@ -16,19 +16,22 @@ from burnish import InputError
 from burnish.config.schema import DataConfig
 from burnish.data.row import Row
 from burnish.data.template import Template
-from burnish.rewards.base import Completion, Batch, Failure
+from burnish.rewards.base import Batch, Completion, Failure, RewardContext
 from burnish.rewards.suite import RewardSuite
 
 ROW = Row("data.jsonl, line 3", "2+2?", {"answer": "4"})
 
 
-def score(reward, *attempts, warnings=None):
-    config = tiny.config(rewards=[reward], max_new_tokens=100, device="cpu")
-    attempts = [Completion(ROW, attempt) if isinstance(attempt, str) else attempt for attempt in attempts]
+def score(reward, *completions, warnings=None):
+    config, context = tiny.config(rewards=[reward]), RewardContext(max_new_tokens=100, device="cpu")
+    completions = [
+        Completion(ROW, completion) if isinstance(completion, str) else completion
+        for completion in completions
+    ]
     with closing(RewardSuite(config.rewards)) as suite:
-        said = suite.check([attempt.row for attempt in attempts]) + suite.start(config, None)
+        said = suite.check([completion.row for completion in completions]) + suite.start(context)
         assert len(said) == bool(warnings) and all(warnings in warning for warning in said)
-        (scores,) = suite.score(Batch(attempts)).by_reward.values()
+        (scores,) = suite.score(Batch(completions)).by_reward.values()
         return scores
 
 
@@ -66,9 +69,11 @@ def test_cosine_counts_tokens_and_is_capped():
 def test_repetition_and_overlong_match_trl():
     rng = random.Random(0)
     ids = [rng.choices(range(4), k=length) for length in (0, 2, 3, 30, 80, 81, 90, 100, 130)]
-    attempts = [Completion(ROW, "", row) for row in ids]
-    assert score("repetition", *attempts) == pytest.approx(trl_rewards.get_repetition_penalty_reward()(ids))
-    assert score("overlong", *attempts) == pytest.approx(
+    completions = [Completion(ROW, "", row) for row in ids]
+    assert score("repetition", *completions) == pytest.approx(
+        trl_rewards.get_repetition_penalty_reward()(ids)
+    )
+    assert score("overlong", *completions) == pytest.approx(
         trl_rewards.get_soft_overlong_punishment(100, 20)(ids)
     )
     with pytest.raises(InputError, match="would begin at token 900"):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
+from burnish.config.methods import METHODS
 from burnish.logs.display import Display
 
 COMMAND = str(Path(sys.executable).with_name("burnish"))
@@ -107,7 +108,7 @@ def test_model_text_stays_text(terminal):
         "reward": None,
     }
     record = {"step": 1, "reward": 0.5, "completions/mean_length": 12, "completions/clipped_ratio": 0.25}
-    with display.training(0, 10, "grpo"):
+    with display.training(0, 10, METHODS["grpo"].shown):
         display.step(record, [sample], is_logged=True)
     shown = screen.getvalue()
     assert r"[red]a\x1b]0;x\x07\nstep 9" in shown

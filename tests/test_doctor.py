@@ -12,7 +12,7 @@ from burnish.doctor.diagnosis import diagnose_log
 from burnish.doctor.rules import RULES
 from burnish.logs.reading.table import Table
 from burnish.logs.reading.tidy import tidy
-from burnish.model.policy import Policy
+from burnish.model.weights import Weights
 from burnish.recipes import word_problems
 
 REFERENCE = {
@@ -278,9 +278,9 @@ def test_a_rate_that_is_far_too_high_is_named(settings, written, chatty_folder, 
 
 
 def test_a_wrong_reference_is_named(settings, monkeypatch, capsys):
-    freeze = Policy.freeze_reference
+    freeze = Weights.freeze_reference
     monkeypatch.setattr(
-        Policy, "freeze_reference", lambda self: (freeze(self), tiny.jolt(self._reference, 0.1))
+        Weights, "freeze_reference", lambda self: (freeze(self), tiny.jolt(self._reference, 0.1))
     )
     assert "reference-mismatch" in codes(*burnish.diagnose(burnish.train(settings, beta=0.1, steps=2).output))
     assert capsys.readouterr().out.count("reference-mismatch") == 1

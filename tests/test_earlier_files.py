@@ -10,6 +10,7 @@ import burnish
 from burnish import InputError
 from burnish.config.load import load_config
 from burnish.data.rows import load_rows
+from burnish.training.inputs import row_use
 
 
 @pytest.fixture(params=["data", "data/*.jsonl"])
@@ -34,7 +35,8 @@ def test_it_resumes_twice_and_evaluates_with_a_warning(run, capsys):
 
 
 def test_a_new_run_leaves_the_held_out_file(run, tmp_path):
-    assert len(load_rows(load_config(run, {"output": str(tmp_path / "new")}), "train", tiny.Reporter())) == 5
+    config = load_config(run, {"output": str(tmp_path / "new")})
+    assert len(load_rows(config.data, row_use(config), "train", tiny.Reporter())) == 5
 
 
 def test_changed_rows_are_still_refused(run):

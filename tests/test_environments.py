@@ -14,6 +14,7 @@ import tiny
 
 import burnish
 from burnish import InputError
+from burnish.core.rollouts import Sampling
 from burnish.data.calls import read_calls
 from burnish.data.row import Row
 from burnish.data.template import Template
@@ -23,10 +24,10 @@ from burnish.envs.openenv import OpenEnv
 from burnish.envs.sysadmin import Sysadmin
 from burnish.envs.sysadmin_novice import REPAIRS
 from burnish.envs.tools import Tool, Toolbox
-from burnish.methods.episodes import Player
+from burnish.methods.episodes import EpisodeRunner
 from burnish.rewards.base import Completion
 from burnish.rewards.suite import RewardSuite
-from burnish.sampling.sampler import Sampling
+from burnish.rollout.builtin import BuiltInEngine
 
 
 def convert(value: float, unit: Literal["m", "km"] = "m", schema: str = "") -> dict:
@@ -211,8 +212,8 @@ def server(tmp_path_factory):
 
 def test_the_model_may_write_the_action_as_json(server):
     client = OpenEnv(server, columns=["level"])
-    opening = client.reset(3, level="hard", answer="hidden")
-    assert opening.startswith('{"text": "Seed 3, level hard."}') and '"message"' in opening
+    first = client.reset(3, level="hard", answer="hidden")
+    assert first.startswith('{"text": "Seed 3, level hard."}') and '"message"' in first
     assert client.step("Hello") == ("Error: the reply is not one JSON object.", 0, False)
     assert "message: Field required" in client.step('{"mesage": "a"}')[0]
     assert client.step('```json\n{"message": "abc"}\n```') == ('{"text": "Turn 1."}', 3, False)
@@ -222,17 +223,17 @@ def test_the_model_may_write_the_action_as_json(server):
 
 
 def turns_on(url, *turns, **options):
-    """An episode in which the model says these, and the opening that it got."""
+    """An episode in which the model says these, and the first messages that it got."""
     config = tiny.config(environment={"use": "openenv", "url": url, **options}).environment
     episode = Episode(Environment(config), Row("a row", "Reach 5.", {}), 0)
-    opening = episode.opening()
+    messages = episode.first_messages()
     for text in turns:
         episode.act(read_calls(tiny.tokenizer(), text))
         episode.observation()
     episode.end()
     episode.close()
     assert episode.failure is None
-    return episode, opening
+    return episode, messages
 
 
 def adding(amount):
@@ -240,9 +241,14 @@ def adding(amount):
 
 
 def test_the_tools_of_a_server_are_called_and_rewarded(server):
-    episode, opening = turns_on(f"{server}/tools", adding(2), adding("many"), adding(3))
+    episode, messages = turns_on(f"{server}/tools", adding(2), adding("many"), adding(3))
     first, refused, last = (turn["content"] for turn in episode.transcript[1::2])
-    assert (opening[0]["content"], first, refused[:6], last) == ("Reach 5.", "Total 2.", "Error:", "Total 5.")
+    assert (messages[0]["content"], first, refused[:6], last) == (
+        "Reach 5.",
+        "Total 2.",
+        "Error:",
+        "Total 5.",
+    )
     assert (episode.rewards, episode.is_done, episode.toolbox.errors) == ({"environment": 1.5}, True, 1)
     assert turns_on(f"{server}/tools", "I give up.")[0].is_done
 
@@ -255,15 +261,13 @@ def test_a_server_may_have_both_tools_and_actions(server):
 
 def test_the_tools_of_a_server_reach_the_prompt(server, tmp_path):
     policy = tiny.policy(tiny.save_model(tmp_path, "llama"))
-    policy.note = (said := []).append
     config = tiny.config(environment={"use": "openenv", "url": f"{server}/tools"})
     template = Template(tiny.tokenizer(), config.data)
-    player = Player(policy, template, Environment(config.environment))
+    environment, said = Environment(config.environment), []
+    runner = EpisodeRunner(BuiltInEngine(policy), template, environment, None, said.append)
     for _ in range(2):
-        ((prompt, _, _),) = player.play(
-            [Row("a row", "Reach 5.", {})], [(0, (0,))], Sampling(2, template.stops)
-        )
-    text = template.tokenizer.decode(prompt.ids)
+        (rollout,) = runner.run([Row("a row", "Reach 5.", {})], [(0, (0,))], Sampling(2, template.stops))
+    text = template.tokenizer.decode(rollout.trajectory.prompt_tokens)
     assert all(part in text for part in ('"name": "add"', "Raises the total.", '"amount"', "Reach 5."))
     assert len(said) == 1 and "tools written as text" in said[0]
 
@@ -290,5 +294,5 @@ def test_training_on_an_openenv_server(server, settings, chatty_folder, read_log
 def test_an_episode_without_a_reward_is_no_zero_even_before_any_reward_has_been_seen():
     suite = RewardSuite([], tiny.config(environment="sysadmin").environment)
     episodes = [SimpleNamespace(rewards={}, failure=None, is_unscored=flag) for flag in (True, False)]
-    attempts = [Completion(None, "", episode=episode) for episode in episodes]
-    assert suite.combine(attempts, {}).totals == [None, 0.0]
+    completions = [Completion(None, "", episode=episode) for episode in episodes]
+    assert suite.combine(completions, {}).totals == [None, 0.0]

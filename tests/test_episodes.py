@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -16,11 +17,14 @@ from burnish.data.prompts import Prompt
 from burnish.data.row import Row
 from burnish.data.template import Template
 from burnish.data.turns import observation_ids
+from burnish.envs.tools import Tool
+from burnish.learner.token_learner import TokenLearner
+from burnish.methods.base import Parts
 from burnish.methods.grpo import Grpo
-from burnish.methods.grpo_objective import as_example
-from burnish.model.plain import PlainEngine
+from burnish.model.engines.plain import PlainEngine
 from burnish.rewards.base import TrainerState
 from burnish.rewards.suite import RewardSuite
+from burnish.rollout.builtin import BuiltInEngine
 
 
 class Counting:
@@ -54,44 +58,45 @@ def episodic(settings, chatty_folder):
 
 
 def roll_out(folder, environment, policy=None, rows=2, **settings):
+    """A step's batch, with all its metrics. The gradient is left in the policy."""
     config = tiny.config(
         rewards=[], environment=environment, group_size=4, **{"max_new_tokens": 60} | settings
     )
     policy = policy or tiny.policy(folder)
     template = Template(tiny.tokenizer(), config.data, tiny.MANY_STOPS)
-    method = Grpo(config, policy, template, RewardSuite([], config.environment))
-    batch = [Prompt(Row("a row", "", {}), (), "")] * rows
-    return policy, method.backward(batch, TrainerState())
+    learner, rewards = TokenLearner(policy, None, None), RewardSuite([], config.environment)
+    method = Grpo(config, Parts(learner, BuiltInEngine(policy), template, 2048, rewards, tiny.Reporter(), {}))
+    batch = method.collect([Prompt(Row("a row", "", {}), (), "")] * rows, TrainerState())
+    metrics = learner.forward_backward(batch.sequences, method.loss, **batch.inputs)
+    return replace(batch, metrics=batch.metrics | metrics)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "lfm2"])
 def test_every_token_is_trained_in_the_context_that_it_was_sampled_in(chatty_folder, kind):
-    policy, outcome = roll_out(chatty_folder(kind), Counting)
-    rollout = outcome.rollout
-    assert max(len(ids) for c in rollout.completions for ids in c.observations.values()) > 64
-    assert outcome.metrics["episodes/mean_turns"] > 2.5
-    assert outcome.metrics["sampling/sampling_logp_difference/max"] < 1e-4
-    fast = tiny.take_gradient(policy.parameters.values())
+    batch = roll_out(chatty_folder(kind), Counting, policy := tiny.policy(chatty_folder(kind)))
+    trajectories = batch.rollouts.trajectories
+    assert max(len(ids) for t in trajectories for ids in t.observations.values()) > 64
+    assert batch.metrics["episodes/mean_turns"] > 2.5
+    assert batch.metrics["sampling/sampling_logp_difference/max"] < 1e-4
+    fast = tiny.take_gradient(policy.weights.parameters.values())
 
     plain = tiny.policy(chatty_folder(kind), fast=False)
     assert isinstance(plain.engine, PlainEngine)
-    loss, tokens = 0, sum(len(c.ids) for c in rollout.completions)
-    for prompt, c, advantage in zip(
-        rollout.prompts, rollout.completions, rollout.advantages.values, strict=True
-    ):
-        example = as_example(prompt.ids, c)
-        assert [example.ids[p] for p in example.scored] == c.ids  # and so no observation carries loss
-        (log_probs,) = plain.engine.score([example], 1.0)
-        assert log_probs.tolist() == pytest.approx(c.log_probs, abs=1e-4)
-        loss = loss - advantage * log_probs.sum() / tokens
+    loss, tokens = 0, sum(len(t.tokens) for t in trajectories)
+    for trajectory, advantage in zip(trajectories, batch.inputs["advantage"], strict=True):
+        sequence = trajectory.sequence
+        assert [sequence.ids[p] for p in sequence.trained] == trajectory.tokens  # no observation carries loss
+        logprobs = plain.engine.score([sequence], 1.0).logprobs
+        assert logprobs.tolist() == pytest.approx(trajectory.logprobs, abs=1e-4)
+        loss = loss - advantage * logprobs.sum() / tokens
     loss.backward()
-    assert tiny.relative_error(fast, tiny.take_gradient(plain.parameters.values())) < 1e-4
+    assert tiny.relative_error(fast, tiny.take_gradient(plain.weights.parameters.values())) < 1e-4
 
 
 def test_episodes_do_not_depend_on_who_shares_their_batch(chatty_folder):
     folder = chatty_folder()
     together, *others = (
-        [c.ids for c in roll_out(folder, environment, policy)[1].rollout.completions]
+        [t.tokens for t in roll_out(folder, environment, policy).sequences]
         for environment, policy in (
             (Counting, None),
             ({"use": Counting, "concurrency": 3}, None),
@@ -103,14 +108,12 @@ def test_episodes_do_not_depend_on_who_shares_their_batch(chatty_folder):
 
 
 def test_the_cache_is_kept_between_turns(chatty_folder):
-    policy, read = tiny.policy(chatty_folder()), []
+    policy, read = tiny.policy(chatty_folder(), sampler_copy=False), []  # checking a copy reads tokens too
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: read.append(inputs[0].numel() * torch.is_inference_mode_enabled()) or None
     )
-    rollout = roll_out(chatty_folder(), Counting, policy)[1].rollout
-    assert sum(read) <= sum(map(len, {p.ids for p in rollout.prompts})) + sum(
-        c.length for c in rollout.completions
-    )
+    sampled = roll_out(chatty_folder(), Counting, policy).sequences
+    assert 0 < sum(read) <= sum(map(len, {t.prompt_tokens for t in sampled})) + sum(t.length for t in sampled)
 
 
 def test_what_comes_between_turns_is_what_the_template_writes():
@@ -125,16 +128,13 @@ def test_what_comes_between_turns_is_what_the_template_writes():
 
 def test_limits_on_turns_and_tokens(chatty_folder):
     folder, endless = chatty_folder(), {"use": Counting, "turns": 99}
-    metrics = roll_out(folder, endless | {"max_turns": 2}, max_new_tokens=200)[1].metrics
+    metrics = roll_out(folder, endless | {"max_turns": 2}, max_new_tokens=200).metrics
     assert (metrics["episodes/mean_turns"], metrics["episodes/out_of_turns"]) == (2, 1)
     assert metrics["completions/clipped_ratio"] == 0
 
-    rollout = roll_out(folder, endless | {"max_turns": 99, "max_tokens": 150}, max_new_tokens=200)[1].rollout
-    assert all(
-        len(p.ids) + c.length <= 150 for p, c in zip(rollout.prompts, rollout.completions, strict=True)
-    )
-    assert not any(c.finished for c in rollout.completions)
-    assert roll_out(folder, endless, max_new_tokens=5)[1].metrics["completions/max_length"] == 5
+    sampled = roll_out(folder, endless | {"max_turns": 99, "max_tokens": 150}, max_new_tokens=200).sequences
+    assert all(len(t.prompt_tokens) + t.length <= 150 and not t.finished for t in sampled)
+    assert roll_out(folder, endless, max_new_tokens=5).metrics["completions/max_length"] == 5
 
 
 def test_a_group_shares_its_seed_and_episodes_run_together(chatty_folder):
@@ -145,9 +145,9 @@ def test_a_group_shares_its_seed_and_episodes_run_together(chatty_folder):
             meeting.wait()
             return "", 1, True
 
-    rollout = roll_out(chatty_folder(), Meeting, max_new_tokens=200)[1].rollout
-    assert rollout.scores.by_reward == {"environment": [1.0] * 8}
-    assert [len({p.ids for p in part}) for part in (rollout.prompts[:4], rollout.prompts)] == [1, 2]
+    batch = roll_out(chatty_folder(), Meeting, max_new_tokens=200)
+    assert batch.rollouts.scores.by_reward == {"environment": [1.0] * 8}
+    assert [len({t.prompt_tokens for t in part}) for part in (batch.sequences[:4], batch.sequences)] == [1, 2]
 
 
 @pytest.mark.parametrize("fault", ["start", "crash", "exit", "sleep", "spin", "await", "score"])
@@ -179,12 +179,12 @@ def test_a_faulty_episode_costs_only_itself(chatty_folder, fault):
         def close(self):
             closed.append(self)
 
-    outcome = roll_out(chatty_folder(), {"use": Faulty, "timeout": 3}, max_new_tokens=200)[1]
+    batch = roll_out(chatty_folder(), {"use": Faulty, "timeout": 3}, max_new_tokens=200)
     release.set()
-    scores = outcome.rollout.scores
-    assert (len(scores.totals), scores.totals.count(None), outcome.metrics["episodes/failures"]) == (8, 1, 1)
+    scores = batch.rollouts.scores
+    assert (len(scores.totals), scores.totals.count(None), batch.metrics["episodes/failures"]) == (8, 1, 1)
     lost = scores.totals.index(None)
-    assert outcome.rollout.advantages.values[lost] == 0
+    assert batch.inputs["advantage"][lost] == 0
     assert [values[lost] for values in scores.by_reward.values()] == [None] * 3
     assert ("timeout=3" in scores.lost[0].reason) == (fault in ("sleep", "spin", "await"))
     for thread in made:
@@ -316,8 +316,6 @@ def test_a_model_that_was_taught_to_call_a_tool_gets_its_result(settings, read_l
         {"role": "tool", "content": "5"},
         {"role": "assistant", "content": "5"},
     ]
-    from burnish.envs.tools import Tool
-
     lesson = {"train": [{"messages": messages, "tools": [Tool(add).schema]}]}
     settings |= {
         "model": folder,

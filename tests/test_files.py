@@ -22,6 +22,7 @@ from burnish.data import spool
 from burnish.data.held_out import load_data
 from burnish.data.limits import MAX_CHARACTERS
 from burnish.data.sources import read_source
+from burnish.training.inputs import row_use
 
 RECORDS = [
     {"question": 'Zoë has 3\u2028apples; "two", she says,\nor more?', "answer": "3"},
@@ -390,10 +391,8 @@ def folder(tmp_path):
 
 
 def sides(train, held_out):
-    return [
-        [row.prompt for row in side]
-        for side in load_data(tiny.config(data={"train": train, "eval": held_out}), tiny.Reporter())
-    ]
+    config = tiny.config(data={"train": train, "eval": held_out})
+    return [[row.prompt for row in side] for side in load_data(config.data, row_use(config), tiny.Reporter())]
 
 
 def test_a_folder_gives_each_role_its_own_files_and_a_pattern_what_it_matches(folder):

@@ -12,11 +12,11 @@ import tiny
 import burnish
 from burnish import InputError, RunFailed
 from burnish.data.row import Row
-from burnish.rewards.base import Completion, Batch, Failure
+from burnish.rewards.base import Batch, Completion, Failure, RewardContext
 from burnish.rewards.judge_api import Declined
 from burnish.rewards.suite import RewardSuite
 from burnish.rewards.verdicts import read_score
-from burnish.sampling import sampler
+from burnish.rollout import decoding
 
 KEY = "sk-not-a-real-key-0123456789"
 DRIP = object()  # the status 200, and then spaces without end
@@ -74,7 +74,7 @@ def mock(monkeypatch):
 def grade(rewards, texts, folder=None):
     config, row = tiny.config(rewards=rewards), Row("a row", "2+2?", {"answer": "4"})
     with closing(RewardSuite(config.rewards)) as suite:
-        suite.start(config, folder)
+        suite.start(RewardContext(folder))
         batch = Batch([Completion(row, text) for text in texts])
         return suite.score(batch), batch.counts
 
@@ -239,7 +239,7 @@ def test_the_cache_survives_a_torn_line_and_knows_the_rubric(mock, tmp_path):
 
 
 def test_scoring_overlaps_sampling(mock, settings, chatty_folder, monkeypatch):
-    append, heard = sampler._append_tokens, []
+    append, heard = decoding._append_tokens, []
 
     def slowly(logits, branches, *rest):
         deadline = time.monotonic() + 20
@@ -248,7 +248,7 @@ def test_scoring_overlaps_sampling(mock, settings, chatty_folder, monkeypatch):
         heard.append(len(mock.requests))
         append(logits, branches, *rest)
 
-    monkeypatch.setattr(sampler, "_append_tokens", slowly)
+    monkeypatch.setattr(decoding, "_append_tokens", slowly)
     burnish.train(settings, model=chatty_folder(), rewards=[mock.judge], steps=1, max_new_tokens=30)
     assert heard[0] == 0 < heard[-1]
 

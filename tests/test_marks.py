@@ -8,6 +8,7 @@ from burnish import InputError
 from burnish.data.held_out import split
 from burnish.data.messages import is_trained
 from burnish.data.rows import load_rows
+from burnish.training.inputs import row_use
 
 GOOD, BAD = ({"prompt": "Name a fruit.", "completion": reply} for reply in ("A pear.", "A brick."))
 
@@ -102,9 +103,9 @@ PARTS = [{"type": "text", "text": "A", "train": False}, {"type": "text", "text":
 def test_what_cannot_be_honoured_is_refused_unless_a_run_has_trained_on_it(record, message, tmp_path):
     config = tiny.config(method="sft", data={"train": [record]}, output=tmp_path)
     with pytest.raises(InputError, match=f"row 1.*{message}"):
-        load_rows(config, "train", tiny.Reporter())
+        load_rows(config.data, row_use(config), "train", tiny.Reporter())
     (tmp_path / "checkpoint-1").mkdir()
-    assert len(load_rows(config, "train", said := tiny.Reporter())) == 1
+    assert len(load_rows(config.data, row_use(config), "train", said := tiny.Reporter())) == 1
     assert message in said[0]
 
 

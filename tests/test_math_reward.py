@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from burnish.data.row import Row
-from burnish.rewards.base import Completion, Batch
+from burnish.rewards.base import Batch, Completion
 from burnish.rewards.formats import JsonSchema
 from burnish.rewards.math_reward import Math
 from burnish.rewards.text import Exact, Regex

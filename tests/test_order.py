@@ -32,7 +32,7 @@ def start(tmp_path):
             seen.append(row)
             return encode_replies(template, max_length, row, counts)
 
-        file = SurveyFile(tmp_path / SURVEY, config, template, None)
+        file = SurveyFile(tmp_path / SURVEY, template, max_length)
         batches = Batches(tiny.rows(records, "sft"), encode, 0, draws, said, file)
         batches.remember()
         return batches, [sentence for sentence in said if sentence.startswith("warning")], len(seen)

@@ -20,10 +20,10 @@ from burnish.cli.main import app
 from burnish.config.messages import setting_keys
 from burnish.doctor.rules import RULES
 from burnish.envs import environment
+from burnish.methods.intervals import Measure
 from burnish.plugins import load_function
 from burnish.recipes import recipe_files
 from burnish.results.chat import Chat
-from burnish.methods.intervals import Measure
 from burnish.rewards import suite
 
 HERE = Path(__file__).parent
@@ -66,7 +66,11 @@ def arguments(label, function):
 
 def public_names():
     values = {name: getattr(burnish, name) for name in burnish.__all__}
-    for name, value in (values | {"Measure": Measure, "Chat.send": Chat.send}).items():
+    values |= {"Measure": Measure, "Chat.send": Chat.send}
+    for name, method in inspect.getmembers(burnish.Learner, inspect.isfunction):
+        if name == "__init__" or not name.startswith("_"):
+            values[f"Learner.{name}"] = method
+    for name, value in values.items():
         yield f"python {name}"
         if is_dataclass(value):
             yield from (f"python {name}.{field.name}" for field in fields(value))

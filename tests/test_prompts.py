@@ -5,7 +5,7 @@ import tiny
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from burnish import InputError
+from burnish import InputError, Trajectory
 from burnish.config.schema import DataConfig
 from burnish.data import order
 from burnish.data.held_out import load_data
@@ -14,15 +14,15 @@ from burnish.data.prompts import Prompt, encode_prompt
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
 from burnish.methods.rollouts import as_completion
-from burnish.sampling.sampler import Completion
+from burnish.training.inputs import row_use
 
 USER = {"role": "user", "content": "Hi"}
 
 
-def encode(record, tokenizer=None, room=None, **settings):
+def encode(record, tokenizer=None, max_tokens=None, **settings):
     (row,) = tiny.rows([record], **settings)
     return encode_prompt(
-        Template(tokenizer or tiny.tokenizer(), DataConfig(train=[], **settings)), room, row, Tally()
+        Template(tokenizer or tiny.tokenizer(), DataConfig(train=[], **settings)), max_tokens, row, Tally()
     )
 
 
@@ -106,9 +106,9 @@ def test_the_stop_set_joins_tokenizer_generation_config_and_template():
 
 
 def test_a_prompt_that_does_not_fit_is_dropped_and_never_cut():
-    assert len(encode({"prompt": "x" * 64}, room=64, chat=False).ids) == 64
+    assert len(encode({"prompt": "x" * 64}, max_tokens=64, chat=False).ids) == 64
     with pytest.raises(Dropped, match="where 64 tokens fit"):
-        encode({"prompt": "x" * 65}, room=64, chat=False)
+        encode({"prompt": "x" * 65}, max_tokens=64, chat=False)
 
 
 def numbers(count, seed=0, draws=None, reporter=None):
@@ -138,32 +138,35 @@ def test_a_short_run_tokenises_only_what_it_reaches_and_trains_on_the_same_rows(
     assert short.size == pytest.approx(whole.size, rel=0.1)
 
 
+def load(reporter, **settings):
+    config = tiny.config(**settings)
+    return load_data(config.data, row_use(config), reporter)
+
+
 def test_a_split_keeps_a_prompt_on_one_side_whatever_the_seed():
     rows = [{"prompt": f"{'Q' if n < 50 else 'q '} {n % 50}", "n": n} for n in range(100)]
 
     def split(seed):
-        train, held_out = load_data(
-            tiny.config(seed=seed, data={"train": rows, "eval_split": 0.2}), tiny.Reporter()
-        )
+        train, held_out = load(tiny.Reporter(), seed=seed, data={"train": rows, "eval_split": 0.2})
         return [{row.columns["n"] for row in side} for side in (train, held_out)]
 
     train, held_out = split(0)
     assert (len(train), len(held_out), [train, held_out]) == (80, 20, split(1))
     assert not {n % 50 for n in train} & {n % 50 for n in held_out}
     with pytest.raises(InputError, match="leave none to train on"):
-        load_data(tiny.config(data={"train": rows, "eval_split": 50}), tiny.Reporter())
+        load(tiny.Reporter(), data={"train": rows, "eval_split": 50})
 
 
 def test_held_out_prompts_that_are_trained_on_get_a_warning():
     data = {"train": [{"prompt": "hi"}, {"prompt": "b"}], "eval": [{"prompt": "c"}, {"prompt": [USER]}]}
-    load_data(tiny.config(data=data), said := tiny.Reporter())
+    load(said := tiny.Reporter(), data=data)
     assert "1 of 2 held-out prompts also appear in training (such as data.eval, row 2)" in said[-1]
 
 
 def test_the_space_after_a_prefill_survives_decoding():
     core = Tokenizer(models.WordLevel({"▁is": 0, "▁42": 1}, unk_token="▁is"))
     core.decoder = decoders.Metaspace()
-    completion, tokenizer = Completion([1]), PreTrainedTokenizerFast(tokenizer_object=core)
+    trajectory, tokenizer = Trajectory((0,), [1]), PreTrainedTokenizerFast(tokenizer_object=core)
     template = Template(tokenizer, DataConfig(train="unused"))
-    attempts = [as_completion(Prompt(None, (0,), prefill), completion, template) for prefill in ("is", "")]
-    assert [attempt.text for attempt in attempts] == ["is 42", "42"]
+    completions = [as_completion(Prompt(None, (0,), prefill), trajectory, template) for prefill in ("is", "")]
+    assert [completion.text for completion in completions] == ["is 42", "42"]

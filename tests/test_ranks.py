@@ -14,7 +14,8 @@ import yaml
 from safetensors.torch import load_file
 
 import burnish
-from burnish.model.tree import Example, share_examples, share_groups, tree_size
+from burnish.model.splitting import share_groups, share_sequences
+from burnish.model.tree import tree_size
 
 SPARSE = {"beta": 0, "rewards": [f"{jobs.__file__}:one_stands_out"], "group_size": 2, "prompts_per_step": 2}
 EPISODES = {
@@ -22,7 +23,7 @@ EPISODES = {
     "max_new_tokens": 30,
     "top_k": 50,
 }
-CASES = {  # method, architecture, and settings. A small budget gives ranks different numbers of passes
+CASES = {  # method, architecture, and settings. A small budget gives ranks unequal numbers of micro-batches
     "grpo": ("grpo", "llama", {"updates_per_rollout": 2}),
     "grpo-idle": ("grpo", "llama", SPARSE),
     "grpo-episodes": ("grpo", "chatty", EPISODES),
@@ -139,7 +140,9 @@ def test_one_ranks_failure_ends_the_others_promptly(
 
 def test_work_is_shared_by_tokens():
     lengths = [400, 10, 10, 10, 200, 200, 30, 140]
-    examples = [Example((index,) * (length + 1), (length,)) for index, length in enumerate(lengths)]
-    for shares in (share_examples(examples, 2), share_groups([[example] for example in examples], 2)):
+    sequences = [
+        burnish.TokenSequence((index,) * (length + 1), (length,)) for index, length in enumerate(lengths)
+    ]
+    for shares in (share_sequences(sequences, 2), share_groups([[sequence] for sequence in sequences], 2)):
         assert sorted(index for share in shares for index in share) == list(range(8))
-        assert all(abs(tree_size([examples[index] for index in share]) - 500) <= 70 for share in shares)
+        assert all(abs(tree_size([sequences[index] for index in share]) - 500) <= 70 for share in shares)

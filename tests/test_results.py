@@ -13,12 +13,27 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 
 import burnish
-from burnish.methods import grpo
-from burnish.recipes import word_problems
 from burnish.methods.intervals import paired_mean, paired_share, share_against_chance
-from burnish.sampling.sampler import Completion
+from burnish.recipes import word_problems
+from burnish.rollout.builtin import BuiltInEngine
 
 HELD_OUT = tiny.pairs(word_problems.held_out()[:12])
+
+
+def script_answers(monkeypatch, answers):
+    """Replaces sampling. `answers(is_trained, requests, sampling)` gives each request's text."""
+
+    def submit(self, requests, sampling):
+        is_trained = any(p.any() for name, p in self._policy.weights.parameters.items() if "lora_B" in name)
+        trajectories = []
+        for request, text in zip(requests, answers(is_trained, requests, sampling), strict=True):
+            ids = [*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens]
+            trajectories.append(burnish.Trajectory(request.prompt, ids, finished=ids[-1] == tiny.EOS))
+            request.on_end(trajectories[-1])
+        return trajectories
+
+    tokenizer = tiny.tokenizer()
+    monkeypatch.setattr(BuiltInEngine, "submit", submit)
 
 
 def test_intervals_match_published_values():
@@ -90,18 +105,15 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
     )
     tokenizer, looked_again = tiny.tokenizer(), []
 
-    def sample(policy, requests, sampling):
-        is_trained = any(p.any() for name, p in policy.parameters.items() if "lora_B" in name)
+    def answers(is_trained, requests, sampling):
         texts = [script[int(tokenizer.decode(request.prompt))][is_trained] for request in requests]
         if is_trained and sampling.max_new_tokens > 8:
             looked_again.extend(texts)
         if sampling.temperature:
             texts = [text if index % 2 else "0" for index, text in enumerate(texts)]
-        ids = [[*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens] for text in texts]
-        for request, row in zip(requests, ids, strict=True):
-            request.on_end(Completion(row, finished=row[-1] == tiny.EOS))
+        return texts
 
-    monkeypatch.setattr(grpo, "sample", sample)
+    script_answers(monkeypatch, answers)
     rows = [{"prompt": str(index), "answer": "7"} for index in range(len(script))]
     rewards = [{"use": "regex", "pattern": r"^\d$"}, "exact"]
     comparison = burnish.evaluate(run, data={"eval": rows, "chat": False}, rewards=rewards, samples=2)
@@ -127,15 +139,13 @@ def test_the_verdict_rests_on_the_named_reward_or_on_the_sum(settings, monkeypat
     def slot_f1(completion, answer):
         return 0.5 * (answer in completion)
 
-    def sample(policy, requests, sampling):
-        is_trained = any(p.any() for name, p in policy.parameters.items() if "lora_B" in name)
-        for request in requests:
-            request.on_end(Completion([*tokenizer.encode("{7}" if is_trained else "7"), tiny.EOS], True))
+    def answers(is_trained, requests, sampling):
+        return ["{7}" if is_trained else "7"] * len(requests)
 
-    tokenizer, rewards = tiny.tokenizer(), [{"use": valid_json, "weight": 0.2}, intent, slot_f1]
+    rewards = [{"use": valid_json, "weight": 0.2}, intent, slot_f1]
     data = {"eval": [{"prompt": str(index), "answer": "78"[index % 2]} for index in range(12)]}
     result = burnish.train(settings, steps=1, rewards=[*rewards, *settings["rewards"]], data=data)
-    monkeypatch.setattr(grpo, "sample", sample)
+    script_answers(monkeypatch, answers)
     summed = burnish.evaluate(result.output, data=data, rewards=rewards, samples=0)
     assert summed.summary.startswith("The trained model is better: held-out weighted sum of rewards went")
     card = (burnish.export(result.output, tmp_path / "export") / "README.md").read_text()

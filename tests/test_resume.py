@@ -14,11 +14,11 @@ import tiny
 from jobs import outcome
 
 import burnish
-from burnish.methods.dpo import Dpo
-from burnish.methods.grpo import Grpo
+from burnish.learner.objective import Objective
+from burnish.learner.optimizer import Optimizer
+from burnish.learner.token_learner import TokenLearner
 from burnish.methods.sft import Sft
-from burnish.model.policy import Policy
-from burnish.training.optimizer import Optimizer
+from burnish.model.weights import Weights
 
 
 def contents(folder):
@@ -26,17 +26,16 @@ def contents(folder):
 
 
 def interrupt(settings, after, monkeypatch):
-    """Press Ctrl-C as the step that follows `after` starts."""
-    method = {"grpo": Grpo, "dpo": Dpo, "sft": Sft}[settings.get("method", "grpo")]
-    backward = method.backward
+    """Press Ctrl-C in the step that follows `after`, before its gradient is computed."""
+    forward_backward = TokenLearner.forward_backward
 
-    def until(self, batch, state):
-        if state.global_step == after:
+    def until(self, *batch, **inputs):
+        if self.version == after:
             signal.raise_signal(signal.SIGINT)
-        return backward(self, batch, state)
+        return forward_backward(self, *batch, **inputs)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(method, "backward", until)
+        patch.setattr(TokenLearner, "forward_backward", until)
         burnish.train(settings)
 
 
@@ -65,7 +64,7 @@ def test_stopping_at_every_step_changes_nothing(settings, tmp_path, monkeypatch,
     [{"method": "sft"}, {"method": "dpo"}, {"method": "dpo", "lora": None}],
     ids=["sft", "dpo", "full"],
 )
-def test_written_replies_resume_exactly_too(written, tmp_path, monkeypatch, changes):
+def test_sft_and_dpo_resume_exactly_too(written, tmp_path, monkeypatch, changes):
     written |= {"steps": 8, "eval_every": 2, "keep_checkpoints": 1, **changes}
     written["data"]["eval_split"] = 2
     unbroken = burnish.train(written, output=tmp_path / "unbroken")
@@ -258,14 +257,13 @@ def test_a_signal_during_an_evaluation_saves_at_once(written, tmp_path, monkeypa
 
 
 def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written, read_log, monkeypatch):
-    backward = Sft.backward
+    backward, shares = Objective.backward, []
 
-    def poisoned(self, batch, state):
-        result = backward(self, batch, state)
-        result.metrics.update({"loss": float("inf")} if state.global_step == 1 else {})
-        return result
+    def poisoned(self, scores):
+        shares.append(backward(self, scores))  # a step has one micro-batch
+        return float("inf") if len(shares) == 2 else shares[-1]
 
-    monkeypatch.setattr(Sft, "backward", poisoned)
+    monkeypatch.setattr(Objective, "backward", poisoned)
     run = burnish.train(written, steps=3, save_every=1, keep_checkpoints=None).output
     assert [record["skipped_update"] for record in read_log()] == [0, 1, 0]
     first, second, third = (
@@ -275,7 +273,7 @@ def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written,
 
 
 def test_a_signal_as_the_reference_is_put_away_never_saves_the_reference(settings, tmp_path, monkeypatch):
-    settings["beta"], use, calls = 0.1, Policy._use, []
+    settings["beta"], use, calls = 0.1, Weights._use, []
     unbroken = burnish.train(settings, output=tmp_path / "unbroken")
 
     def signalled(self, weights):
@@ -284,7 +282,7 @@ def test_a_signal_as_the_reference_is_put_away_never_saves_the_reference(setting
             signal.raise_signal(signal.SIGINT)
         use(self, weights)
 
-    monkeypatch.setattr(Policy, "_use", signalled)
+    monkeypatch.setattr(Weights, "_use", signalled)
     with pytest.raises(KeyboardInterrupt):
         burnish.train(settings)
     assert outcome(burnish.train(settings).output) == outcome(unbroken.output)

@@ -15,8 +15,9 @@ from burnish.data.rows import load_rows
 from burnish.logs.display import Display
 from burnish.recipes.word_problems import correct, finishes
 from burnish.rewards import slow
-from burnish.rewards.base import Completion, Batch, Failure
+from burnish.rewards.base import Batch, Completion, Failure
 from burnish.rewards.suite import RewardSuite
+from burnish.training.inputs import row_use
 
 ROW = Row("data.jsonl, line 1", "2+2?", {"prompt": "2+2?", "answer": "4"})
 ANYTHING = {"use": "regex", "pattern": "."}
@@ -103,7 +104,7 @@ def test_a_column_that_nothing_reads_is_named(tmp_path, rewards, template, unrea
         rewards=rewards, data={"train": tmp_path / "rows.jsonl", "prompt_template": template}
     )
     with make(rewards) as suite:
-        warnings = suite.check(load_rows(config, "train", Display("none")))
+        warnings = suite.check(load_rows(config.data, row_use(config), "train", Display("none")))
     assert [warning.split(".")[0] for warning in warnings] == [f"Not used: {unread}"] * bool(unread)
 
 
@@ -119,7 +120,7 @@ def test_a_column_that_nothing_reads_is_named(tmp_path, rewards, template, unrea
 def test_nobody_is_told_to_put_the_answer_in_the_prompt(columns, advice):
     config = tiny.config(data={"train": [{"prompt": "2+3?"} | dict.fromkeys(columns, "5")]})
     with make([ANYTHING]) as suite:
-        (warning,) = suite.check(load_rows(config, "train", Display("none")))
+        (warning,) = suite.check(load_rows(config.data, row_use(config), "train", Display("none")))
     assert warning.endswith(advice)
 
 
@@ -136,7 +137,9 @@ def test_a_column_that_an_environment_does_not_take_is_named(environment):
     config = tiny.config(
         environment=environment, data={"train": [{"prompt": "Go.", "level": 2, "hint": "Left."}]}
     )
-    (warning,) = RewardSuite([], config.environment).check(load_rows(config, "train", Display("none")))
+    (warning,) = RewardSuite([], config.environment).check(
+        load_rows(config.data, row_use(config), "train", Display("none"))
+    )
     assert warning.startswith("Not used: hint.")
 
 

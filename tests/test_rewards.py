@@ -15,7 +15,7 @@ import torch
 from burnish import InputError
 from burnish.data.row import Row
 from burnish.recipes import word_problems
-from burnish.rewards.base import Completion, Batch, Failure, TrainerState
+from burnish.rewards.base import Batch, Completion, Failure, TrainerState
 from burnish.rewards.math_reward import Math
 from burnish.rewards.suite import RewardSuite
 
@@ -26,12 +26,12 @@ def row(prompt="2+2?", **columns):
     return Row("data.jsonl, line 3", prompt, {"prompt": prompt, **columns})
 
 
-def score(rewards, texts, on=None, **attempt):
+def score(rewards, texts, on=None, **fields):
     on = on or row(answer="4")
     with closing(RewardSuite(tiny.config(rewards=rewards).rewards)) as suite:
         suite.check([on])
         return suite.score(
-            Batch([Completion(on, text, **attempt) for text in texts], TrainerState(global_step=7))
+            Batch([Completion(on, text, **fields) for text in texts], TrainerState(global_step=7))
         )
 
 

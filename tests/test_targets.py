@@ -43,7 +43,7 @@ def encode(records, method="sft", tokenizer=None, max_length=4096, said=None, **
 def marked(target, tokenizer=None):
     """The text, with the trained tokens in brackets."""
     decode = (tokenizer or tiny.tokenizer()).decode
-    pieces = (f"⟦{decode(i)}⟧" if p in target.scored else decode(i) for p, i in enumerate(target.ids))
+    pieces = (f"⟦{decode(i)}⟧" if p in target.trained else decode(i) for p, i in enumerate(target.ids))
     return "".join(pieces).replace("⟧⟦", "")
 
 
@@ -126,7 +126,7 @@ def test_published_templates_train_all_of_the_assistant_and_nothing_else(name):
         assert (replies[0] in first, replies[1] in second, replies[0] in second) == (True, True, False)
         assert all(word in texts[-1] and word not in first + second for word in others)
         for target in row.replies[0]:
-            assert all(target.ids[p] in stops for p in target.scored if p + 1 not in target.scored)
+            assert all(target.ids[p] in stops for p in target.trained if p + 1 not in target.trained)
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
@@ -139,7 +139,7 @@ def test_sft_dpo_and_the_sampler_see_the_same_prompt_with_one_bos_or_none(templa
         Template(tokenizer, DataConfig(train=[])), None, tiny.rows([record])[0], Tally()
     ).ids
     targets = [t for method in ("sft", "dpo") for (t,) in encode([record], method, tokenizer)[0].replies]
-    assert {(t.ids[: t.scored[0]], t.ids.count(tiny.BOS)) for t in targets} == {(prompt, int(adds_bos))}
+    assert {(t.ids[: t.trained[0]], t.ids.count(tiny.BOS)) for t in targets} == {(prompt, int(adds_bos))}
 
 
 def test_plain_text_ends_with_one_eos():

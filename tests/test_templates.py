@@ -185,7 +185,7 @@ def test_a_turn_of_calls_is_trained_up_to_the_token_that_hands_over_to_the_tools
     reply = [with_calls("", CALLS[1:]), *chat("t:Noon", "a:Noon.")]
     (target,) = encode_replies(template, 9999, Row("row 1", "Time?", {}, (reply,)), Tally()).replies[0]
     stops = [
-        template.tokenizer.decode(target.ids[p]) for p in target.scored if target.ids[p] in template.stops
+        template.tokenizer.decode(target.ids[p]) for p in target.trained if target.ids[p] in template.stops
     ]
     assert stops == ["<|observation|>", "<|user|>"]
 
@@ -354,7 +354,7 @@ def test_a_turn_that_no_role_would_show_is_refused():
 def trained_text(template, reply):
     row = Row("row 1", chat("u:Name a fruit."), {}, replies=([reply],))
     ((target,),) = encode_replies(template, 4096, row, Tally()).replies
-    return template.tokenizer.decode([target.ids[position] for position in target.scored])
+    return template.tokenizer.decode([target.ids[position] for position in target.trained])
 
 
 @pytest.mark.parametrize("reply", [chat("a:A pear.")[0], with_calls("", CALLS[1:])])

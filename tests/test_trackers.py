@@ -66,7 +66,7 @@ def test_all_three_get_every_record_across_a_resume(written, tmp_path, read_log)
 
 
 def test_a_tracker_that_is_missing_fails_or_hangs_costs_only_itself(written, monkeypatch, capsys):
-    def fails(config, step, records):
+    def fails(run, records):
         raise ConnectionError(f"{next(records)['step']} refused for secret-key")
 
     release = threading.Event()

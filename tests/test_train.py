@@ -15,11 +15,18 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 import burnish
-from burnish.methods.grpo_objective import Objective
-from burnish.model.policy import Policy
-from burnish.model.tree import Example
+from burnish.learner.objective import Objective
+from burnish.learner.optimizer import Optimizer
+from burnish.learner.token_learner import TokenLearner
 from burnish.recipes import word_problems
-from burnish.training.optimizer import Optimizer
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The policy that took each step."""
+    policies, step = [], TokenLearner.step
+    monkeypatch.setattr(TokenLearner, "step", lambda self: policies.append(self.policy) or step(self))
+    return policies
 
 
 @pytest.mark.parametrize(
@@ -97,12 +104,10 @@ def test_every_column_of_the_reference_logs_is_written(settings, read_log, share
 
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, monkeypatch, kind, lora):
-    trained, save = [], Policy.save
-    monkeypatch.setattr(Policy, "save", lambda self, *rest: trained.append(self) or save(self, *rest))
+def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, trained, kind, lora):
     result = burnish.train(settings, model=model_folder(kind), lora=lora)
     ids = transformers.AutoTokenizer.from_pretrained(result.final)("Ana has 3 apples and gets 4")["input_ids"]
-    (expected,) = trained[-1].engine.score([Example(tuple(ids), range(1, len(ids)))], 1.0)
+    expected = trained[-1].score([burnish.TokenSequence(tuple(ids), range(1, len(ids)))], 1.0).logprobs
 
     def log_probs(model):
         return model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
@@ -116,7 +121,7 @@ def test_final_loads_in_plain_peft_and_transformers(settings, model_folder, monk
 
 
 def test_updates_far_below_the_spacing_of_bf16_add_up(model_folder):
-    weight = tiny.policy(model_folder(), False, torch.bfloat16).parameters["model.norm.weight"]
+    weight = tiny.policy(model_folder(), False, torch.bfloat16).weights.parameters["model.norm.weight"]
     optimizer = Optimizer({"weight": weight}, tiny.config().optimizer)
     weight.data.fill_(0.02)
     for _ in range(1000):
@@ -125,9 +130,7 @@ def test_updates_far_below_the_spacing_of_bf16_add_up(model_folder):
     assert 0.02 - weight[0].item() == pytest.approx(1e-3, rel=0.01)
 
 
-def test_frozen_bf16_weights_are_never_touched(settings, monkeypatch):
-    trained, save = [], Policy.save
-    monkeypatch.setattr(Policy, "save", lambda self, *rest: trained.append(self) or save(self, *rest))
+def test_frozen_bf16_weights_are_never_touched(settings, trained):
     burnish.train(settings, dtype="bfloat16", beta=0.1)
     start = load_file(f"{settings['model']}/model.safetensors")
     now = {
@@ -215,15 +218,15 @@ def test_a_reward_that_keeps_failing_saves_and_stops(settings, read_log):
 
 
 def test_a_nan_gradient_changes_nothing_and_repeats_stop_the_run(settings, read_log, monkeypatch):
-    calls, backward = [], Objective.backward
+    calls, forward_backward = [], TokenLearner.forward_backward
 
-    def poisoned(self):
-        calls.append(metrics := backward(self))
+    def poisoned(self, *batch, **inputs):
+        calls.append(metrics := forward_backward(self, *batch, **inputs))
         if len(calls) > 1:
-            next(iter(self._policy.parameters.values())).grad[0, 0] = math.nan
+            next(iter(self.policy.weights.parameters.values())).grad[0, 0] = math.nan
         return metrics
 
-    monkeypatch.setattr(Objective, "backward", poisoned)
+    monkeypatch.setattr(TokenLearner, "forward_backward", poisoned)
     with pytest.raises(burnish.RunFailed, match="not finite for 3 steps"):
         burnish.train(settings, steps=10, save_every=1, keep_checkpoints=None)
     assert [(r["skipped_update"], r["grad_norm"] is None) for r in read_log()] == [(0, False)] + [
@@ -314,6 +317,6 @@ def test_a_run_that_has_solved_its_task_is_told_so_and_finishes(settings, capsys
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(settings, monkeypatch):
-    monkeypatch.setattr(Objective, "backward", lambda self: torch.empty(2**58))
+    monkeypatch.setattr(Objective, "backward", lambda self, scores: torch.empty(2**58))
     with pytest.raises(burnish.RunFailed, match=r"Out of memory.*tokens_per_pass"):
         burnish.train(settings)

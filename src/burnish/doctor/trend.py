@@ -51,7 +51,7 @@ class Trend:
         self._values = np.add.reduceat(series.values, edges[:-1]) / np.diff(edges)
         self._first, self._last = series.steps[edges[:-1]], series.steps[edges[1:] - 1]
         self._variance, self._rho, self._freedom = _noise(self._values[is_held_out:])
-        self._opening = 1 if is_held_out else max(3, len(self._values) // 20)
+        self._first_count = 1 if is_held_out else max(3, len(self._values) // 20)
 
     @property
     def overall(self) -> Change:
@@ -60,7 +60,7 @@ class Trend:
         quarter = max(3, round(count / 4))
         end = slice(count - quarter, count)
         change = self._between(slice(0, quarter), end)
-        early = self._between(slice(0, self._opening), end, looks=4)
+        early = self._between(slice(0, self._first_count), end, looks=4)
         return (
             early
             if early.direction and abs(early.size) > 1.5 * abs(change.size) * abs(change.direction)

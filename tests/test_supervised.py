@@ -11,7 +11,7 @@ import transformers
 
 import burnish
 from burnish.methods import dpo
-from burnish.model.policy import Policy
+from burnish.model.weights import Weights
 from burnish.recipes import word_problems
 
 
@@ -51,11 +51,15 @@ def test_every_metric_of_the_reference_dpo_log_is_written(written, read_log, sha
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all-weights"])
 def test_each_pair_meets_the_reference_once_and_no_second_model_is_kept(written, monkeypatch, lora):
     scored, copies = [], []
-    remember, freeze = dpo.Dpo._remember, Policy.freeze_reference
+    remember, freeze = dpo.Dpo._remember, Weights.freeze_reference
     monkeypatch.setattr(
-        dpo.Dpo, "_remember", lambda self, pairs: scored.extend(pairs) or remember(self, pairs)
+        dpo.Dpo,
+        "_remember",
+        lambda self, pairs, reference: scored.extend(pairs) or remember(self, pairs, reference),
     )
-    monkeypatch.setattr(Policy, "freeze_reference", lambda self: copies.append(self.has_lora) or freeze(self))
+    monkeypatch.setattr(
+        Weights, "freeze_reference", lambda self: copies.append(self.has_lora) or freeze(self)
+    )
     written |= {"method": "dpo", "lora": lora}
     burnish.train(written, steps=2)
     burnish.train(written, steps=9)
@@ -158,8 +162,8 @@ def test_a_fresh_end_token_is_noticed_and_can_be_learned(written, model_folder, 
 
 
 @pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    return tiny.save_model(tmp_path_factory.mktemp("roomy"), "llama", max_position_embeddings=8192)
+def long_context(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("long_context"), "llama", max_position_embeddings=8192)
 
 
 @pytest.mark.parametrize(
@@ -174,12 +178,12 @@ def roomy(tmp_path_factory):
         ("shapes/sharegpt-tools.json", "sft grpo", None),
     ],
 )
-def test_real_files_train_as_they_are(roomy, shared, tmp_path, read_log, capsys, name, methods, rows):
+def test_real_files_train_as_they_are(long_context, shared, tmp_path, read_log, capsys, name, methods, rows):
     path = shared / "data" / name
     rows = rows or len(
         json.loads(path.read_text()) if path.suffix == ".json" else path.read_text().splitlines()
     )
-    run = {"model": roomy, "data": {"train": path}, "device": "cpu", "steps": 1}
+    run = {"model": long_context, "data": {"train": path}, "device": "cpu", "steps": 1}
     sampling = {"rewards": [lambda completion: len(completion)], "max_new_tokens": 4}
     for method in methods.split():
         burnish.train(
