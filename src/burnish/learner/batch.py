@@ -1,11 +1,11 @@
 """Reads and checks what a learner is given: sequences, trajectories or pairs, and a value for each."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +52,30 @@ def read_batch(given: Iterable[Trainable]) -> TokenBatch:
     return TokenBatch(items, lengths, sampled, next(iter(temperatures), 1.0))
 
 
+def check_tokens(batch: TokenBatch, vocabulary: int) -> None:
+    """For sequences that a user may have made or edited."""
+    for place, trajectory in enumerate(batch.trajectories):
+        if len(trajectory.logprobs) != len(trajectory.tokens):
+            raise InputError(
+                f"Trajectory {place} has {len(trajectory.tokens)} tokens and {len(trajectory.logprobs)} "
+                "logprobs. Cut both alike, or give its .sequence."
+            )
+    for place, item in enumerate(batch.items):
+        for sequence in chain(*item):
+            ids, trained = sequence.ids, sequence.trained
+            if not isinstance(ids, tuple) or not all(isinstance(i, int) and 0 <= i < vocabulary for i in ids):
+                raise InputError(
+                    f"Sequence {place} has the ids {brief(ids)}. Give a tuple of ints below {vocabulary:,}."
+                )
+            if not all(before < after for before, after in pairwise([0, *trained, len(ids)])):
+                raise InputError(
+                    f"Sequence {place} trains {brief(trained)}. Give rising positions in its ids, from 1 to "
+                    f"{len(ids) - 1}, and not a mask."
+                )
+            if sequence.candidates and len(sequence.candidates) != len(trained):
+                raise InputError(f"Sequence {place} needs 'candidates' for each trained token, and no more.")
+
+
 def offered_arguments(batch: TokenBatch) -> list[str]:
     """What a loss may declare for such a batch, beside its caller's inputs."""
     if batch.is_pairs:
@@ -61,10 +85,10 @@ def offered_arguments(batch: TokenBatch) -> list[str]:
 
 
 def read_input(name: str, value: Any, batch: TokenBatch) -> Any:
-    """A list with a float or a tensor [tokens] for each item. Anything but a list or array is a constant."""
-    if not isinstance(value, list | tuple) and not (isinstance(value, Tensor | np.ndarray) and value.ndim):
+    """A list with a float or a tensor [tokens] for each item. What is no list or array is a constant."""
+    if not isinstance(value, Iterable) or isinstance(value, str | Mapping) or not getattr(value, "ndim", 1):
         return value
-    unit = "pair" if batch.is_pairs else "sequence"
+    value, unit = list(value), "pair" if batch.is_pairs else "sequence"
     if len(value) != len(batch.items):
         raise InputError(
             f"'{name}' has {len(value)} values for {len(batch.items)} {unit}s. Give one for each."

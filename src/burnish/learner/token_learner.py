@@ -44,7 +44,7 @@ class TokenLearner:
         return self._score(batch, range(len(batch.items)), wanted, reference)
 
     @torch.enable_grad()
-    def forward_backward(self, sequences: Iterable[Trainable], loss: Loss, **inputs: Any) -> Metrics:
+    def forward_backward(self, sequences: Iterable[Trainable], loss: Loss, /, **inputs: Any) -> Metrics:
         """Add the gradient of the loss's mean over the batch."""
         batch, clock = read_batch(sequences), Stopwatch(self.policy.synchronize)
         inputs = {name: read_input(name, value, batch) for name, value in inputs.items()}

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from burnish.data.tally import Dropped, Tally
 from burnish.data.targets import encode_replies
 from burnish.data.template import Template, add_plain_template
 from burnish.errors import InputError, brief, require
-from burnish.learner.batch import Trainable, offered_arguments, read_batch
+from burnish.learner.batch import TokenBatch, Trainable, check_tokens, offered_arguments, read_batch
 from burnish.learner.objective import Loss
 from burnish.logs.display import Display
 from burnish.logs.files import as_os_error, replacing_files
@@ -37,6 +37,9 @@ from burnish.training.interrupts import Interrupts
 from burnish.training.launch import joined_ranks
 
 Prompt = str | list[Message]
+
+# The arguments of a loss that come from the model, so that no input can stand in for them.
+_COMPUTED = {"logprobs", "entropy", "sequence_ids", "chosen", "rejected", "chosen_length", "rejected_length"}
 
 
 class Learner:
@@ -51,7 +54,7 @@ class Learner:
     """
 
     def __init__(
-        self, model: Any, /, *, tokenizer: Any = None, keep_reference: bool = False, **settings: Any
+        self, model: Any, *, tokenizer: Any = None, keep_reference: bool = False, **settings: Any
     ) -> None:
         config = load_learner_config(settings)
         with ExitStack() as stack, computing(None):
@@ -73,7 +76,7 @@ class Learner:
                 source.vocabulary,
                 config.chat_template_kwargs,
             )
-            self._template = self._make_template()
+            self._template, self._vocabulary = self._make_template(), source.vocabulary
             load = model_loader(config, source, self._loaded, self._ranks)
             self._learner, self._rollouts = build(
                 config, load, self._display.warn, total_steps=config.steps or 1, ranks=self._ranks
@@ -87,6 +90,7 @@ class Learner:
             self.model = self._learner.policy.model
             """The transformers or peft model. Between calls, its own `forward` and `generate` work."""
             self._total, self._drawn, self._tally = config.steps, 0, Tally()
+            self._version, self._has_gradient = 0, False
             self._stack: ExitStack | None = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -107,8 +111,7 @@ class Learner:
     @property
     def version(self) -> int:
         """The optimizer steps taken so far."""
-        with self._working():
-            return self._learner.version
+        return self._version
 
     def sample(
         self,
@@ -164,30 +167,36 @@ class Learner:
         return sequence  # type: ignore[no-any-return]
 
     def logprobs(
-        self, sequences: Sequence[TokenSequence | Trajectory], reference: bool = False
+        self, sequences: Iterable[TokenSequence | Trajectory], reference: bool = False
     ) -> list[Tensor]:
         """Of each sequence's trained tokens, without gradients. `reference` is the starting model."""
         with self._working():
+            if self._batch(sequences := list(sequences)).is_pairs:
+                raise InputError("logprobs takes single sequences. Give each side of a pair by itself.")
             scores = self._learner.score(sequences, reference=reference)
         found = dict(zip(scores.items, scores.by_item(scores.tokens.logprobs), strict=True))
         return [found.get(item, scores.tokens.logprobs[:0]) for item in range(len(sequences))]
 
     def forward_backward(
-        self, sequences: Sequence[Trainable], loss: Callable[..., Tensor], /, **inputs: Any
+        self, sequences: Iterable[Trainable], loss: Callable[..., Tensor], **inputs: Any
     ) -> Metrics:
         """Add the gradient of the loss's mean over all trained tokens, or over all (chosen, rejected) pairs.
 
         The loss is given the arguments that it declares. An input is a constant, or a list with a number or a
-        number a token for each sequence.
+        number a token for each sequence. The gradients of several calls add up until `step`.
         """
         plugin, sequences = Plugin("loss", loss), list(sequences)
         with self._working():
+            for name in sorted(inputs.keys() & _COMPUTED):
+                raise InputError(f"'{name}' is computed by the learner. Give your input another name.")
             for name in sorted(inputs.keys() - plugin.parameters) if not plugin.takes_all else ():
                 raise InputError(
                     f"{plugin.label} has no argument '{name}'. Add it there, or leave it out here."
                 )
-            plugin.check([*offered_arguments(read_batch(sequences)), *inputs])
-            return self._learner.forward_backward(sequences, Loss([plugin]), **inputs)
+            plugin.check([*offered_arguments(self._batch(sequences)), *inputs])
+            metrics = self._learner.forward_backward(sequences, Loss([plugin]), **inputs)
+        self._has_gradient = True
+        return metrics
 
     def step(self, lr: float | None = None) -> Metrics:
         """Apply the gradient and clear it. `lr` stands in for the schedule's rate."""
@@ -195,6 +204,9 @@ class Learner:
             lr is None or (isinstance(lr, int | float) and 0 <= lr < math.inf), "lr", lr, "a number from 0"
         )
         with self._working():
+            parameters = self._learner.policy.weights.parameters.values()
+            if not self._has_gradient and all(parameter.grad is None for parameter in parameters):
+                raise InputError("There is no gradient to apply. Call forward_backward before each step.")
             if lr is None and self._total and self.version >= self._total:
                 raise InputError(
                     f"The schedule has ended, after steps={self._total}. Raise that, or pass 'lr'."
@@ -203,13 +215,13 @@ class Learner:
                 interrupts.hold()  # or Ctrl-C might leave half of the weights updated
                 metrics = self._learner.step(lr)
                 self._rollouts.update_weights(self._learner)
-                self._drawn = 0
+                self._version, self._drawn, self._has_gradient = self._learner.version, 0, False
                 interrupts.release()
         if metrics["skipped_update"]:
             self._display.warn(f"Step {self.version}: the gradient is not finite, so the update was skipped.")
         return metrics
 
-    def save(self, folder: str | os.PathLike[str], /) -> Path:
+    def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the adapter, or with `lora=None` the model, with its tokenizer. Returns the folder."""
         path = Path(folder).expanduser().resolve()
 
@@ -234,6 +246,10 @@ class Learner:
         self.model.eval()  # dropout would set the learner at odds with the sampler
         with computing(folder):
             yield
+
+    def _batch(self, sequences: Sequence[Trainable]) -> TokenBatch:
+        check_tokens(batch := read_batch(sequences), self._vocabulary)
+        return batch
 
     def _row(self, place: str, prompt: Prompt) -> Row:
         if not isinstance(prompt, str | list) or not prompt:
