@@ -1,0 +1,54 @@
+"""The scripts in examples/, as they are, on a tiny model."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import tiny
+from plugin_runs import learned
+
+import burnish
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(chatty_folder, tmp_path, monkeypatch):
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr("sys.argv", [name, chatty_folder()])
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run
+
+
+def test_grpo_by_hand_is_short_and_gives_the_weights_of_train(run, chatty_folder, tmp_path):
+    def brevity(completion):
+        return -len(completion)
+
+    script = run("grpo_by_hand.py")
+    result = burnish.train(
+        {"model": chatty_folder(), "data": {"train": [{"prompt": prompt} for prompt in script["PROMPTS"]]}},
+        rewards=[brevity],
+        steps=8,
+        prompts_per_step=2,
+        group_size=4,
+        max_new_tokens=24,
+        optimizer={"lr": 1e-3},
+    )
+    assert tiny.relative_error(learned(tmp_path / "runs/grpo-by-hand"), learned(result.final)) < 1e-4
+    assert len((EXAMPLES / "grpo_by_hand.py").read_text().splitlines()) < 40
+
+
+def test_the_custom_loss_falls_on_held_out_pairs(run):
+    result = run("custom_loss.py")["result"]
+    assert result.after["loss"] < result.before["loss"]
+
+
+def test_the_callback_stops_at_the_first_step_that_is_low_enough(run):
+    result = run("callback.py")["result"]
+    lines = (result.output / "metrics.jsonl").read_text().splitlines()
+    smoothed = [json.loads(line)["smoothed_loss"] for line in lines]
+    assert len(smoothed) == result.steps < 100
+    assert smoothed[-1] < 0.75 * smoothed[0] <= min(smoothed[:-1])
