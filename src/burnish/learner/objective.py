@@ -87,6 +87,7 @@ class Objective:
             name: self._spread(values, scores) if isinstance(values, list) else values
             for name, values in self._inputs.items()
         }
+        own: dict[str, Any]
         if self._is_pairs:
             sums, lengths = scores.sums(logprobs), logprobs.new_tensor(scores.lengths)
             own = {"chosen": sums[:, 0], "rejected": sums[:, 1]}
@@ -94,7 +95,8 @@ class Objective:
         else:
             places = torch.tensor(scores.items, dtype=torch.long, device=logprobs.device)
             own = {"logprobs": logprobs, "sequence_ids": scores.by_token(places)}
-            own |= {} if scores.tokens.entropy is None else {"entropy": scores.tokens.entropy}
+            if self._loss.wanted.entropy_gradient:  # one that is there only for the metrics has no gradient
+                own["entropy"] = scores.tokens.entropy
         return {**self._loss.settings, **given, **own}
 
     def _spread(self, values: list[Any], scores: Scores) -> Tensor:

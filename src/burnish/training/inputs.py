@@ -87,6 +87,12 @@ def _plugins(config: Config, reporter: Reporter) -> dict[str, Plugin]:
                     reporter.warn(
                         f"{plugin.label} has no argument '{name}', so that setting has no effect on it."
                     )
+                value = config.resolved()[name]
+                if not is_set and name in plugin.parameters and plugin.defaults.get(name, value) != value:
+                    reporter.warn(
+                        f"{plugin.label} is given the setting {name}={value}, and not its own default of "
+                        f"{plugin.defaults[name]}. Set '{name}' in the config, or rename the argument."
+                    )
     return plugins
 
 
