@@ -16,6 +16,7 @@ HOOKS = {
     "on_save": ("run", "path"),
     "on_end": ("run",),
 }
+_NAMES = {name for names in HOOKS.values() for name in names}
 
 
 class Hooks:
@@ -63,7 +64,10 @@ class Hooks:
             )
         count = len(offered) if inspect.Parameter.VAR_POSITIONAL in kinds else len(required)
         try:
-            signature.bind(*offered[:count])
+            given = signature.bind(*offered[:count]).arguments
         except TypeError as error:
             raise InputError(f"{usage}: {error}. Change its arguments.") from None
+        for name, value in given.items():
+            if name in _NAMES and (name == "run") != (value == "run"):
+                raise InputError(f"{usage}: its '{name}' would be given the {value}. Use those names.")
         return lambda *values: method(*values[:count])

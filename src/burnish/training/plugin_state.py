@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,8 @@ class PluginState:
 
 
 def _owner(target: Any) -> Any:
-    """A bound method's state is its object's."""
+    """A bound method's state is its object's, and a partial's is that of what it wraps."""
+    target = target.func if isinstance(target, partial) else target
     return getattr(target, "__self__", target)
 
 
@@ -82,16 +84,20 @@ def _state(owner: Any) -> Any:
 
 def _encoded(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """JSON alone would turn a tuple into a list, and a number that is a key into text."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        tensors[key := str(len(tensors))] = torch.as_tensor(value).detach().to("cpu", copy=True).contiguous()
-        return {"array" if isinstance(value, np.ndarray) else "tensor": key}
+    key = str(len(tensors))
+    if isinstance(value, torch.Tensor):
+        tensors[key] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": key}
+    if isinstance(value, np.ndarray | np.number | np.bool_):  # as a Python float, a float32 rounds otherwise
+        tensors[key] = torch.from_numpy(np.array(value, order="C"))
+        return {"array" if isinstance(value, np.ndarray) else "scalar": key}
     if isinstance(value, Mapping):
         return {"dict": [[_encoded(part, tensors) for part in item] for item in value.items()]}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {name: [_encoded(item, tensors) for item in value]}  # type: ignore[attr-defined]
-    if isinstance(value, str | int | float | np.generic | None):
-        return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str | int | float | None):
+        return value
     raise TypeError(
         f"it holds a {type(value).__name__}. Use numbers, text, tensors and arrays, in lists or dicts"
     )
@@ -101,8 +107,10 @@ def _decoded(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
-    if kind in ("tensor", "array"):
-        return tensors[content].numpy() if kind == "array" else tensors[content]
+    if kind == "tensor":
+        return tensors[content]
+    if kind in ("array", "scalar"):
+        return tensors[content].numpy()[() if kind == "scalar" else ...]
     if kind == "dict":
         return {_decoded(key, tensors): _decoded(item, tensors) for key, item in content}
     return _COLLECTIONS[kind](_decoded(item, tensors) for item in content)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.metrics import Metrics
+from burnish.errors import InputError
 from burnish.logs.records import Record
 from burnish.methods.base import TrainingBatch
 from burnish.model.policy import Policy
@@ -166,7 +167,11 @@ class Run:
         self.interrupts.hold()
 
     def snapshot_plugins(self) -> None:
-        self.ranks.gather(lambda: setattr(self, "plugin_state", self._plugins.snapshot()))
+        """A state that cannot be saved ends the run, and does not cost it the weights."""
+        try:
+            self.ranks.gather(lambda: setattr(self, "plugin_state", self._plugins.snapshot()))
+        except InputError as error:
+            self.fail(InputError(f"{error} A resume gives the plug-ins their state from before this step."))
 
     def release_interrupts(self) -> None:
         """The run can be saved from here on, so a signal or an error that has been waiting is raised."""

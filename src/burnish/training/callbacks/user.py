@@ -22,7 +22,7 @@ class UserCallback(Callback):
     def on_step(self, run: Run, record: Record) -> None:
         """Numbers that it adds to the record are logged."""
         self._call("on_step", run, copy := dict(record))
-        for key in copy.keys() - record.keys():
+        for key in [key for key in copy if key not in record]:
             try:
                 record[str(key)] = None if copy[key] is None else float(copy[key])
             except (TypeError, ValueError, RuntimeError):
@@ -51,6 +51,7 @@ class UserCallback(Callback):
                 )
                 failure.__cause__ = error
                 run.fail(failure)
+            run.model.eval()  # code that samples often ends with model.train(), which turns dropout on
             return run.wants_stop, run.wants_save
 
         if hook in self._hooks:  # what one rank asks for, all do
