@@ -61,11 +61,12 @@ class Objective:
         outputs = [getattr(scores.tokens, name) for name in names]
         leaves = [output.detach().requires_grad_() for output in outputs]
         tokens = scores.tokens._replace(**dict(zip(names, leaves, strict=True)))
+        self._has_gradient = self._loss.terms[0].is_built_in
         share = self.share(replace(scores, tokens=tokens))
         gradients = torch.autograd.grad(share, leaves, allow_unused=True)
-        pairs = [(output, grad) for output, grad in zip(outputs, gradients, strict=True) if grad is not None]
-        if not pairs:
+        if not self._has_gradient:
             raise _no_gradient(self._loss.terms[0])
+        pairs = [(output, grad) for output, grad in zip(outputs, gradients, strict=True) if grad is not None]
         for _, gradient in pairs:
             self._check_finite(self._loss.terms[0], gradient, scores, "has a gradient that is not finite")
         torch.autograd.backward(*zip(*pairs, strict=True))
@@ -115,7 +116,7 @@ class Objective:
     def _values(self, term: Plugin, arguments: dict[str, Any], scores: Scores) -> Tensor:
         if term.is_built_in:
             return term(arguments)  # type: ignore[no-any-return]
-        values = term({name: v.clone() if isinstance(v, Tensor) else v for name, v in arguments.items()})
+        values = term({name: self._lent(value) for name, value in arguments.items()})
         count, unit = (
             (len(scores.items), "pair") if self._is_pairs else (len(scores.tokens.logprobs), "token")
         )
@@ -129,6 +130,12 @@ class Objective:
             raise _no_gradient(term)
         self._check_finite(term, values, scores, "returned NaN or infinity")
         return values.float()
+
+    def _lent(self, value: Any) -> Any:
+        """A copy, which notes a gradient that passes through it. The KL penalty's could hide that none did."""
+        if isinstance(value, Tensor) and (value := value.clone()).requires_grad:
+            value.register_hook(lambda _: setattr(self, "_has_gradient", True))
+        return value
 
     def _check_finite(self, term: Plugin, values: Tensor, scores: Scores, fault: str) -> None:
         """If the model's own outputs are not finite, the loss is not to blame, and the step is skipped."""
