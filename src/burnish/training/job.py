@@ -206,7 +206,7 @@ class _Job:
         monitor = Monitor(self._folder.settings, self._plan.steps, "loss" in self._code.plugins, display.warn)
         return saver, Callbacks(
             [SampleLogger(logs), evaluator, *users, logger, monitor, saver, StepClock()],
-            at_end=[saver, evaluator, *users],
+            at_end=[logger, saver, evaluator, *users],
         )
 
     def _open_folder(self, facts: dict[str, Any], logs: LogWriter) -> None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,11 @@ class Snapshot:
 class PluginState:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         owners = {label: _owner(target) for label, target in objects.items()}
+        for label, owner in owners.items():
+            for has, lacks in permutations(("state_dict", "load_state_dict")):
+                if hasattr(owner, has) and not hasattr(owner, lacks):
+                    raise InputError(f"{label} has {has}, but no {lacks}. A resume needs both, so add it.")
         self._owners = {label: owner for label, owner in owners.items() if hasattr(owner, "state_dict")}
-        for label, owner in self._owners.items():
-            if not hasattr(owner, "load_state_dict"):
-                raise InputError(f"{label} has state_dict, but no load_state_dict to resume with. Add one.")
 
     def snapshot(self) -> Snapshot:
         tensors: dict[str, torch.Tensor] = {}

@@ -19,7 +19,8 @@ def check_resumable(folder: RunFolder, progress: Progress, final: Progress | Non
         raise InputError(
             f"{folder.path} has already trained {reached} steps. Raise 'steps', or set a new output."
         )
-    if not progress.step and (saved_steps(folder.path) or (folder.path / FINAL).exists()):
+    is_trained = (folder.path / FINAL).exists() and not (final and final.step == 0)  # or on_start stopped it
+    if not progress.step and (saved_steps(folder.path) or is_trained):
         way_out = (
             f"To start from its final weights, set a new output and model={folder.path / FINAL}."
             if final

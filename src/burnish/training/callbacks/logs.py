@@ -25,9 +25,18 @@ class MetricLogger(Callback):
     def on_step(self, run: Run, record: Record) -> None:
         is_logged = run.step % self._every == 0 or run.is_over or run.progress.owes_eval
         if is_logged:
-            record = run.ranks.on_main(partial(self._logs.write_record, merge(run.progress.unlogged)))
-            run.update(unlogged=[], owes_eval=False)
+            record = self._write(run)
         self._display.step(record, run.samples, is_logged)
+
+    def on_end(self, run: Run) -> None:
+        history = self._logs.history
+        if run.progress.unlogged and run.ranks.on_main(lambda: not history or history[-1]["step"] < run.step):
+            self._write(run)  # it was stopped from on_save, when the step had been passed over
+
+    def _write(self, run: Run) -> Record:
+        record = run.ranks.on_main(partial(self._logs.write_record, merge(run.progress.unlogged)))
+        run.update(unlogged=[], owes_eval=False)
+        return record
 
 
 class StepClock(Callback):
