@@ -132,7 +132,7 @@ class Objective:
         return values.float()
 
     def _lent(self, value: Any) -> Any:
-        """A copy, which notes a gradient that passes through it. The KL penalty's could hide that none did."""
+        """A copy, which notes a gradient that passes through it. Another term could hide that none did."""
         if isinstance(value, Tensor) and (value := value.clone()).requires_grad:
             value.register_hook(lambda _: setattr(self, "_has_gradient", True))
         return value
