@@ -1,7 +1,7 @@
 """How the values of a loss become one number.
 
 Each takes the count of values in every sequence of the step, and gives what each sequence's sum is
-multiplied by. That is fixed before the batch is cut, so the cut changes nothing.
+multiplied by. That is fixed before the batch is split into micro-batches, so the split changes nothing.
 """
 
 from collections.abc import Callable, Sequence

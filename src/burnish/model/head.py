@@ -103,10 +103,9 @@ def log_distribution(
         logits = logits.div_(temperature) if overwrite else logits / temperature
     if candidates is not None:
         rows = torch.repeat_interleave(torch.tensor([len(ids) for ids in candidates]))
+        columns = torch.from_numpy(np.concatenate(candidates))
         excluded = torch.ones_like(logits, dtype=torch.bool)
-        excluded[rows.to(logits.device), torch.from_numpy(np.concatenate(candidates)).to(logits.device)] = (
-            False
-        )
+        excluded[rows.to(logits.device), columns.to(logits.device)] = False
         logits = logits.masked_fill(excluded, -torch.inf)
     return (
         torch.log_softmax(logits, -1, out=logits) if overwrite and logits.is_cpu else logits.log_softmax(-1)

@@ -1,4 +1,4 @@
-"""Runs a batch as micro-batches: shared among the ranks by tokens, cut to fit, and cut smaller if need be."""
+"""Runs a batch as micro-batches that fit in memory, shared among the ranks by tokens."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,10 +35,10 @@ def in_micro_batches(
     def split(skipped: int, budget: int) -> list[MicroBatch]:
         rest = [[sequence.after(skipped) for sequence in groups[index]] for index in own]
         if by_prompt:
-            parts = split_sequences(list(chain(*rest)), budget, shared)
+            micro_batches = split_sequences(list(chain(*rest)), budget, shared)
         else:
-            parts = split_groups(rest, budget, shared)
-        return [[own[place] for place in part] for part in parts]
+            micro_batches = split_groups(rest, budget, shared)
+        return [[own[place] for place in places] for places in micro_batches]
 
     def size(micro_batch: MicroBatch) -> int:
         if by_prompt:

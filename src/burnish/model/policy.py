@@ -96,9 +96,7 @@ class Policy:
         if not states:
             with self.memory.holding(len(ids) + self.memory.budget.tokens_per_pass // 2, len(ids)):
                 states = self.fast.read(ids)
-        if (
-            self.weights.is_reference
-        ):  # its weights never change, and from step to step the prefix seldom does
+        if self.weights.is_reference:  # its weights never change, and the prefix seldom does
             self._reference_prefix = {ids: states}
         with self.fast.after_prefix(states):
             yield

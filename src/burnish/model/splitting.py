@@ -1,4 +1,4 @@
-"""Cuts a batch into micro-batches, and shares it among ranks, so that little is computed twice."""
+"""Splits a batch into micro-batches, and shares it among ranks, so that little is computed twice."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -8,7 +8,7 @@ from burnish.model.tree import shared_length, sorted_sizes, tree_size
 
 
 def split_sequences(sequences: Sequence[TokenSequence], budget: int, shared: bool = True) -> list[list[int]]:
-    """Cut sequences into micro-batches of at most `budget` tokens, as lists of their indices.
+    """Split sequences into micro-batches of at most `budget` tokens, as lists of their indices.
 
     Sequences with one prompt stay together if they fit. One that is over the budget by itself is alone.
     With `shared`, a common prefix counts once, as it does in a tree, and a long prompt counts for at most
@@ -44,7 +44,7 @@ def split_sequences(sequences: Sequence[TokenSequence], budget: int, shared: boo
 def split_groups(
     groups: Sequence[Sequence[TokenSequence]], budget: int, shared: bool = True
 ) -> list[list[int]]:
-    """Cut groups of sequences into micro-batches, as lists of their indices. A group is never divided.
+    """Split groups of sequences into micro-batches, as lists of their indices. A group is never divided.
 
     Each goes into the first micro-batch that can hold it, the largest first, so that few are small.
     """

@@ -23,7 +23,7 @@ _BLOCK_WIDTH = 8
 
 
 def schedule(requests: Sequence[Request], rows: int, prompt_tokens: int) -> list[list[Request]]:
-    """Cut the requests so that neither the decode batch nor the prompts read together outgrow memory."""
+    """Split the requests into batches whose prefill and decode steps both fit in memory."""
     batches: list[list[Request]] = []
     budget = 0
     for request in requests:

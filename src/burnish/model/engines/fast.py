@@ -116,20 +116,20 @@ class FastEngine:
         Gradients gather on those keys and values, and go back through the prefix once, at the end.
         """
 
-        def cut(tensor: Tensor) -> Tensor:
+        def leaf(tensor: Tensor) -> Tensor:
             return tensor.detach().float().requires_grad_(tensor.requires_grad)
 
-        ends = [States(layer, cut(key), cut(value)) for layer, key, value in states]
-        self._prefix = ends
+        leaves = [States(layer, leaf(key), leaf(value)) for layer, key, value in states]
+        self._prefix = leaves
         try:
             yield
         finally:
             self._prefix = []
         pairs = [
-            (tensor, end.grad.to(tensor.dtype))
-            for own, cuts in zip(states, ends, strict=True)
-            for tensor, end in zip(own[1:], cuts[1:], strict=True)
-            if end.grad is not None
+            (tensor, copy.grad.to(tensor.dtype))
+            for own, copies in zip(states, leaves, strict=True)
+            for tensor, copy in zip(own[1:], copies[1:], strict=True)
+            if copy.grad is not None
         ]
         if pairs:
             torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
@@ -171,8 +171,8 @@ class FastEngine:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def decode(self, states: Blocks, tokens: Tensor, *parts: Tensor) -> Tensor:
-        plan = Plan(*parts)
+    def decode(self, states: Blocks, tokens: Tensor, *fields: Tensor) -> Tensor:
+        plan = Plan(*fields)
         return self.hidden(tokens, plan.positions, CacheLayout(states, plan))
 
 

@@ -67,7 +67,7 @@ def choose_matmul(setting: str, last: str | None) -> str:
 
 @cache
 def fastest_matmul() -> str:
-    """Time a step in miniature both ways: decoding on more weights than a core's cache holds, and a pass."""
+    """Time both on a miniature step: decoding, on weights that outgrow a core's cache, and training."""
     if not has_onednn():
         return "torch"
     few, many, weight = torch.ones(12, 768), torch.ones(384, 768), torch.ones(1024, 768)

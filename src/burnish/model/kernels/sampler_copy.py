@@ -21,14 +21,14 @@ Group = list[Linear]
 
 @torch.no_grad()
 def find_groups(linears: Sequence[Linear], run: Callable[[], object]) -> list[Group]:
-    """Watch a forward pass for layers that are given one tensor in turn, as queries, keys and values are."""
+    """Trace a forward pass for layers that are given one tensor in turn, as queries, keys and values are."""
     calls: list[tuple[Linear, Tensor, int]] = []
 
-    def watch(linear: Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def record(linear: Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         calls.append((linear, x, times_written(x)))
         return forward(x)
 
-    with forwarding({linear.layer: partial(watch, linear, linear.layer.forward) for linear in linears}):
+    with forwarding({linear.layer: partial(record, linear, linear.layer.forward) for linear in linears}):
         run()
     groups: list[Group] = []
     for index, (linear, x, version) in enumerate(calls):

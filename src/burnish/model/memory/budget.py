@@ -13,7 +13,7 @@ from torch import Tensor
 
 from burnish.core.sequences import TokenSequence
 
-# The least and the most tokens in a micro-batch. Below the first, recomputing is quicker than cutting
+# The least and the most tokens in a micro-batch. Below the first, recomputing is quicker than splitting
 # further. Beyond the second, nothing is gained.
 _TOKENS = {"cpu": (256, 1024)}
 _TOKENS_ELSEWHERE = (2048, 16384)
@@ -61,9 +61,8 @@ def activation_bytes(score: Callable[[list[TokenSequence]], Any]) -> float:
         storages: dict[int, Tensor] = {}
 
         def keep(tensor: Tensor) -> None:
-            storages[tensor.untyped_storage().data_ptr()] = (
-                tensor.detach()
-            )  # held, so that no address is used twice
+            # Held, so that no address is used twice.
+            storages[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.zeros(0)):
             score([TokenSequence(tuple(range(length + 1)), range(1, length + 1))])

@@ -41,7 +41,7 @@ class Shards:
     def __init__(
         self, model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype, ranks: Ranks
     ) -> None:
-        """Each of `layers` is gathered only while it computes, in `dtype`. The rest stays for the pass."""
+        """Each of `layers` is gathered only while it computes, in `dtype`. The rest is gathered once."""
         from torch.distributed.device_mesh import init_device_mesh  # slow to import
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
