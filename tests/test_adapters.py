@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 import burnish
 from burnish.config.schema import LoraConfig
 from burnish.model.loading.adapters import load_adapter, save_adapter
-from burnish.model.loading import load_model, open_source
+from burnish.model.loading.models import load_model
+from burnish.model.loading.source import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -313,9 +314,8 @@ def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(writ
     make_adapter(written["model"], tmp_path / "a")
     embeddings = torch.randn(tiny.VOCABULARY, 32)
     rewrite(tmp_path / "a", stored_too("model.embed_tokens.weight", embeddings))
-    monkeypatch.setattr(
-        "burnish.model.loading.adapters._replaced_weights", lambda _: ()
-    )  # as earlier versions saved
+    # As earlier versions saved it.
+    monkeypatch.setattr("burnish.model.loading.adapters._replaced_weights", lambda _: ())
     run = burnish.train(written | {"lora": {}}, model=tmp_path / "a", steps=1).output
     exported = CAUSAL.from_pretrained(burnish.export(run, tmp_path / "export"))
     assert torch.equal(exported.get_input_embeddings().weight, embeddings)

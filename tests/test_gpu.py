@@ -12,12 +12,14 @@ import tiny
 import torch
 from test_model import forest
 from test_ranks import lines, torchrun, weights
-from test_sampling import STOPS, drawn, requests, rescored
+from test_sampling import STOPS, drawn, requests, rescored, sample
 
 import burnish
-from burnish.model import cache
-from burnish.model.tree import Example
-from burnish.sampling.sampler import Sampling, sample
+from burnish.core.rollouts import Sampling
+from burnish.core.sequences import TokenSequence
+from burnish.model.engines.base import Wanted
+from burnish.model.mixers import kv_cache
+from burnish.rollout.builtin import BuiltInEngine
 
 DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
 
@@ -36,9 +38,11 @@ def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dty
         tiny.policy(model_folder(kind), lora, fast=False),
     )
     assert policies[0].engine.shares_prefixes, policies[0].fallback_reason
-    for policy in policies:
-        torch.cat(policy.score(forest(), 1.0)).sum().backward()
-    assert tiny.relative_error(*(tiny.take_gradient(p.parameters.values()) for p in policies)) < tolerance
+    for field, wanted in (("logprobs", Wanted()), ("entropy", Wanted(entropy_gradient=True))):
+        for policy in policies:
+            getattr(policy.score(forest(), 1.0, wanted), field).sum().backward()
+        gradients = (tiny.take_gradient(policy.weights.parameters.values()) for policy in policies)
+        assert tiny.relative_error(*gradients) < tolerance
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
@@ -49,9 +53,9 @@ def test_the_last_row_is_right_when_it_is_alone_in_its_tile(chatty_folder, lengt
     policy = tiny.policy(chatty_folder(), dtype=dtype, device=DEVICE)
     assert policy.engine.shares_prefixes, policy.fallback_reason
     context = tuple(5 + 7 * n % 300 for n in range(length))
-    examples = [Example((*context, target), (length,)) for target in range(5, 21)]
+    sequences = [TokenSequence((*context, target), (length,)) for target in range(5, 21)]
     found, expected = (
-        torch.cat(each.score(examples, 1.0)).cpu()
+        each.score(sequences, 1.0).logprobs.cpu()
         for each in (policy, tiny.policy(chatty_folder(), fast=False))
     )
     assert (found - expected).abs().mean() < tolerance
@@ -60,20 +64,21 @@ def test_the_last_row_is_right_when_it_is_alone_in_its_tile(chatty_folder, lengt
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
 @pytest.mark.parametrize("kind", tiny.FAST)
-def test_replayed_decoding_gives_the_cpus_plain_scores(
+def test_decoding_with_cuda_graphs_gives_the_cpus_plain_scores(
     model_folder, monkeypatch, kind, dtype, tolerance, lora
 ):
-    monkeypatch.setattr(cache, "_REPACK_STEADY", (4, 0.25))  # so that it records many graphs
+    monkeypatch.setattr(kv_cache, "_REPACK_STEADY", (4, 0.25))  # so that it records many graphs
     policy = tiny.policy(model_folder(kind), lora, dtype, DEVICE, sampler_copy=True)
     oracle = tiny.policy(model_folder(kind), lora, fast=False)
-    policy.note = pytest.fail  # which would say that graphs or the copy are not used
-    policy.prepare_to_sample()
+    policy.warn = pytest.fail  # which would say that graphs or the copy are not used
+    engine = BuiltInEngine(policy)
+    engine.prepare()
     assert policy.facts()["graphs"] == (DEVICE == "cuda")
     for seed in (1, 2):  # a graph must not outlive the weights that it was recorded with
-        completions = sample(policy, requests(), Sampling(40, STOPS))
-        assert (drawn(completions) - rescored(oracle, requests(), completions, 1.0)).abs().mean() < tolerance
+        trajectories = engine.submit(requests(), Sampling(40, STOPS))
+        assert (drawn(trajectories) - rescored(oracle, trajectories)).abs().mean() < tolerance
         for each in (policy, oracle):
-            tiny.jolt(each.parameters.values(), 0.03, seed)
+            tiny.jolt(each.weights.parameters.values(), 0.03, seed)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +91,8 @@ def test_replayed_decoding_gives_the_cpus_plain_scores(
 def test_a_model_that_waits_for_the_host_still_decodes(tmp_path, kind, changes):
     folder = tiny.save_model(tmp_path, kind, **changes)
     policy, oracle = tiny.policy(folder, False, device=DEVICE), tiny.policy(folder, False, fast=False)
-    completions = sample(policy, requests(), Sampling(20, STOPS))
-    assert (drawn(completions) - rescored(oracle, requests(), completions, 1.0)).abs().max() < 1e-3
+    trajectories = sample(policy, requests(), Sampling(20, STOPS))
+    assert (drawn(trajectories) - rescored(oracle, trajectories)).abs().max() < 1e-3
     assert torch.randn(2, device=DEVICE).isfinite().all()  # a failed recording can leave this broken
 
 

@@ -1,4 +1,4 @@
-"""The budget of a pass, running out of memory, and activation checkpointing."""
+"""The budget of a micro-batch, running out of memory, and activation checkpointing."""
 
 import jobs
 import pytest
@@ -7,16 +7,17 @@ import torch
 import yaml
 
 import burnish
-from burnish.model import policy as policies
-from burnish.model.budget import container_room, fitted
-from burnish.model.fast import FastDecoder, FastEngine
-from burnish.model.tree import Example, tree_size
+from burnish.core.sequences import TokenSequence
+from burnish.model.engines.fast import FastDecoder, FastEngine
+from burnish.model.memory import plan
+from burnish.model.memory.budget import container_free_bytes, fitted
+from burnish.model.tree import tree_size
 
 GB = 2**30
 
 
 @pytest.mark.parametrize(
-    ("groups", "files", "room"),
+    ("groups", "files", "free"),
     [
         (
             "0::/job/step",
@@ -40,14 +41,14 @@ GB = 2**30
         ("0::/", {}, []),
     ],
 )
-def test_a_containers_limit_is_found(tmp_path, groups, files, room):
+def test_a_containers_limit_is_found(tmp_path, groups, files, free):
     for name, text in {
         "proc/self/cgroup": groups,
         **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert list(container_room(tmp_path)) == room
+    assert list(container_free_bytes(tmp_path)) == free
 
 
 def test_the_budget_follows_the_free_memory():
@@ -57,32 +58,34 @@ def test_the_budget_follows_the_free_memory():
     ]  # fmt: skip
 
 
-def kept_bytes(policy, examples):
+def kept_bytes(policy, sequences):
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        loss = torch.cat(policy.score(examples, 1.0)).sum()
-    loss.backward()
-    return sum(tensor.nbytes for tensor in kept), tiny.take_gradient(policy.parameters.values())
+    with policy.engine.active():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            loss = policy.score(sequences, 1.0).logprobs.sum()
+        loss.backward()
+    return sum(tensor.nbytes for tensor in kept), tiny.take_gradient(policy.weights.parameters.values())
 
 
 @pytest.mark.parametrize(
     ("kind", "lora"), [("llama", True), ("gemma2", True), ("gpt2", False), ("lfm2", True)]
 )
-def test_checkpointing_turns_on_when_a_pass_would_not_fit_and_changes_no_bit(
+def test_checkpointing_turns_on_when_a_micro_batch_would_not_fit_and_changes_no_bit(
     model_folder, monkeypatch, kind, lora
 ):
-    policy, examples = tiny.policy(model_folder(kind), lora), [Example(tuple(range(300)), range(290, 300))]
-    policy.fit_memory(100, {})
-    plenty, expected = kept_bytes(policy, examples)
-    monkeypatch.setattr(policies, "free_bytes", lambda *_: plenty / 8)
-    policy.fit_memory(100, {})
-    little, gradient = kept_bytes(policy, examples)
+    policy = tiny.policy(model_folder(kind), lora)
+    sequences = [TokenSequence(tuple(range(300)), range(290, 300))]
+    policy.memory.fit(100, {}, policy.ranks)
+    plenty, expected = kept_bytes(policy, sequences)
+    monkeypatch.setattr(plan, "free_bytes", lambda *_: plenty / 8)
+    policy.memory.fit(100, {}, policy.ranks)
+    little, gradient = kept_bytes(policy, sequences)
     assert little < plenty / 3 and torch.equal(gradient, expected)
 
 
 def test_a_resumed_run_keeps_its_budget(written, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(policies, "free_bytes", lambda *_: 0)
+        patch.setattr(plan, "free_bytes", lambda *_: 0)
         burnish.train(written, steps=1)
     run = burnish.train(written).output
     assert yaml.safe_load((run / "config.yaml").read_text())["run"]["tokens_per_pass"] == 256
@@ -94,23 +97,23 @@ def test_what_runs_out_of_memory_is_done_again_smaller_with_the_same_result(
 ):
     config = jobs.job(method, model_folder(), tmp_path / "tight", steps=2, eval_every=None)
     config["data"].pop("eval")
-    expected = jobs.outcome(burnish.train(config, output=tmp_path / "roomy").output)
-    score, advance = FastEngine.score, FastDecoder.advance
+    expected = jobs.outcome(burnish.train(config, output=tmp_path / "ample").output)
+    score, decode = FastEngine.score, FastDecoder.decode
 
-    def tight_score(self, examples, temperature, stats=None):
+    def tight_score(self, sequences, *options, **named):
         """It fails in the backward pass, once part of the gradient has been added."""
-        scores = score(self, examples, temperature, stats)
+        scores = score(self, sequences, *options, **named)
         is_recomputed = "forward" in vars(self._model.model.layers[0])
-        if scores[0].requires_grad and tree_size(examples) > (300 if is_recomputed else 20):
-            scores[0].sum().backward()
+        if scores.logprobs.requires_grad and tree_size(sequences) > (300 if is_recomputed else 20):
+            scores.logprobs.sum().backward()
             torch.empty(2**58)
         return scores
 
-    def tight_advance(self, parents, runs):
-        return torch.empty(2**58) if len(parents) > 4 else advance(self, parents, runs)
+    def tight_decode(self, parents, runs):
+        return torch.empty(2**58) if len(parents) > 4 else decode(self, parents, runs)
 
     monkeypatch.setattr(FastEngine, "score", tight_score)
-    monkeypatch.setattr(FastDecoder, "advance", tight_advance)
+    monkeypatch.setattr(FastDecoder, "decode", tight_decode)
     found, shown = jobs.outcome(burnish.train(config).output), capsys.readouterr().out
     assert found["samples"] == expected["samples"]
     assert found["metrics"] == [pytest.approx(record, rel=1e-4, abs=1e-5) for record in expected["metrics"]]

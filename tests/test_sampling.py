@@ -6,17 +6,20 @@ import pytest
 import tiny
 import torch
 
-from burnish.config.schema import EngineConfig, LoraConfig
+from burnish.config.schema import EngineConfig, LoraConfig, OptimizerConfig
+from burnish.core.rollouts import Request, Sampling
 from burnish.errors import RunFailed
-from burnish.model import cache
+from burnish.learner.optimizer import Optimizer
+from burnish.learner.token_learner import TokenLearner
 from burnish.model.head import log_distribution
-from burnish.model.linears import Linear
-from burnish.model.loading import load_model, open_source
-from burnish.model.matmul import MATMULS, Matmul, fits_half, has_onednn
+from burnish.model.kernels.linears import Linear
+from burnish.model.kernels.matmul import MATMULS, Matmul, fits_half, has_onednn
+from burnish.model.loading.models import load_model
+from burnish.model.loading.source import open_source
+from burnish.model.mixers import kv_cache
 from burnish.model.policy import Policy
-from burnish.model.tree import Example
-from burnish.sampling.draw import candidate_ids, draw
-from burnish.sampling.sampler import Request, Sampling, sample
+from burnish.rollout.builtin import BuiltInEngine
+from burnish.rollout.draw import candidate_ids, draw
 
 PROMPTS = [(9, 8, 7, 20, 21, 22, 23), (9, 8, 7, 30), (40,), (9, 8, 7, 31)]
 STOPS = frozenset(range(100, 115))
@@ -26,16 +29,17 @@ def requests(group=5):
     return [Request(prompt, (0, row, n)) for row, prompt in enumerate(PROMPTS) for n in range(group)]
 
 
-def rescored(policy, asked, completions, temperature):
-    examples = [
-        Example((*r.prompt, *c.ids), range(len(r.prompt), len(r.prompt) + len(c.ids)), c.candidates or None)
-        for r, c in zip(asked, completions, strict=True)
-    ]
-    return torch.cat(policy.engine.score(examples, temperature)).detach()
+def sample(policy, asked, sampling):
+    return BuiltInEngine(policy).submit(asked, sampling)
 
 
-def drawn(completions):
-    return torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
+def rescored(policy, trajectories):
+    sequences = [trajectory.sequence for trajectory in trajectories]
+    return policy.engine.score(sequences, trajectories[0].temperature).logprobs.detach()
+
+
+def drawn(trajectories):
+    return torch.tensor([logprob for trajectory in trajectories for logprob in trajectory.logprobs])
 
 
 @pytest.mark.parametrize("copy", [True, False], ids=["copy", "no-copy"])
@@ -43,36 +47,37 @@ def drawn(completions):
 def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
     model_folder, monkeypatch, kind, copy
 ):
-    monkeypatch.setattr(cache, "_REPACK", (1, 0.75))  # so that it repacks often
+    monkeypatch.setattr(kv_cache, "_REPACK", (1, 0.75))  # so that it repacks often
     policy, plain = (
         tiny.policy(model_folder(kind), sampler_copy=copy),
         tiny.policy(model_folder(kind), fast=False),
     )
-    plain.engine.use_cache, policy.note = False, pytest.fail
+    plain.engine.use_cache, policy.warn = False, pytest.fail
     settings = Sampling(24, STOPS, temperature=0.6)
-    completions = sample(policy, requests(), settings)
-    assert {completion.finished for completion in completions} == {True, False}
-    assert [c.ids for c in completions] == [c.ids for c in sample(plain, requests(), settings)]
+    trajectories = sample(policy, requests(), settings)
+    assert {(t.prompt_tokens, t.temperature) for t in trajectories} == {(prompt, 0.6) for prompt in PROMPTS}
+    assert {trajectory.finished for trajectory in trajectories} == {True, False}
+    assert [t.tokens for t in trajectories] == [t.tokens for t in sample(plain, requests(), settings)]
     for scorer in (policy, plain):
-        assert (drawn(completions) - rescored(scorer, requests(), completions, 0.6)).abs().max() < 1e-4
+        assert (drawn(trajectories) - rescored(scorer, trajectories)).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize(("top_k", "top_p"), [(2, 1), (0, 0.5), (20, 0.8), (10_000, 1)])
 def test_truncated_sampling_is_scored_on_the_same_tokens(model_folder, top_k, top_p, fast):
     policy = tiny.policy(model_folder(), fast=fast)
-    completions = sample(policy, requests(), Sampling(10, STOPS, 0.8, top_k, top_p))
-    assert all(token in ids for c in completions for token, ids in zip(c.ids, c.candidates, strict=True))
-    assert (drawn(completions) - rescored(policy, requests(), completions, 0.8)).abs().max() < 1e-4
+    trajectories = sample(policy, requests(), Sampling(10, STOPS, 0.8, top_k, top_p))
+    assert all(token in ids for t in trajectories for token, ids in zip(t.tokens, t.candidates, strict=True))
+    assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 1e-4
 
 
 def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
     settings, asked = Sampling(12, STOPS), requests(group=11)
-    together = [c.ids for c in sample(tiny.policy(model_folder()), asked, settings)]
+    together = [t.tokens for t in sample(tiny.policy(model_folder()), asked, settings)]
     assert len(set(map(tuple, together))) > 40
     for engine in ({"decode_rows": 1}, {"decode_rows": 7}, {"tokens_per_pass": 2}, {"fast": False}):
         assert [
-            c.ids for c in sample(tiny.policy(model_folder(), **engine), asked[::-1], settings)
+            t.tokens for t in sample(tiny.policy(model_folder(), **engine), asked[::-1], settings)
         ] == together[::-1]
 
 
@@ -80,12 +85,32 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
 @pytest.mark.parametrize("matmul", ["torch", *["onednn"] * has_onednn()])
 def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
     policy = tiny.policy(model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True)
-    policy.note = pytest.fail  # which would say that the copy is not used
-    before = sample(policy, requests(), Sampling(6, STOPS))
-    tiny.jolt(policy.parameters.values(), 0.5, seed=3)
-    after = sample(policy, requests(), Sampling(6, STOPS))
-    assert [c.ids for c in after] != [c.ids for c in before]
-    assert (drawn(after) - rescored(policy, requests(), after, 1.0)).abs().max() < 1e-4
+    policy.warn = pytest.fail  # which would say that the copy is not used
+    engine = BuiltInEngine(policy)
+    before = engine.submit(requests(), Sampling(6, STOPS))
+    tiny.jolt(policy.weights.parameters.values(), 0.5, seed=3)
+    after = engine.submit(requests(), Sampling(6, STOPS))
+    assert [t.tokens for t in after] != [t.tokens for t in before]
+    assert (drawn(after) - rescored(policy, after)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_a_trajectory_carries_the_samplers_logprobs_and_the_version_of_its_weights(model_folder, fast):
+    policy = tiny.policy(model_folder(), fast=fast)
+    learner = TokenLearner(policy, Optimizer(policy.weights.parameters, OptimizerConfig()), lambda _: 0.02)
+    engine, earlier = BuiltInEngine(policy), []
+    for version in range(3):
+        trajectories = engine.submit(requests(group=2), Sampling(6, STOPS, temperature=0.8))
+        assert {trajectory.version for trajectory in trajectories} == {version}
+        assert all(len(trajectory.logprobs) == len(trajectory.tokens) for trajectory in trajectories)
+        assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 1e-4
+        earlier.append(trajectories)
+        policy.score([trajectory.sequence for trajectory in trajectories], 0.8).logprobs.mean().backward()
+        learner.step()
+        engine.update_weights(learner)
+    for version, trajectories in enumerate(earlier):  # each still describes the weights that drew it
+        assert {trajectory.version for trajectory in trajectories} == {version}
+        assert (drawn(trajectories) - rescored(policy, trajectories)).abs().mean() > 0.01
 
 
 @pytest.mark.parametrize("targets", [None, ["v_proj"]], ids=["all", "some"])
@@ -99,20 +124,20 @@ def test_weights_that_were_published_in_bf16_are_read_in_half_the_bytes(model_fo
     ).float()
     model.get_output_embeddings().weight.data += 1e-6  # fp16 would lose this, so the head is left out
     policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True))
-    policy.note = pytest.fail
+    policy.warn, engine = pytest.fail, BuiltInEngine(policy)
     for seed in (1, 2):
-        tiny.jolt(policy.parameters.values(), 0.05, seed)
-        completions = sample(policy, requests(), Sampling(12, STOPS))
-        assert (drawn(completions) - rescored(policy, requests(), completions, 1.0)).abs().max() < 2e-5
+        tiny.jolt(policy.weights.parameters.values(), 0.05, seed)
+        trajectories = engine.submit(requests(), Sampling(12, STOPS))
+        assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 2e-5
     assert packed == [64, 32, 96, 32] * 2
 
 
 def test_a_copy_that_decodes_otherwise_is_not_used(model_folder, monkeypatch):
     monkeypatch.setattr(Linear, "merged", lambda linear: linear.weight)
     policy, notes = tiny.policy(model_folder(), sampler_copy=True), []
-    policy.note = notes.append
-    completions = sample(policy, requests(), Sampling(6, STOPS))
-    assert (drawn(completions) - rescored(policy, requests(), completions, 1.0)).abs().max() < 1e-4
+    policy.warn = notes.append
+    trajectories = sample(policy, requests(), Sampling(6, STOPS))
+    assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 1e-4
     assert len(notes) == 1 and "without its copy" in notes[0]
 
 
@@ -150,37 +175,37 @@ def test_plans_that_are_padded_for_a_gpu_give_the_same_and_seldom_change_shape(m
     policy, shapes = tiny.policy(model_folder(kind)), []
     expected = sample(policy, requests(), Sampling(40, STOPS))
 
-    def replay(work, inputs, scope):
+    def graph_runner(work, inputs, scope):
         shapes.append((scope, *(tensor.shape for tensor in inputs)))
         return work(*inputs)
 
-    policy.engine.replay = replay
-    completions = sample(policy, requests(), Sampling(40, STOPS))
-    assert [c.ids for c in completions] == [c.ids for c in expected]
-    torch.testing.assert_close(drawn(completions), drawn(expected))
+    policy.engine.graphs = graph_runner
+    trajectories = sample(policy, requests(), Sampling(40, STOPS))
+    assert [t.tokens for t in trajectories] == [t.tokens for t in expected]
+    torch.testing.assert_close(drawn(trajectories), drawn(expected))
     assert len(shapes) == 39 and len(set(shapes)) <= 5
 
 
 def test_greedy_is_what_generate_gives(model_folder):
     policy = tiny.policy(model_folder())
-    (completion,) = sample(policy, [Request(PROMPTS[0])], Sampling(10, frozenset(), temperature=0))
+    (trajectory,) = sample(policy, [Request(PROMPTS[0])], Sampling(10, frozenset(), temperature=0))
     model = tiny.policy(model_folder(), fast=False).model
     expected = model.generate(
         torch.tensor([PROMPTS[0]]), do_sample=False, max_new_tokens=10, eos_token_id=None
     )
-    assert completion.ids == expected[0, len(PROMPTS[0]) :].tolist()
+    assert trajectory.tokens == expected[0, len(PROMPTS[0]) :].tolist()
 
 
 def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
     policy, read = tiny.policy(model_folder(), sampler_copy=False), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
-    completions = sample(policy, requests(), Sampling(20, STOPS))
+    trajectories = sample(policy, requests(), Sampling(20, STOPS))
     assert read[0] == 7 + 1 + 1 + 1
     for length, rows in enumerate(read[1:], 1):
         live = {
-            (r.prompt, *c.ids[:length])
-            for r, c in zip(requests(), completions, strict=True)
-            if len(c.ids) > length
+            (r.prompt, *t.tokens[:length])
+            for r, t in zip(requests(), trajectories, strict=True)
+            if len(t.tokens) > length
         }
         assert rows == len(live)
     assert read[-1] < read[2]
@@ -191,22 +216,22 @@ def test_any_id_of_the_stop_set_ends_a_completion_and_is_kept(model_folder):
     (free,) = sample(policy, asked, Sampling(3, frozenset()))
     assert not free.finished
     for length in (2, 3):  # a stop token on the last allowed position still counts as finishing
-        (stopped,) = sample(policy, asked, Sampling(3, frozenset({1, free.ids[length - 1]})))
-        assert (stopped.ids, stopped.finished) == (free.ids[:length], True)
+        (stopped,) = sample(policy, asked, Sampling(3, frozenset({1, free.tokens[length - 1]})))
+        assert (stopped.tokens, stopped.finished) == (free.tokens[:length], True)
 
 
 def test_entropy_is_of_the_whole_tempered_distribution(model_folder):
     policy = tiny.policy(model_folder(), fast=False)
-    (completion,) = sample(policy, [Request(PROMPTS[0])], Sampling(1, STOPS, temperature=0.5, top_k=3))
+    (trajectory,) = sample(policy, [Request(PROMPTS[0])], Sampling(1, STOPS, temperature=0.5, top_k=3))
     logits = policy.model(torch.tensor([PROMPTS[0]])).logits[0, -1] / 0.5
-    assert completion.entropy == pytest.approx(
+    assert trajectory.entropy == pytest.approx(
         torch.distributions.Categorical(logits=logits).entropy().item(), 1e-4
     )
 
 
 def test_a_model_that_gives_nan_is_reported(model_folder):
     policy = tiny.policy(model_folder())
-    tiny.jolt(policy.parameters.values(), math.nan)
+    tiny.jolt(policy.weights.parameters.values(), math.nan)
     with pytest.raises(RunFailed, match="no longer finite"):
         sample(policy, requests(), Sampling(3, STOPS))
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from burnish.config.schema import OptimizerConfig
-from burnish.training.schedule import rate_factor
+from burnish.learner.schedule import rate_factor
 
 
 def factors(total, **settings):

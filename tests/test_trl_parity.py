@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from itertools import count
 
 import pytest
 import tiny
@@ -13,9 +14,9 @@ from datasets import Dataset
 from peft import PeftModel
 
 import burnish
-from burnish.methods import grpo
-from burnish.sampling.sampler import Completion
-from burnish.training.optimizer import Optimizer
+from burnish.core.sequences import Trajectory
+from burnish.learner.optimizer import Optimizer
+from burnish.rollout import builtin
 
 QUESTIONS = ["How many apples?", "How many books does Ana have now?", "Ben has 3 coins."]
 GROUP, CAP, STEPS, LR, EPS = 4, 12, 4, 0.02, 1e-2  # a large eps keeps Adam from magnifying rounding
@@ -56,7 +57,7 @@ ROWS = [{"prompt": question, "tied": index == 1} for index, question in enumerat
 @pytest.fixture(scope="module")
 def adapter(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    tiny.policy(model_folder()).save(folder)
+    tiny.policy(model_folder()).weights.save(folder)
     return folder
 
 
@@ -81,20 +82,24 @@ def trl_settings(output):
 
 
 def run_burnish(model, output, settings, **engine):
-    gradients, step = [], Optimizer.step
+    gradients, step, drawn = [], Optimizer.step, count()
 
     def spy(self, rate):
         gradients.append(flat(self._parameters.items()))
         return step(self, rate)
 
-    def sample(policy, requests, _):
-        ids = [fixed_group(request.prompt)[index % GROUP] for index, request in enumerate(requests)]
-        for request, row in zip(requests, ids, strict=True):
-            request.on_end(Completion(row, [0.0] * len(row), finished=row[-1] == tiny.EOS))
+    def decode_batch(decoder, requests, sampling, version):
+        trajectories = []
+        for request in requests:
+            ids = fixed_group(request.prompt)[next(drawn) % GROUP]
+            facts = {"finished": ids[-1] == tiny.EOS, "version": version, "temperature": sampling.temperature}
+            trajectories.append(Trajectory(request.prompt, ids, [0.0] * len(ids), **facts))
+            request.on_end(trajectories[-1])
+        return trajectories
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Optimizer, "step", spy)
-        patch.setattr(grpo, "sample", sample)
+        patch.setattr(builtin, "decode_batch", decode_batch)
         run = {
             "model": model,
             "data": {"train": ROWS, "chat": False},
@@ -146,7 +151,7 @@ def run_trl(base, adapter, output, settings):
             beta=config.beta,
             temperature=config.temperature,
             epsilon=config.clip_low,
-            epsilon_high=config.upper_clip,
+            epsilon_high=config.resolved()["clip_high"],
             num_iterations=config.updates_per_rollout,
             importance_sampling_level=config.ratio,
             scale_rewards=config.scale_rewards,

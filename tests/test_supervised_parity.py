@@ -12,7 +12,7 @@ from peft import PeftModel
 from test_trl_parity import EPS, LR, STEPS, adapter, flat, trl_settings  # noqa: F401
 
 import burnish
-from burnish.training.optimizer import Optimizer
+from burnish.learner.optimizer import Optimizer
 
 PAIRS = [
     {"prompt": "How many apples?", "chosen": " There are 7 apples in total.", "rejected": " 9"},
