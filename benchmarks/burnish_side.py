@@ -15,9 +15,19 @@ import workloads as spec
 from workloads import Step, Workload
 
 import burnish
-from burnish.methods.base import Method
-from burnish.model.matmul import MATMULS
-from burnish.training.loop import Trainer
+from burnish.core.metrics import Stopwatch
+from burnish.model.kernels.matmul import MATMULS
+
+
+class InTurn:
+    """A callback that waits before each step. A step's time leaves out what callbacks take."""
+
+    def on_start(self, run: Any) -> None:
+        turns.wait()
+
+    def on_step(self, run: Any, record: Any) -> None:
+        if run.step < run.total_steps:
+            turns.wait()
 
 
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
@@ -40,11 +50,7 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
 
 
 def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int, output: Path) -> list[Step]:
-    def in_turn(trainer: Trainer, step: int, take: Any = Trainer._take_step) -> None:
-        turns.wait()
-        take(trainer, step)
-
-    with _counting() as flops, patch.object(Trainer, "_take_step", in_turn):
+    with _counting() as flops:
         burnish.train(
             config,
             model=spec.MODEL,
@@ -55,6 +61,7 @@ def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int,
             lora={"rank": spec.RANK, "alpha": spec.ALPHA},
             beta=workload.beta,
             engine=workload.engine,
+            callbacks=[InTurn()],
             **settings,
         )
     records = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
@@ -74,7 +81,7 @@ def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int,
 def _counting() -> Iterator[list[dict[str, float]]]:
     """The operations of each step, by phase. Attention and LoRA's small products are left out."""
     steps: list[dict[str, float]] = [{}]
-    total, timed = Counter[str](), Method._timed
+    total, timed = Counter[str](), Stopwatch.phase
 
     def counted(linear: Any, x: Any, weight: Any, bias: Any) -> Any:
         y = linear(x, weight, bias)
@@ -82,14 +89,14 @@ def _counting() -> Iterator[list[dict[str, float]]]:
         return y
 
     @contextmanager
-    def phase(method: Any, name: str) -> Iterator[None]:
+    def phase(clock: Stopwatch, name: str) -> Iterator[None]:
         total.clear()
-        with timed(method, name):
+        with timed(clock, name):
             yield
         steps[-1][name] = total["flops"]
         if name == "gradient":
             steps.append({})
 
     matmuls = {name: replace(each, linear=partial(counted, each.linear)) for name, each in MATMULS.items()}
-    with patch.dict(MATMULS, matmuls), patch.object(Method, "_timed", phase):
+    with patch.dict(MATMULS, matmuls), patch.object(Stopwatch, "phase", phase):
         yield steps

@@ -19,7 +19,7 @@ def letters(completion: str) -> int:
 
 
 def long_prompts() -> list[dict[str, str]]:
-    """About 640 tokens each, of which they share only the chat template's opening."""
+    """About 640 tokens each, of which they share only the chat template's prefix."""
     questions = [row["question"] for row in word_problems.train()]
     return [{"question": " ".join(questions[start : start + 19])} for start in range(0, 950, 19)]
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.data.row import Row
-from burnish.rewards.base import Completion, Batch
+from burnish.rewards.base import Batch, Completion
 from burnish.rewards.math_reward import Math
 
 

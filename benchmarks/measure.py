@@ -42,7 +42,7 @@ def peak_flops() -> float:
     """The best rate of a large fp32 product, by either of the libraries that torch has."""
     import torch
 
-    from burnish.model.matmul import MATMULS, has_onednn
+    from burnish.model.kernels.matmul import MATMULS, has_onednn
 
     x, seconds = torch.randn(2048, 2048), []
     for name in ("torch", "onednn")[: 1 + has_onednn()]:

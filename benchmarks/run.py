@@ -1,14 +1,18 @@
-"""Burnish and tuned TRL side by side. docs/benchmarks.md gives the method and the current figures."""
+"""Burnish beside tuned TRL, or beside another checkout of itself.
+
+docs/benchmarks.md gives the method and the current figures.
+"""
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 from turns import run_in_turns
@@ -19,17 +23,23 @@ PHASES = ("sample", "reference", "gradient")
 COLUMNS = ("Workload", "Trainer", "Step (s)", "Sample", "Reference", "Update", "Tokens", "Peak (GB)", "Speed")
 
 
-def measure(sides: list[tuple[str, Workload]], seed: int) -> list[Measurement]:
+class Side(NamedTuple):
+    trainer: str
+    workload: Workload
+    checkout: Path = Path(__file__).resolve().parents[1]  # its own benchmarks/ runs, on its own src/
+
+    def command(self, seed: int, folder: Path) -> tuple[list[str], dict[str, str]]:
+        script, settings = self.checkout / "benchmarks/measure.py", json.dumps(asdict(self.workload))
+        path = os.pathsep.join(filter(None, [str(self.checkout / "src"), os.environ.get("PYTHONPATH")]))
+        variables = {"PYTHONPATH": path, "BURNISH_BENCH_PAIRS": str(PREFERENCES)}
+        return [sys.executable, str(script), self.trainer, settings, str(seed), str(folder)], variables
+
+
+def measure(sides: list[Side], seed: int) -> list[Measurement]:
     """Each trainer's result. They take their steps in turn."""
-    script = str(Path(__file__).with_name("measure.py"))
     with tempfile.TemporaryDirectory() as name:
         folders = [Path(name, str(index)) for index in range(len(sides))]
-        run_in_turns(
-            [
-                [sys.executable, script, trainer, json.dumps(asdict(workload)), str(seed), str(folder)]
-                for (trainer, workload), folder in zip(sides, folders, strict=True)
-            ]
-        )
+        run_in_turns([side.command(seed, folder) for side, folder in zip(sides, folders, strict=True)])
         return [json.loads((folder / "result.json").read_text()) for folder in folders]
 
 
@@ -69,19 +79,29 @@ def table_row(label: str, workload: Workload, results: list[Measurement], peers:
     cells += [
         f"{middle['completion_tokens']:,.0f}" * bool(middle["completion_tokens"]),
         f"{max(run['gigabytes'] for run in runs):.1f}",
-        f"**{median(ratios):.1f}x** ({min(ratios):.1f} to {max(ratios):.1f})" if ratios else "",
+        f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "",
     ]
     return f"| {label} | {' | '.join(cells)} |"
 
 
-def compare(name: str, workload: Workload, seeds: list[int], records: list[Measurement]) -> list[str]:
-    """Whole runs are repeated for each seed. Otherwise, each step counts as a run."""
-    sides = {"Burnish": ("burnish", workload), "TRL": ("trl", workload)}
+def compare(
+    name: str, workload: Workload, seeds: list[int], records: list[Measurement], checkout: Path | None
+) -> list[str]:
+    """Whole runs are repeated for each seed. Otherwise, each step counts as a run.
+
+    The peer is the other `checkout`, if there is one, and otherwise TRL.
+    """
+    peer = f"Burnish in {checkout}" if checkout else "TRL"
+    sides = {
+        "Burnish": Side("burnish", workload),
+        peer: Side("burnish", workload, checkout) if checkout else Side("trl", workload),
+    }
     if workload.whole_run:
         runs = [[measure([side], seed)[0] for side in sides.values()] for seed in seeds]
         results = dict(zip(sides, map(list, zip(*runs, strict=True)), strict=True))
     else:
-        sides["Burnish, least memory"] = "burnish", replace(workload, engine=LEAN)
+        if not checkout:
+            sides["Burnish, least memory"] = Side("burnish", replace(workload, engine=LEAN))
         results = {
             label: [result | {"steps": [step]} for step in result["steps"]]
             for label, result in zip(sides, measure(list(sides.values()), seeds[0]), strict=True)
@@ -89,9 +109,17 @@ def compare(name: str, workload: Workload, seeds: list[int], records: list[Measu
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)  # noise only lowers it
     results = {label: [run | {"peak_flops": peak} for run in runs] for label, runs in results.items()}
     records += [{"workload": name, "trainer": label, **run} for label in sides for run in results[label]]
-    peers = results.pop("TRL")
+    peers = results.pop(peer)
     rows = [table_row(f"`{name}` | {label}", workload, runs, peers) for label, runs in results.items()]
-    return [*rows, table_row(f"`{name}` | TRL", workload, peers, [])]
+    return [*rows, table_row(f"`{name}` | {peer}", workload, peers, [])]
+
+
+def other_checkout(name: str) -> Path:
+    folder = Path(name).resolve()
+    for file in ("benchmarks/measure.py", "benchmarks/burnish_side.py", "src/burnish/__init__.py"):
+        if not (folder / file).is_file():
+            raise argparse.ArgumentTypeError(f"{name} is not a checkout of Burnish: it has no {file}")
+    return folder
 
 
 def main() -> None:
@@ -100,7 +128,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of quickstart's runs")
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
     parser.add_argument("--save", type=Path, metavar="FILE.json", help="every run's figures, for curves.py")
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--against-checkout",
+        type=other_checkout,
+        metavar="PATH",
+        help="compare with the Burnish in this folder, and leave TRL out",
+    )
+    instead.add_argument(
         "--tune", type=int, nargs="+", metavar="SIZE", help="time TRL alone, at these micro-batch sizes"
     )
     options = parser.parse_args()
@@ -108,7 +143,8 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])  # before any clock starts
-    print(", ".join(f"{name} {version(name)}" for name in ("burnish", "trl", "torch", "transformers")) + "\n")
+    trainers = () if options.against_checkout else ("burnish", "trl")
+    print(", ".join(f"{name} {version(name)}" for name in (*trainers, "torch", "transformers")) + "\n")
     print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
     records: list[Measurement] = []
     for name in options.workloads or WORKLOADS:
@@ -118,10 +154,11 @@ def main() -> None:
         elif options.tune:
             for size in options.tune:
                 trial = replace(workload, trl_micro_batch=size, steps=options.steps or 2, whole_run=False)
-                results = measure([("trl", trial)], options.seeds[0])
+                results = measure([Side("trl", trial)], options.seeds[0])
                 print(table_row(f"`{name}` | TRL at {size}", trial, results, []), flush=True)
         else:
-            print(*compare(name, workload, options.seeds, records), sep="\n", flush=True)
+            rows = compare(name, workload, options.seeds, records, options.against_checkout)
+            print(*rows, sep="\n", flush=True)
             if options.save:
                 options.save.write_text(json.dumps(records))
     if records:

@@ -29,7 +29,7 @@ from workloads import (
     preference_pairs,
 )
 
-from burnish.model.allocator import keep_freed_memory
+from burnish.model.memory.allocator import keep_freed_memory
 from burnish.recipes import word_problems
 
 
@@ -90,7 +90,7 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     )
 
     def tick(sign: int) -> Any:
-        """A pass without gradients is the reference's."""
+        """A forward pass without gradients is the reference's."""
         return lambda *_: clock.spent.update(
             reference=sign * time.perf_counter() * (not torch.is_grad_enabled())
         )

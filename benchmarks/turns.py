@@ -5,7 +5,7 @@ them alike. One that waits is asleep, and its clock is not running.
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from socket import socket, socketpair
 from tempfile import TemporaryFile
@@ -20,34 +20,35 @@ def wait() -> None:
         os.read(int(descriptor), 1)
 
 
-def run_in_turns(commands: Sequence[list[str]]) -> None:
+def run_in_turns(commands: Sequence[tuple[list[str], Mapping[str, str]]]) -> None:
+    """Each command comes with the variables to add to its environment."""
     with ExitStack() as stack:
-        lines: list[socket] = []
+        channels: list[socket] = []
         running = []
-        for command in commands:
+        for command, variables in commands:
             (ours, theirs), output = socketpair(), stack.enter_context(TemporaryFile())
             with theirs:
                 process = subprocess.Popen(
                     command,
                     stdout=output,
                     stderr=output,
-                    env=os.environ | {_VARIABLE: str(theirs.fileno())},
+                    env={**os.environ, **variables, _VARIABLE: str(theirs.fileno())},
                     pass_fds=[theirs.fileno()],
                 )
             stack.callback(process.kill)
             running.append((process, output))
-            lines += [ours] if stack.enter_context(ours).recv(1) else []
-        while lines:
-            lines = [line for line in lines if _give_turn(line)]
+            channels += [ours] if stack.enter_context(ours).recv(1) else []
+        while channels:
+            channels = [channel for channel in channels if _give_turn(channel)]
         for process, output in running:
             if process.wait():
                 output.seek(0)
                 sys.exit(f"A trainer failed:\n{output.read().decode(errors='replace')}")
 
 
-def _give_turn(line: socket) -> bool:
+def _give_turn(channel: socket) -> bool:
     """Whether it wants another."""
     with suppress(OSError):
-        line.send(b".")
-        return bool(line.recv(1))
+        channel.send(b".")
+        return bool(channel.recv(1))
     return False
