@@ -87,16 +87,14 @@ def test_every_wrapper_is_tested_here():
 
 
 def private_uses(source):
-    """Types are not known, so any private name counts, unless the module defines it or `NOT_TORCH` has it."""
-    nodes = list(ast.walk(ast.parse(source)))
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    """Types are not known, so any private name of another object counts, unless it is in `NOT_TORCH`."""
 
     def is_private(name):
-        return name.startswith("_") and not name.endswith("__") and name not in NOT_TORCH | own
+        return name.startswith("_") and not name.endswith("__") and name not in NOT_TORCH
 
-    for node in nodes:
+    for node in ast.walk(ast.parse(source)):
         match node:
-            case ast.Attribute(value=ast.Name(id="self" | "cls")):
+            case ast.Attribute(value=ast.Name(id="self" | "cls")) | ast.Call(args=[ast.Name(id="self"), *_]):
                 pass
             case ast.Attribute(value=ast.Name(id="torch"), attr="ops"):
                 yield "torch.ops"
