@@ -40,6 +40,8 @@ def computing(folder: Path | None) -> Iterator[None]:
     # cuDNN's attention makes a new plan for each shape, and here no two forward passes have the same one.
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)  # a notebook may have set 16 bits, which would round our sums
     try:
         with quiet(), torch.enable_grad():
             yield
@@ -55,6 +57,7 @@ def computing(folder: Path | None) -> Iterator[None]:
         ) from error
     finally:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+        torch.set_default_dtype(default_dtype)
 
 
 def build(
