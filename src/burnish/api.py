@@ -78,6 +78,8 @@ def _train(stages: Stages, display: Display, ranks: Ranks) -> Result:
             if stages.first:
                 _train(replace(stages, first=None, main=stages.first), display, ranks)
                 display.note("")
+            if start := stages.start:
+                ranks.on_main(lambda: start.store(settings.model, is_new=not folder.recorded))
 
             from burnish.training.job import run_job
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import torch
 
 from burnish.config.schema import Config
 from burnish.data.order import Batches, encode_held_out
@@ -50,8 +49,6 @@ def run_job(
 ) -> tuple[Progress, HeldOut]:
     """Returns where the run ended, and the held-out results."""
     with computing(folder.path):
-        if loaded:
-            ranks.on_main(lambda: loaded.store_start(config.model, is_new=not folder.recorded))
         job = _Job(config, inputs, folder, display, ranks, loaded, tokenizer)
         return job.finished() or job.train(), job.held_out
 
@@ -79,7 +76,10 @@ class _Job:
             tokenizer is not None,
         )
         check_start(source, folder.recorded)
-        self._setup = setup = Setup(config, loaded.amend(source) if loaded else source, display, inputs.rows)
+        source = loaded.amend(source) if loaded else source
+        if self._progress.step:  # a loaded model may have had stop tokens that its files lack
+            source = replace(source, stop_ids=folder.recorded.get("stop_ids", source.stop_ids))
+        self._setup = setup = Setup(config, source, display, inputs.rows)
         draws = config.steps and config.steps * config.rows_per_batch
         survey = SurveyFile(
             folder.path / SURVEY, setup.template, _tokenising(folder.settings, source.context_length)
@@ -119,7 +119,7 @@ class _Job:
         else:
             self._display.note(f"This run has already finished its {end} steps. Raise 'steps' to train on.")
         if self._loaded:
-            self._loaded.prepare(self._setup.source, self._config.lora, torch.float32, self._config.seed)
+            self._loaded.prepare(self._setup.source, self._config.lora, None, self._config.seed)
             self._loaded.take_weights(self._folder.path / FINAL, self._setup.template.stops)
         return final
 
@@ -129,6 +129,8 @@ class _Job:
         method, plugins = self._start(), PluginState(self._code.objects())
         learner, rollouts = method.parts.learner, method.parts.rollouts
         self._restore(method, plugins)
+        if self._loaded:
+            self._loaded.keep_weights()
 
         tracked = Tracked(folder.path, folder.settings, self._progress.step)
         trackers = Trackers(() if self._ranks.rank else config.trackers, tracked, display.warn)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource, load_config, split_stages
 from burnish.config.schema import Config
-from burnish.config.stored import stored_settings
 from burnish.errors import InputError
-from burnish.logs.run_folder import FINAL, START
-from burnish.ranks import Ranks
-from burnish.training.checkpoints import saved_steps
+from burnish.ranks import ALONE, Ranks
+from burnish.training.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from burnish.model.loading.in_memory import LoadedModel
+    from burnish.training.loaded_start import LoadedStart
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Stages:
     main: Config
     loaded: "LoadedModel | None" = None
     tokenizer: Any = None  # the user's own, in place of the model's
+    start: "LoadedStart | None" = None
 
 
 @contextmanager
@@ -49,24 +49,26 @@ def read_stages(
     config = load_config(source, {**overrides, "model": "in memory"}, warn)
 
     from burnish.model.loading.in_memory import LoadedModel
+    from burnish.training.loaded_start import LoadedStart
 
     loaded = LoadedModel(model, tokenizer)
     config = loaded.adapt(config, ranks.size > 1)
-    folder = Path((split_stages(config)[0] or config).output)
-    name = loaded.name_start(folder / START, _started_from(folder))
+    start = LoadedStart(loaded, Path((split_stages(config)[0] or config).output), config.lora is not None)
+    if len(set(ranks.gather(lambda: start.fingerprint))) > 1:
+        raise InputError("The ranks' models have different weights. Build them from the same files or seed.")
     try:
-        yield Stages(*split_stages(config.model_copy(update={"model": name})), loaded, loaded.tokenizer)
+        first, main = split_stages(config.model_copy(update={"model": start.name}))
+        yield Stages(first, main, loaded, loaded.tokenizer, start)
+        loaded.keep_weights()
     finally:
-        loaded.hand_back()
+        with Interrupts(ALONE) as interrupts:
+            interrupts.hold()
+            loaded.hand_back()
+            start.finish()
+            interrupts.release()
 
 
 def _without_tokenizer(settings: Any) -> Any:
     if not isinstance(settings, Mapping):
         return settings
     return {key: value for key, value in settings.items() if key != "tokenizer"}
-
-
-def _started_from(folder: Path) -> str | None:
-    """The `model` of the run in this folder, if it has saved any weights."""
-    settings = stored_settings(folder)
-    return settings["model"] if settings and (saved_steps(folder) or (folder / FINAL).exists()) else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
-_CHUNK = 2**24
+_CHUNK = 2**20
 # What users and trainers set on a config, with no bearing on what the model computes.
 _INCIDENTAL = re.compile(r"_.*|.*dtype|.*_token_id|use_cache|architectures|transformers_version|output_.*")
 
@@ -50,20 +50,25 @@ def published_config(name: str) -> Any:
         return None
 
 
-def matches_its_files(model: Any) -> str | None:
-    """The name that the model was loaded by, if loading that again would give the same base model."""
+def matches_its_files(model: Any, may_be_rounded: bool) -> str | None:
+    """The name that the model was loaded by, if loading that again would give the same base model.
+
+    With `may_be_rounded`, it is enough that loading it in the model's precision would.
+    """
     name = model.name_or_path
     published = published_config(name)
     if published is None or _settings(published) != _settings(model.config):
         return None
     folder = Path(cached_file(name, "config.json", local_files_only=True)).parent
-    own = [p for key, p in model.named_parameters() if not is_adapter_weight(key)]
-    stored = set()  # without names, which transformers changes as it loads
+    own = {base_name(key): p for key, p in model.named_parameters() if not is_adapter_weight(key)}
+    dtypes = {p.dtype for p in own.values()} if may_be_rounded else {torch.float32}
+    stored: dict[str, set[int]] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
-            for tensor in map(file.get_tensor, file.keys()):
-                stored |= {(tensor.numel(), _checksum(tensor.to(dtype))) for dtype in {p.dtype for p in own}}
-    if not all((parameter.numel(), _checksum(parameter)) in stored for parameter in own):
+            for key in file.keys():  # noqa: SIM118
+                stored[key] = {_checksum(file.get_tensor(key).to(dtype)) for dtype in dtypes}
+    renamed = set().union(*(sums for key, sums in stored.items() if key not in own))  # by transformers
+    if not all(_checksum(parameter) in stored.get(key, renamed) for key, parameter in own.items()):
         return None
     return str(folder.resolve()) if Path(name).is_dir() else str(name)
 
@@ -73,6 +78,8 @@ def _settings(config: Any) -> dict[str, Any]:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """The sum of the bit patterns, which is exact on any device."""
+    """The bit patterns, weighted by their places and summed as integers, which is exact on any device."""
+    places = torch.arange(1, min(tensor.numel(), _CHUNK) + 1, device=tensor.device)
     chunks = tensor.detach().flatten().split(_CHUNK)
-    return sum(int(chunk.float().view(torch.int32).sum(dtype=torch.int64)) for chunk in chunks)
+    sums = [(chunk.float().view(torch.int32) * places[: len(chunk)]).sum() for chunk in chunks]
+    return hash((tensor.numel(), *torch.stack(sums).tolist()))
