@@ -22,6 +22,13 @@ def _path_as_text(value: Any) -> Any:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
+def _not_a_section(value: Any) -> Any:
+    if isinstance(value, dict):  # YAML reads {label} so
+        raise ValueError("should be text. Put it in single quotes, as in '{label}'")
+    return value
+
+
+ColumnTemplate = Annotated[str, BeforeValidator(_not_a_section)]
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 Count = Annotated[Integer, Field(ge=1)]

@@ -13,7 +13,7 @@ from burnish.config.choices import fold_case
 from burnish.config.components import built_in_name
 from burnish.config.messages import explain
 from burnish.config.methods import METHODS, foreign_keys
-from burnish.config.schema import DATA_SUFFIXES, Config, LearnerConfig, is_adapter
+from burnish.config.schema import DATA_SUFFIXES, TASK_KEYS, Config, LearnerConfig, is_adapter
 from burnish.config.stored import relocated
 from burnish.config.yaml_files import RUN_KEY, from_yaml, read_yaml
 from burnish.errors import InputError, brief, suggest
@@ -24,8 +24,9 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FREE_TEXT = re.compile(
     r"model|output|task_reward|rewards\.\d+\.name"
-    r"|(sft_first\.)?data\.(system_prompt|prompt_template|encoding|delimiter)"
+    r"|(sft_first\.)?data\.(system_prompt|(prompt|completion)_template|encoding|delimiter)"
 )
+_REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "reasoning_content")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -92,16 +93,50 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
         lora = lora.model_copy(update=dict(zip(("rank", "alpha"), lora.new_shape, strict=True)))
     keys = ("model", "seed", "chat_template_kwargs", "trackers", "display", "device", "dtype", "engine")
     shared = {key: getattr(config, key) for key in keys}
-    output = f"{config.output}-sft"
+    output, own = f"{config.output}-sft", config.sft_first | _inherited(config, config.sft_first)
     try:
         first = METHODS["sft"].model_validate(
-            shared | config.sft_first | {"method": "sft", "output": output, "lora": lora}
+            shared | own | {"method": "sft", "output": output, "lora": lora}
         )
     except ValidationError as error:
         raise InputError(explain(error, "sft_first")) from None
     return first, config.model_copy(
         update={"model": str(Path(output) / "final"), "lora": lora, "sft_first": None}
     )
+
+
+def _inherited(config: Config, stage: Mapping[str, Any]) -> dict[str, Any]:
+    """What an SFT stage with no `data.train` of its own takes from the run: the rows, and their rewards."""
+    own = stage.get("data") or {}
+    if not isinstance(own, Mapping) or "train" in own:
+        return {}
+    data = dict(config.data) | dict(own)
+    if isinstance(own.get("columns"), Mapping):
+        data["columns"] = config.data.columns | own["columns"]
+    has_tasks = config.environment and config.environment.use != "tools"
+    if config.data.eval_split:
+        _check_same_split(dict(config.data), data)
+        data["split_as"] = config.data.split_as or ("tasks" if has_tasks else config.rows)
+    elif own.get("eval_split") and "eval" not in own:
+        data["eval"] = None
+    # Rewards that go with an environment may need its episodes, which SFT does not play.
+    keys = set() if config.environment else set(TASK_KEYS) - foreign_keys("sft") - stage.keys()
+    if "rewards" in stage:
+        keys.discard("task_reward")
+    return {"data": data} | {key: getattr(config, key) for key in keys}
+
+
+def _check_same_split(run: Mapping[str, Any], stage: Mapping[str, Any]) -> None:
+    """`eval_split` goes by the prompts, so a stage that builds them otherwise would hold out other rows."""
+    changed = [key for key in ("eval", "eval_split", "split_as", "prompt_template") if stage[key] != run[key]]
+    for name, column in stage["columns"].items() if isinstance(stage["columns"], Mapping) else ():
+        if name not in _REPLY_COLUMNS and column != run["columns"].get(name):
+            changed.append(f"columns.{name}")
+    if changed:
+        raise InputError(
+            f"With 'sft_first.data.{changed[0]}', that stage could train on rows that the run holds out with "
+            "data.eval_split. Remove it, or put the held-out rows in a file of their own, as data.eval."
+        )
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:

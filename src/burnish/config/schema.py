@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 
 from burnish.config.components import EnvironmentConfig, PluginSetting, RewardConfig, check_choice
 from burnish.config.fields import (
+    ColumnTemplate,
     Count,
     Decay,
     Integer,
@@ -79,9 +80,11 @@ class DataConfig(Section):
     train: Any
     eval: Any = None
     eval_split: Annotated[Positive, AfterValidator(whole_or_share)] | None = None
+    split_as: Literal["prompts", "replies", "pairs", "tasks"] | None = None
     max_eval_rows: Count | None = 200
     columns: dict[str, str] = Field(default_factory=dict)
-    prompt_template: str | None = None
+    prompt_template: ColumnTemplate | None = None
+    completion_template: ColumnTemplate | None = None
     system_prompt: str | None = None
     chat: bool | None = None
     encoding: str | None = None
@@ -89,7 +92,7 @@ class DataConfig(Section):
     @field_validator("train", "eval")
     @classmethod
     def _source(cls, value: Any, info: Any) -> Any:
-        if value is None and info.field_name == "eval":
+        if (value is None and info.field_name == "eval") or isinstance(value, HubSource):
             return value
         if isinstance(value, str | PathLike):
             return fspath(value)

@@ -10,7 +10,7 @@ from burnish.errors import InputError
 
 CONFIG, MANIFEST = "config.yaml", "burnish.json"
 
-_NEVER_PATHS = ("system_prompt", "prompt_template", "chat_template_kwargs", RUN_KEY)
+_NEVER_PATHS = ("system_prompt", "prompt_template", "completion_template", "chat_template_kwargs", RUN_KEY)
 
 
 def stored_settings(folder: Path) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Reads Parquet files and the data sets of the `datasets` library, on the hub or on disk."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,23 +15,54 @@ _BATCH = 256
 _SPLITS = {"train": ("train",), "eval": ("validation", "test", "eval", "dev")}
 
 
+class LabelledRecord(dict[str, Any]):
+    """A row of a data set that stores classes as numbers. `class_names` has those cells with their names."""
+
+    class_names: dict[str, Any]
+
+
 def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_BATCH)
-        yield from read_table((row for batch in batches for row in batch.to_pylist()), name)
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        about = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        rows = (row for batch in table.iter_batches(_BATCH) for row in batch.to_pylist())
+        yield from _records(rows, name, about.get("info", {}).get("features") or {})
     except (pyarrow.ArrowException, ValueError) as error:
         raise InputError(f"{name} is not a whole Parquet file ({describe(error)}). Copy it again.") from None
 
 
-def read_table(rows: Iterable[dict[str, Any]], name: str) -> Iterator[tuple[str, Any]]:
+def read_table(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """A streamed data set may not know its features."""
+    return _records(dataset, name, dataset.features.to_dict() if dataset.features else {})
+
+
+def _records(
+    rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    classes = {column: feature for column, feature in features.items() if "ClassLabel" in str(feature)}
     for number, row in enumerate(rows, 1):
-        yield (
-            f"{name}, row {number}",
-            {column: without_nulls(_as_written(value)) for column, value in row.items()},
-        )
+        record = LabelledRecord((column, without_nulls(_as_written(value))) for column, value in row.items())
+        record.class_names = {c: _with_names(record[c], classes[c]) for c in classes if c in record}
+        yield f"{name}, row {number}", record
+
+
+def _with_names(value: Any, feature: Any) -> Any:
+    """`feature` is as the `datasets` library stores it. A class of -1 means that the row has none."""
+    if isinstance(feature, list):  # the older way to write a list
+        feature = {"_type": "List", "feature": feature[0]}
+    if not isinstance(feature, dict):
+        return value
+    if feature.get("_type") == "ClassLabel" and isinstance(value, int):
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    inner = feature.get("feature", feature) if "_type" in feature else feature
+    if isinstance(value, list):
+        return [_with_names(item, inner) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_names(item, inner.get(key)) for key, item in value.items()}
+    return value
 
 
 def is_saved_dataset(folder: Path) -> bool:

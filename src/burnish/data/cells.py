@@ -6,6 +6,8 @@ from decimal import Decimal
 from typing import Any
 
 from burnish.config.schema import DataConfig
+from burnish.data.arrow_rows import LabelledRecord
+from burnish.data.completion_template import COLUMN, SETTING, as_json, number_as_text, parse_template
 from burnish.data.csv_rows import TextRecord
 from burnish.data.messages import checked_text, is_filled, read_turns
 from burnish.data.row import Turns
@@ -13,24 +15,21 @@ from burnish.errors import InputError, brief, suggest
 
 TRANSCRIPTS = "Human/Assistant transcripts"
 
-_FIELD = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")
+_FIELD = re.compile(rf"\{{(\{{{COLUMN}\}})\}}|\{{({COLUMN})\}}")
 
 
 def named_columns(data: DataConfig) -> set[str]:
     """The user's own columns that the settings name, in lower case."""
     fields = [field for _, field in _FIELD.findall(data.prompt_template or "") if field]
-    return {_plain(name) for name in (*data.columns.values(), *fields)}
-
-
-def number_as_text(value: float | Decimal) -> str:
-    text = format(Decimal(str(value)), "f")  # never 1e-05
-    return text.rstrip("0").rstrip(".") if "." in text else text
+    labels = parse_template(data.completion_template).columns if data.completion_template else []
+    return {_plain(name) for name in (*data.columns.values(), *fields, *labels)}
 
 
 class Cells:
     """`used` gathers the columns that were read, in order, and `form` says what they held.
 
-    `objections` gathers what the messages ask of the loss and cannot have.
+    `objections` gathers what the messages ask of the loss and cannot have, and `events` what the user
+    should be told about the record.
     """
 
     def __init__(
@@ -41,7 +40,10 @@ class Cells:
         self.form = "text"
         self.is_untyped = isinstance(record, TextRecord)  # so it can hold a list only as text
         self.objections: list[str] = []
+        self.events: list[str] = []
         self.columns: dict[str, Any] = {}
+        self._class_names = record.class_names if isinstance(record, LabelledRecord) else {}
+        self._completion = parse_template(data.completion_template) if data.completion_template else None
         for name, value in record.items():
             plain = _plain(name)
             is_missing = isinstance(value, float) and value != value  # as pandas writes it
@@ -108,11 +110,33 @@ class Cells:
                     f"data.prompt_template would put each row's '{name}' in its own prompt. For the braces "
                     f"themselves, write {{{{{match[2]}}}}}."
                 )
+            if isinstance(value := self.columns[name], list | tuple | dict):
+                self.used.append(name)
+                return as_json(value, f"{self.place}: '{name}'")
             return self.text(name)
 
         if not any(name for _, name in _FIELD.findall(template)):
             raise InputError("data.prompt_template names no column. Write one in braces, as in {question}.")
         return _FIELD.sub(field, template)
+
+    def label_columns(self) -> list[str]:
+        """Those of the record's columns that the completion template names."""
+        named = set(map(_plain, self._completion.columns)) if self._completion else set()
+        return [name for name in self.columns if _plain(name) in named]
+
+    def completion(self) -> str:
+        """The completion template, filled in. A class of a data set is written by its name."""
+        assert self._completion
+        class_names = {_plain(name): value for name, value in self._class_names.items()}
+
+        def cell(field: str) -> Any:
+            self.used.append(name := self._name(field, SETTING))
+            value = class_names.get(_plain(self._own_names.get(name, name)), self.columns[name])
+            if value is None:
+                self.events.append(f"have an empty '{name}', which {SETTING} writes as null")
+            return value
+
+        return self._completion.fill(cell, self.place, self.is_untyped)
 
     def _name(self, name: str, setting: str) -> str:
         """The column that a setting means, whatever its case."""
@@ -121,7 +145,10 @@ class Cells:
         for column in self.columns:
             if _plain(column) == _plain(name):
                 return column
-        raise InputError(f"{self.place} has no column '{name}' ({setting}). {suggest(name, self.columns)}")
+        raise InputError(
+            f"{self.place} has no column '{name}' ({setting}). {suggest(name, self.columns)} Correct the "
+            "setting, or add the column."
+        )
 
 
 def _plain(name: object) -> str:

@@ -26,7 +26,7 @@ from burnish.data.row import Row
 from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
-from burnish.data.tally import Pace, Reporter, Silent, Tally
+from burnish.data.tally import Dropped, Pace, Reporter, Silent, Tally
 from burnish.errors import InputError, counted
 from burnish.plugins import split_reference
 
@@ -48,7 +48,7 @@ class Rows:
     fingerprint: str  # by content and order, wherever it is stored
     wants_chat: bool  # some row is meant for an assistant
     unread: tuple[str, ...]  # the columns that no shape, template, mapping or environment took
-    all_keys: NDArray[np.uint64]  # also of the rows that a column marks as unwanted
+    all_keys: NDArray[np.uint64]  # those that `eval_split` counts, such as of rows marked as unwanted
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -90,11 +90,22 @@ class Rows:
 
 @dataclass(frozen=True)
 class RowUse:
-    """What the rows are read for."""
+    """What the rows are read for.
+
+    To sample answers to the rows of an SFT or DPO run, keep its `kind` and set `as_prompts`. The rows, their
+    order, the fingerprint and what `eval_split` holds out stay the same. Each row is then a prompt, as in
+    GRPO: all that comes before the last reply, or the first half of running text. Its column `answer` is
+    the row's own, or else the completion template, or else that reply (of a pair, the chosen one).
+
+    To generate for rows that may have no labels, use `RowUse("prompts", is_bare=True)` with the role "eval".
+    The completion template is not filled in, and `text` is the prompt where no other column is.
+    """
 
     kind: Kind
     environment: Any = None  # the `use` of the environment, if there is one
     begun: Path | None = None  # the folder of a run that has begun, and must be able to go on
+    as_prompts: bool = False
+    is_bare: bool = False
 
 
 def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
@@ -130,6 +141,7 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
     store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
     keys, digest, tally, pace = array("Q"), hashlib.sha256(), Tally(), Pace(reporter)
     marks, objections = Marks(has_replies, role == "train"), _Objections(bool(use.begun), reporter)
+    split_keys, is_split_otherwise = array("Q"), data.split_as not in (None, "tasks" if has_tasks else kind)
     shapes: Counter[tuple[str, ...]] = Counter()
     spare: dict[str, Any] = {}
     total, wants_chat = 0, False
@@ -139,7 +151,7 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
         graded = with_whole_answer(_checked(record, place))  # as rewards and fingerprints take it
-        reading = Reading(place, graded, kind, data)
+        reading = for_rewards = Reading(place, graded, kind, data, use.is_bare)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
             too_large(place)
@@ -151,6 +163,9 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
         except InputError:  # for a row of tokens, the objection says more than "it has no prompt"
             objections.add(unsupported(place, reading.spare(), has_replies) if not reading.used else ())
             raise
+        key = _split_key(place, graded, data, content) if is_split_otherwise else None
+        if key is not None:
+            split_keys.append(key)
         if row is None:
             continue
         spare |= (others := reading.spare())
@@ -165,8 +180,8 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
         for event in dict.fromkeys(reading.events):
             tally.add(event, place)
         shapes[reading.form, *reading.used] += 1
-        store.append(row)
-        keys.append(prompt_key(row))
+        keys.append(prompt_key(row) if key is None else key)
+        store.append(for_rewards.as_prompt(row) if has_replies and use.as_prompts else row)
         wants_chat |= bool(row.chat or use.environment)
 
     wanted, doubts = marks.settle(len(store), tally)
@@ -181,8 +196,26 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
     reporter.note(_recognised(shapes, unread if has_replies else (), role), "dim")
     for sentence in sentences:
         reporter.warn(sentence)
-    all_keys, content = np.array(keys, np.uint64), digest.hexdigest()[:16]
-    return Rows(store, np.flatnonzero(wanted), all_keys[wanted], content, wants_chat, unread, all_keys)
+    return Rows(
+        store,
+        np.flatnonzero(wanted),
+        np.array(keys, np.uint64)[wanted],
+        digest.hexdigest()[:16],
+        wants_chat,
+        () if has_replies and use.as_prompts else unread,
+        np.array(split_keys if is_split_otherwise else keys, np.uint64),
+    )
+
+
+def _split_key(place: str, record: Mapping[str, Any], data: DataConfig, content: str) -> int | None:
+    """The key of a record for the method that `data.split_as` stands for. None if that method drops it."""
+    assert data.split_as
+    reading = Reading(place, record, "prompts" if data.split_as == "tasks" else data.split_as, data, True)
+    try:
+        is_task = data.split_as == "tasks"
+        return prompt_key(replace(reading.episode_row(), situation=content) if is_task else reading.row())
+    except Dropped:
+        return None
 
 
 class _Objections:

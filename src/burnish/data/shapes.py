@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from burnish.config.schema import DataConfig
 from burnish.data.cells import TRANSCRIPTS, Cells, named_columns
+from burnish.data.completion_template import SETTING
 from burnish.data.messages import (
     REASONING,
     Message,
@@ -54,12 +55,13 @@ def known_columns(data: DataConfig) -> frozenset[str]:
 
 
 class Reading(Cells):
-    """One record, read as one kind of row. `events` gathers what the user should be told about it."""
+    """One record, read as one kind of row. A prompt that `is_bare` needs no reference."""
 
-    def __init__(self, place: str, record: Mapping[str, Any], kind: Kind, data: DataConfig) -> None:
+    def __init__(
+        self, place: str, record: Mapping[str, Any], kind: Kind, data: DataConfig, is_bare: bool = False
+    ) -> None:
         super().__init__(place, record, data, _KNOWN)
-        self._kind, self._template = kind, data.prompt_template
-        self.events: list[str] = []
+        self._kind, self._template, self._is_bare = kind, data.prompt_template, is_bare
         self._was_continued = False
         grading = self.columns.get("reward_model")
         if isinstance(grading, dict) and "ground_truth" in grading and "answer" not in self.columns:  # verl
@@ -109,8 +111,39 @@ class Reading(Cells):
         if self._has_prompt():
             return replace(self.row(), chat=True)
         system, options = self._system(""), self._template_options()
+        self._add_reference()
         self.used, self.form = list(self.columns), "for the environment"
         return Row(self.place, "", self.columns, system=system, chat=True, template_options=options)
+
+    def as_prompt(self, row: Row) -> Row:
+        """A row with replies as a prompt for the last of them, with this record's columns for rewards."""
+        prompt, reply = _before_last_reply(row.prompt, row.replies[0])
+        if not is_filled(self.columns.get("answer")):
+            self.columns["answer"] = self.completion() if self._has_labels() else reply or None
+        return replace(row, prompt=prompt, columns=self.columns, replies=(), reasoning="")
+
+    def _add_reference(self) -> None:
+        if not self._completion or self._is_bare:
+            return
+        self._lent.update(self.label_columns())
+        if not is_filled(self.columns.get("answer")):
+            self.columns["answer"] = self.completion()
+            self._lent.add("answer")
+
+    def _has_labels(self) -> bool:
+        """Whether the completion template is meant for this row. A table of mixed shapes has empty cells."""
+        return any(self.columns[name] is not None for name in self.label_columns())
+
+    def _own_reply(self) -> str | None:
+        """The column that would give the reply if there were no completion template."""
+        for column in (*(self.mapped(_REPLIES) or _REPLIES), *(self._pair_columns() or ())[:1]):
+            if is_filled(self.columns.get(column)):
+                return column
+        if conversation := self.first(_CONVERSATIONS):
+            turns = read_turns(self.columns[conversation], f"{self.place}: '{conversation}'", True)
+            if isinstance(turns, list) and turns and turns[-1]["role"] == "assistant":
+                return conversation
+        return None
 
     def _system(self, prompt: Turns) -> str | None:
         column = self.first(_SYSTEMS)
@@ -155,10 +188,37 @@ class Reading(Cells):
         return self.text(column).strip() if is_text else ""
 
     def _as_prompt(self) -> _Parts:
+        prompt = self._prompt_alone()
+        self._add_reference()
+        return prompt, ()
+
+    def _prompt_alone(self) -> Turns:
         pair = self._pair_columns()
-        return (self._pair(pair)[0] if pair and not self._has_prompt() else self._prompt()), ()
+        return self._pair(pair)[0] if pair and not self._has_prompt() else self._prompt()
 
     def _as_reply(self) -> _Parts:
+        if not self._completion:
+            return self._as_written_reply()
+        own = self._own_reply()
+        if own and not self._has_labels():
+            self.events.append(
+                f"have no '{self._completion.columns[0]}' for {SETTING}, so they keep the reply in '{own}'"
+            )
+            return self._as_written_reply()
+        prompt = self._prompt_alone()
+        shown, reply = set(self.used), self.completion()
+        if shown.issuperset(self.label_columns()):
+            self.events.append(f"show in their prompt every column of {SETTING}")
+        if (
+            own
+            and own != "answer"
+            and own not in self.label_columns()
+            and not (self._template and own in shown)
+        ):
+            self.events.append(f"have a reply in '{own}', which {SETTING} replaces")
+        return prompt, (reply,)
+
+    def _as_written_reply(self) -> _Parts:
         is_explicit = self._template or self.mapped(("prompt", *_REPLIES)) or "completion" in self.columns
         reply, pair = self.first(_REPLIES), self._pair_columns()
         if not is_explicit and (column := self.first(_CONVERSATIONS)):
@@ -279,18 +339,24 @@ class Reading(Cells):
         )
 
     def _prompt(self) -> Turns:
+        labels = self.label_columns()
+        if self._template and labels:  # a task may be to label a `response`
+            return self.fill(self._template, ["answer", *(name for name in labels if name in _REPLIES)])
         if self._template:
             mapped = self.mapped(_REPLIES) if self._kind == "replies" else []
             reply = self.first(_REPLIES) if self._kind == "replies" else None
             return self.fill(self._template, mapped or [reply or "answer", "answer", "solution", *_SIDES])
-        present = self.mapped(_PROMPTS) or [name for name in _PROMPTS if name in self.columns]
+        names = (*_PROMPTS, "text") if self._completion or self._is_bare else _PROMPTS
+        present = self.mapped(names) or [
+            name for name in names if name in self.columns and name not in labels
+        ]
         column = self.first(present) or next(iter(present), None)
         if column is None:
             self._lacks("prompt", _PROMPTS, "prompt")
         prompt = self.turns(column)
         if isinstance(prompt, list):
             # A conversation ends with its answer, which the model must not see, and a transcript with a cue.
-            is_whole = column in _CONVERSATIONS
+            is_whole = column in (*_CONVERSATIONS, "text")
             while prompt and prompt[-1]["role"] == "assistant" and (is_whole or is_empty(prompt[-1])):
                 prompt.pop()
             return prompt
@@ -353,6 +419,18 @@ def _split_at_first_reply(messages: list[Message]) -> _Parts:
     else:
         first = roles.index("assistant") if "assistant" in roles else len(roles)
     return messages[:first], (messages[first:],)
+
+
+def _before_last_reply(prompt: Turns, reply: Turns) -> tuple[Turns, str]:
+    """Running text has no prompt, so its first half is one."""
+    if isinstance(reply, list):
+        last = max(index for index, message in enumerate(reply) if is_trained(message))
+        return [*as_messages(prompt, "user"), *reply[:last]], reply[last]["content"]
+    if prompt:
+        return prompt, reply
+    half = max(len(reply) // 2, 1)
+    words = reply[: half + 1].rpartition(" ")[0].rstrip() or reply[:half]
+    return words, reply[len(words) :]
 
 
 def _whole_conversations(chosen: Turns, rejected: Turns) -> tuple[list[Message], list[Message]] | None:

@@ -63,10 +63,12 @@ def checked_rewards(config: Config, reporter: Reporter, *tables: Rows | list[Row
         yield suite
 
 
-def row_use(config: Config) -> RowUse:
+def row_use(config: Config, as_prompts: bool = False) -> RowUse:
+    """With `as_prompts`, the rows of any method are read as prompts with a reference. See RowUse."""
     folder = Path(config.output)
     has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
-    return RowUse(config.rows, config.environment and config.environment.use, folder if has_trained else None)
+    environment = config.environment and config.environment.use
+    return RowUse(config.rows, environment, folder if has_trained else None, as_prompts)
 
 
 def _plugins(config: Config, reporter: Reporter) -> dict[str, Plugin]:
