@@ -179,3 +179,10 @@ def test_the_links_between_the_docs_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text("latin-1"), re.M)
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             assert anchor in {"", *anchors}, f"{page.name}: {name}#{anchor}"
+
+
+def test_a_recipes_task_reward_goes_when_its_rewards_are_replaced():
+    assert load_config("quickstart", {"rewards.1.weight": 0.5}).task_reward == "correct"
+    for overrides in ({"rewards": ["math"]}, {"rewards.0": "math"}):
+        assert load_config("quickstart", overrides).task_reward is None
+        assert load_config("quickstart", overrides | {"task_reward": "math"}).task_reward == "math"

@@ -27,6 +27,7 @@ _FREE_TEXT = re.compile(
     r"|(sft_first\.)?data\.(system_prompt|(prompt|completion)_template|encoding|delimiter)"
 )
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "reasoning_content")
+_REPLACES_REWARD = re.compile(r"rewards(\.\d+(\.use|\.name)?)?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -44,6 +45,8 @@ def load_config(
         label, name, settings = os.fspath(source), path.stem, relocated(read_yaml(path), path)
         if recipe is None:
             _anchor_paths(settings, path.parent)
+        elif any(map(_REPLACES_REWARD.fullmatch, overrides or ())):
+            settings.pop("task_reward", None)  # it names one of the recipe's own
     settings.pop(RUN_KEY, None)
     overrides = overrides or {}
     if "steps" in overrides or "epochs" in overrides:
