@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNTIMES := $(CURDIR)/.venv/runtimes
 
-.PHONY: install demo browser test bench
+.PHONY: install demo browser test test-runtimes bench
 
 install: .venv/.installed
 
@@ -27,6 +28,18 @@ test: install browser
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Runs exports in llama.cpp and Ollama. They are taken from PATH, or else installed with micromamba.
+# Each gets a folder of its own: in a shared one, Ollama loads llama.cpp's libggml and crashes.
+runtime = command -v $(1) >/dev/null \
+	|| { command -v micromamba >/dev/null && micromamba create -y -q -p "$(RUNTIMES)/$(2)" -c conda-forge '$(2)=*=cpu*'; } \
+	|| { echo "Put $(1) on PATH, or install micromamba."; exit 1; }
+
+test-runtimes: export PATH := $(PATH):$(RUNTIMES)/llama.cpp/bin:$(RUNTIMES)/ollama/bin
+test-runtimes: install
+	@$(call runtime,llama-server,llama.cpp)
+	@$(call runtime,ollama,ollama)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m runtimes tests/test_runtimes.py
 
 # For example: make bench ARGS="short long"
 bench: install

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.config.schema import LoraConfig
+from burnish.export import weights
 from burnish.model.loading.adapters import load_adapter, save_adapter
 from burnish.model.loading.models import load_model
 from burnish.model.loading.source import open_source
@@ -344,7 +345,7 @@ def test_an_export_keeps_the_template_options_as_defaults(written, tmp_path, mon
 
     folder = burnish.export(run, tmp_path / "export")
     assert prompt(folder) == prompt(model, **options) != prompt(model) == prompt(folder, think=True)
-    monkeypatch.setattr("burnish.results.export._with_defaults", lambda template, _: template)
+    monkeypatch.setattr(weights, "with_defaults", lambda template, *_: template)
     with pytest.raises(burnish.RunFailed, match="template gives other tokens"):
         burnish.export(run, tmp_path / "lost")
 

@@ -243,7 +243,8 @@ def test_an_export_is_the_trained_model_in_plain_transformers(
     assert gap < (1e-5 if dtype == "float32" else 0.02)
     assert {str(w.dtype) for w in load_file(folder / "model.safetensors").values()} == {f"torch.{dtype}"}
     assert exported.generation_config.eos_token_id == [tiny.EOS, tiny.END]
-    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
+    template = transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    assert template.endswith(tiny.CHATML) and '"Be brief."' in template
     card = (folder / "README.md").read_text()
     assert "\n    Be brief.\n" in card
     assert (summary in card, str(tmp_path.parent) in card, (folder / "adapter_config.json").exists()) == (

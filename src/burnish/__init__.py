@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from burnish.results.comparison import Comparison
     from burnish.training.own_loop import Learner
 else:
+    # The first import of the package export/ binds its name here, which would hide the function.
+    import_module("burnish.export")
+    globals().pop("export", None)
 
     def __getattr__(name: str) -> object:
         """Each name is imported on first use, so that `burnish doctor` loads nothing that trains."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource
 from burnish.config.methods import METHODS
-from burnish.config.prompting import save_prompting
 from burnish.config.starter import write_recipe, write_translation
 from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
 from burnish.doctor.report import REPORT, refresh_report
 from burnish.errors import InputError, require
+from burnish.export.request import make_parent, read_request
 from burnish.logs.comparisons import keep_comparison
 from burnish.logs.display import Display
 from burnish.logs.run_folder import FINAL, RunFolder
@@ -161,28 +161,48 @@ def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **override
     return result
 
 
-def export(run: Folder, /, output: Folder, *, best: bool = False, dtype: str = "float32") -> Path:
-    """Write a run's weights as one plain model, with its tokenizer, stop tokens and model card.
+def export(
+    run: Folder,
+    /,
+    output: Folder,
+    *,
+    best: bool = False,
+    dtype: str = "float32",
+    format: str = "merged",
+    quantize: str | None = None,
+    converter: Folder | None = None,
+    push: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Write a run's model for other programs, with the prompting that it was trained with as its default.
 
-    The folder appears only once the model has been reloaded and its log-probabilities checked.
+    `format` is "merged" or "adapter" for transformers, or "gguf" for llama.cpp and Ollama. For GGUF,
+    `quantize` is the kind of file (f16 by default), and `converter` is the path of llama.cpp's
+    convert_hf_to_gguf.py, for a family that Burnish does not write itself.
+
+    The folder appears only once it is whole and checked. `push` names a repository on the Hugging Face Hub
+    to upload it to, which is private unless `public` is true.
     """
-    dtype = str(dtype).lower()
-    require(dtype in ("float32", "bfloat16", "float16"), "dtype", dtype, "float32, bfloat16 or float16")
+    request = read_request(output, format, dtype, quantize, converter)
+    require(type(public) is bool, "public", public, "True or False")
+    if public and push is None:
+        raise InputError("--public is for an upload. Add --push NAME.")
     display = Display("auto")
     saved = open_run(run, best, {}, display.warn)
-    folder = Path(output).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
-        raise InputError(f"{output} is in use already. Export to a new folder.")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write to {output} ({error.strerror}). Export to another folder.") from None
+    if request.format == "adapter" and not saved.config.lora:
+        raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --format.")
 
-    from burnish.results.export import export as write
+    from burnish.export.hub import Repository
 
-    write(saved, folder, dtype, display)
-    save_prompting(dict(saved.config), folder)
-    return folder
+    repository = None if push is None else Repository(push, public)
+    make_parent(request.folder)
+
+    from burnish.export.write import write_export
+
+    write_export(saved, request, repository.name if repository else request.folder.name, display)
+    if repository:
+        repository.upload(request.folder, display)
+    return request.folder
 
 
 def chat(

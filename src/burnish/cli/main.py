@@ -148,10 +148,33 @@ def export(
     run: Run,
     output: Annotated[str, typer.Option("--output", "-o", help="A new folder for the model.")],
     best: Best = False,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    format: Annotated[
+        str, typer.Option(help="merged or adapter, for transformers. gguf, for llama.cpp and Ollama.")
+    ] = "merged",
+    dtype: Annotated[str, typer.Option(help="For merged: float32, bfloat16 or float16.")] = "float32",
+    quantize: Annotated[
+        str | None, typer.Option(help="For gguf: f16 (the default), q8_0, or a smaller kind like q4_k_m.")
+    ] = None,
+    converter: Annotated[
+        str | None, typer.Option(help="For gguf of other families: llama.cpp's convert_hf_to_gguf.py.")
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Upload to this private repository on the hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let --push publish the model.")] = False,
 ) -> None:
-    """Write the trained model as merged weights, and check them."""
-    burnish.export(run, output, best=best, dtype=dtype)
+    """Write the trained model for other programs, to be prompted as it was trained."""
+    burnish.export(
+        run,
+        output,
+        best=best,
+        dtype=dtype,
+        format=format,
+        quantize=quantize,
+        converter=converter,
+        push=push,
+        public=public,
+    )
 
 
 @app.command()

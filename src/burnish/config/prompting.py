@@ -1,6 +1,7 @@
 """The settings that shape every prompt. A model that is trained on without them may no longer do its task."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,11 @@ from burnish.config.stored import earlier_run
 from burnish.errors import shortened
 
 PROMPTING = "burnish_prompting.json"  # beside weights, so that it goes wherever they go
+# The lines around what an export adds to a chat template.
+DEFAULTS_BEGIN = "{#- Added by Burnish, so that the model is prompted as it was trained. #}"
+DEFAULTS_END = "{#- End of what Burnish added. #}"
+
+_DEFAULTS = re.compile(rf"{re.escape(DEFAULTS_BEGIN)}\n.*?\n{re.escape(DEFAULTS_END)}\n", re.DOTALL)
 
 
 def prompting(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,6 +37,13 @@ def prompting_of(model: str) -> dict[str, Any]:
         return dict(json.loads((Path(model) / PROMPTING).read_bytes()))
     settings = earlier_run(model)
     return prompting(settings) if settings else {}
+
+
+def without_defaults(template: Any) -> Any:
+    """A chat template, or each of several, as it was before an export added its run's prompting."""
+    if isinstance(template, dict):
+        return {name: without_defaults(text) for name, text in template.items()}
+    return template and (_DEFAULTS.sub("", template) or None)
 
 
 def lost_prompting(source: str, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from burnish.config.prompting import without_defaults
 from burnish.config.schema import Config, LearnerConfig
 from burnish.data.order import Encoder
 from burnish.data.rows import Rows
@@ -136,6 +137,8 @@ class Setup:
     def __init__(self, config: Config, source: Source, reporter: Reporter, rows: Rows | None = None) -> None:
         """With training `rows` that need one, a model that has no chat template is given one."""
         self._config, self.source, self._reporter = config, source, reporter
+        if rows:  # a run that starts from an export is prompted by its own settings alone
+            source.tokenizer.chat_template = without_defaults(source.tokenizer.chat_template)
         if rows and not source.tokenizer.chat_template and _needs_template(config, rows):
             add_plain_template(source.tokenizer)
             reporter.note("The model has no chat template, so it gets a plain one, which is saved with it.")

@@ -11,6 +11,8 @@ from typing import Any
 import yaml
 
 from burnish.config.stored import MANIFEST, earlier_run
+from burnish.export.prompting import Prompting
+from burnish.export.request import Request
 from burnish.logs.comparisons import COMPARISON
 from burnish.logs.display import printable
 from burnish.logs.files import read_json
@@ -19,20 +21,21 @@ from burnish.results.comparison import conclude, table
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__
 
+_LIBRARIES = {"merged": "transformers", "adapter": "peft", "gguf": "gguf"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FOLDERS = re.compile(r"(?<![\w.<])(~|[A-Za-z]:)?[/\\][^'<>]*[/\\]")
 _SNAPSHOT = re.compile(r"final|checkpoint-\d+")
 _ACCURACY_NOTE = re.compile(r"An answer is right when the (reward '.*') gives it 1\.", re.DOTALL)
 
 
-def model_card(run: SavedRun, base: str, name: str) -> str:
+def model_card(run: SavedRun, base: str, name: str, request: Request, prompting: Prompting) -> str:
     config = run.config
     start, earlier = _earlier_stages(config.model)
     stages = [*earlier, (config.method, run.step, bool(config.lora))]
-    published = [model for model in (base, start) if _is_on_hub(model)]
+    published = [model for model in (base, start) if is_on_hub(model)]
     header = {
         **({"base_model": published[0]} if published else {}),
-        "library_name": "transformers",
+        "library_name": _LIBRARIES[request.format],
         "pipeline_tag": "text-generation",
         "tags": ["burnish", *dict.fromkeys(method for method, _, _ in stages)],
     }
@@ -44,8 +47,9 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
         "seed": config.seed,
     }
     methods = " and then ".join(method.upper() for method, _, _ in stages)
+    adapter = "a LoRA adapter" if request.format == "adapter" else "a LoRA adapter, merged in"
     stage_rows = (
-        [method.upper(), str(steps), "a LoRA adapter, merged in" if is_lora else "all weights"]
+        [method.upper(), str(steps), adapter if is_lora else "all weights"]
         for method, steps, is_lora in stages
     )
     sections = [
@@ -54,9 +58,8 @@ def model_card(run: SavedRun, base: str, name: str) -> str:
         f"This is {_text(_model_name(start))}, trained with {_text(methods)} by Burnish {__version__}. "
         "The licence and the limits of the starting model and of the training data still apply.",
         "## Use",
-        f"```python\nfrom transformers import pipeline\n\n"
-        f'generate = pipeline("text-generation", {json.dumps(name)})\n```',
-        *_prompting(run),
+        *_use(name, request, prompting),
+        *_prompting(run, prompting),
         "## Training",
         _markdown([["Stage", "Steps", "What was trained"], *stage_rows]),
         _markdown(
@@ -84,32 +87,53 @@ def _earlier_stages(model: str) -> tuple[str, list[tuple[str, int, bool]]]:
     return model, list(reversed(stages.values()))
 
 
-def _is_on_hub(model: str) -> bool:
+def is_on_hub(model: str) -> bool:
     return bool(_HUB_NAME.fullmatch(model)) and not Path(model).exists()
 
 
 def _model_name(model: str) -> str:
     path = Path(model)
-    if _is_on_hub(model):
+    if is_on_hub(model):
         return model
     return f"{path.parent.name}/{path.name}" if _SNAPSHOT.fullmatch(path.name) else path.name
 
 
-def _prompting(run: SavedRun) -> list[str]:
+def _use(name: str, request: Request, prompting: Prompting) -> list[str]:
+    if request.format == "gguf":
+        return [
+            f"`model.gguf` holds the weights as {request.quantize}. In this folder, for Ollama or llama.cpp:",
+            "```sh\nollama create my-model && ollama run my-model\nllama-server --model model.gguf\n```",
+        ]
+    has_template = prompting.is_chat or prompting.system or prompting.parts
+    asked = '[{"role": "user", "content": "Your input"}]' if has_template else '"Your text"'
+    return [
+        "```python\nfrom transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", {json.dumps(name)})\n'
+        f"print(generate({asked}, do_sample=False))\n```"
+    ]
+
+
+def _prompting(run: SavedRun, prompting: Prompting) -> list[str]:
     """What a prompt must have to look like those of training. Markup does nothing in an indented block."""
-    data, options = run.config.data, run.config.chat_template_kwargs
-    parts = [] if run.recorded["chat"] else ["It was trained on raw text, with no chat template."]
+    system, form, options = prompting.system, run.config.data.prompt_template, prompting.options
+    if prompting.needs_filling:
+        about_form = "Send each prompt in this form, as in training, with the braces filled in:"
+    else:
+        about_form = "Send only the input. The chat template puts it in this form, as in training:"
+    parts = [] if prompting.is_chat else ["It was trained to continue raw text, not to chat."]
+    raw = "\n\n".join(filter(None, [system, form or "{your text}"]))
     for label, text in (
-        ("this system prompt", data.system_prompt),
-        ("this prompt template", data.prompt_template),
-        ("these `chat_template_kwargs`, which `apply_chat_template` takes", options and json.dumps(options)),
+        ("Unless you send a system message, it gets the one that it was trained with:", system),
+        (about_form, form),
+        (
+            "Its chat template has these options set, as in training:",
+            options and json.dumps(options, default=str),
+        ),
+        ("Without the chat template, send this text:", not prompting.is_chat and (system or form) and raw),
     ):
         if text:
             lines = str(text).replace("\r\n", "\n").split("\t")
-            parts += [
-                f"It was trained with {label}:",
-                textwrap.indent("\t".join(map(printable, lines)), "    "),
-            ]
+            parts += [label, textwrap.indent("\t".join(map(printable, lines)), "    ")]
     return parts
 
 
