@@ -286,6 +286,32 @@ def test_a_wrong_reference_is_named(settings, monkeypatch, capsys):
     assert capsys.readouterr().out.count("reference-mismatch") == 1
 
 
+def test_tied_rewards_are_no_fault_where_the_users_own_loss_learns_without_them(settings, chatty_folder):
+    settings |= {"model": chatty_folder(), "max_new_tokens": 60, "rewards": [lambda completion: 1]}
+    unaided = burnish.check(settings, loss=lambda logprobs, advantage: -advantage * logprobs)
+    assert codes(unaided, "critical") == {"no-signal", "dead-reward"}
+    for own in ({"loss": lambda entropy: entropy}, {"advantage": lambda lengths: [-n for n in lengths]}):
+        found = burnish.check(settings, **own)
+        assert (codes(found), codes(found, "critical")) == ({"dead-reward"}, set())
+
+
+@pytest.mark.parametrize(
+    ("method", "loss", "unchecked"),
+    [
+        ("sft", lambda logprobs: -5 * logprobs, "loss-scale"),
+        ("sft", lambda logprobs: logprobs.detach() - logprobs, "no-targets"),
+        ("dpo", lambda chosen, rejected: 1e-3 * (rejected - chosen).mul(0.01).sigmoid(), "dpo-saturated"),
+    ],
+)
+def test_the_users_own_loss_is_not_held_to_the_scale_of_ours(written, capsys, method, loss, unchecked):
+    run = burnish.train(written, method=method, loss=loss, steps=5, eval_every=2, data={"eval_split": 2})
+    (diagnosis,) = burnish.diagnose(run.output)
+    shown = capsys.readouterr().out
+    for code in (unchecked, "reference-mismatch"):
+        assert code not in codes(diagnosis) and f", {code}:" not in shown
+    assert any(unchecked in line and "a loss of its own" in line for line in diagnosis.not_checked)
+
+
 def test_nothing_but_cut_off_completions_stops_a_run_unless_that_is_turned_off(settings):
     settings |= {
         "max_new_tokens": 1,

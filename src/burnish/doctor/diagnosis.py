@@ -132,7 +132,8 @@ def _no_signal_share(run: RunLog) -> float | None:
     if not run.ties and (not norm or log.method == "grpo") and not (norm.values == 0).any():
         return None
     steps = run.ties[1].steps if run.ties else norm.steps
-    idle = np.maximum(run.ties[1].values.clip(0, 1) if run.ties else 0, norm.at(steps) == 0)
+    tied = run.ties[1].values.clip(0, 1) if run.ties and not run.learns_from_ties else 0
+    idle = np.maximum(tied, norm.at(steps) == 0)
     seconds = log["step_time"].at(steps)
     return float(np.average(idle, weights=seconds if (seconds > 0).all() else None))
 

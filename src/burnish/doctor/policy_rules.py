@@ -53,6 +53,8 @@ def _kl_start(run: RunLog) -> Iterator[Finding]:
 
 
 def _dpo_start(run: RunLog) -> Iterator[Finding]:
+    if run.has_own("loss") and not run.log["logratio_per_token/chosen"]:
+        raise NotChecked("the run's own loss has no reference")
     metric = next((name for name in ("rewards/chosen", "rewards/margins") if run.log[name]), "loss")
     series = run.need(metric)
     if series.steps[0] > 1 or not run.log.has_steps:
@@ -230,6 +232,7 @@ def _has_no_reference(run: RunLog, chosen: Series) -> bool:
 
 
 def dpo_saturated(run: RunLog) -> Iterator[Finding]:
+    run.need_built_in_loss()
     loss = run.need("loss", SUSTAINED)
     if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= SUSTAINED:
         is_repeat = run.log["epoch"].at(stretch.steps[:1])[0] > 1

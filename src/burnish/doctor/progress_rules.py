@@ -215,6 +215,7 @@ def epoch_memorisation(run: RunLog) -> Iterator[Finding]:
 
 
 def no_targets(run: RunLog) -> Iterator[Finding]:
+    run.need_built_in_loss()
     loss = run.need("loss")
     zero = final_run(loss, loss.values == 0)
     # A loss that has faded to 0 at four decimals is only memorised.
@@ -231,6 +232,7 @@ def no_targets(run: RunLog) -> Iterator[Finding]:
 
 
 def loss_scale(run: RunLog) -> Iterator[Finding]:
+    run.need_built_in_loss()
     held_out, loss = run.need("eval_loss", 2), run.need("loss", 2)
     ratios = (
         np.interp(held_out.steps, loss.steps, loss.values)[held_out.values > 0]

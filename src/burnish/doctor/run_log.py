@@ -37,6 +37,16 @@ class RunLog:
             raise NotChecked(f"{name} has {len(series)} of the {records} records that this needs")
         return series
 
+    def has_own(self, setting: str) -> bool:
+        """Whether a run of ours had the user's own function as its loss or advantage."""
+        value = self.log.facts.get("settings", {}).get(setting) or "none"
+        use = value.get("use") if isinstance(value, dict) else value
+        return not str(use).isidentifier()  # a built-in's name is, and file.py:name is not
+
+    def need_built_in_loss(self) -> None:
+        if self.has_own("loss"):
+            raise NotChecked("the run has a loss of its own, whose scale is not known")
+
     def trend(self, name: str) -> Trend:
         if self.stage == "before":
             raise NotChecked("nothing has been trained")
@@ -97,6 +107,14 @@ class RunLog:
             if series := self.log[name]:
                 return name, Series(series.steps, (series.values <= 1e-8).astype(float))
         return None
+
+    @cached_property
+    def learns_from_ties(self) -> bool:
+        """Whether the user's own loss or advantage gave a gradient each time that all groups were tied."""
+        if not self.ties or not (self.has_own("loss") or self.has_own("advantage")):
+            return False
+        norms = self.log["grad_norm"].at(self.ties[1][self.ties[1].values == 1].steps)
+        return bool(len(norms) and (norms > 0).all())
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ def _pinned_length(length: Series) -> Iterator[Finding]:
 def no_signal(run: RunLog) -> Iterator[Finding]:
     if run.ties is None:
         raise NotChecked("the log has no frac_reward_zero_std or reward_std")
+    if run.learns_from_ties:
+        raise NotChecked("the run's own loss or advantage gives a gradient where rewards are tied")
     (metric, tied), reward = run.ties, run.log["reward"]
     if len(tied) < SUSTAINED and run.stage != "before":
         raise NotChecked(f"{metric} has {len(tied)} of the {SUSTAINED} records that this needs")
@@ -124,6 +126,7 @@ def dead_reward(run: RunLog) -> Iterator[Finding]:
         if (mean := log[f"rewards/{name}/mean"]) and mean.values.min() > 0:
             advice = "It pays every answer alike. Make it stricter, or remove it."
         is_all = len(dead) == len(log.rewards) and (run.ties is None or run.ties[1].mean > 0.9)
+        is_all &= not run.learns_from_ties
         span = int(log.steps[0]), int(log.steps[-1])
         evidence = f"The reward '{name}' {why}, so it teaches next to nothing."
         yield Finding(
