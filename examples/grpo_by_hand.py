@@ -9,7 +9,7 @@ import burnish
 
 MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 THINGS = ["a violin", "a glacier", "a compass", "an owl", "a bridge", "a lemon", "a comet", "a map"]
-PROMPTS = [f"What is {thing}?" for thing in THINGS]
+PROMPTS = [f"In a few words, what is {thing}?" for thing in THINGS]
 
 
 def advantages(rewards):

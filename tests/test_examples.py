@@ -1,11 +1,14 @@
-"""The scripts in examples/, as they are, on a tiny model."""
+"""The scripts in examples/ and the code in docs/extending.md, as they are, on a tiny model."""
 
 import json
+import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
+import transformers
 from plugin_runs import learned
 
 import burnish
@@ -52,3 +55,26 @@ def test_the_callback_stops_at_the_first_step_that_is_low_enough(run):
     smoothed = [json.loads(line)["smoothed_loss"] for line in lines]
     assert len(smoothed) == result.steps < 100
     assert smoothed[-1] < 0.75 * smoothed[0] <= min(smoothed[:-1])
+
+
+def test_the_code_in_the_manual_runs(settings, chatty_folder, tmp_path, monkeypatch):
+    """Its recipe is replaced by a tiny run, on a model that is already loaded."""
+    page = (EXAMPLES.parent / "docs/extending.md").read_text()
+    *plugins, loop, sft = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(chatty_folder())
+    train, results = partial(burnish.train, settings, steps=2), []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        burnish,
+        "train",
+        lambda _, **own: results.append(train(model=model, tokenizer=tiny.tokenizer(), **own)),
+    )
+    names = {"model": chatty_folder(), "batches": [["How many?", "Who?"]]}
+    exec("\n".join([*plugins, loop]), names)
+    for name, advantage in (("shortest_wins", {"bonus": 0.1}), ("RunningBaseline", {})):
+        own = {"loss": names["sequence_level"], "advantage": {"use": names[name], **advantage}}
+        results.append(train(output=name, **own))
+    assert all(learned(folder).any() for folder in (tmp_path / "my-adapter", *(r.final for r in results)))
+    with burnish.Learner(chatty_folder()) as learner:
+        exec(sft, {"learner": learner})
+    assert (len(results), learner.version) == (3, 1)
