@@ -137,6 +137,12 @@ def test_an_own_loss_gives_the_weights_of_dpo_and_a_partial_keeps_its_keywords(t
     assert distance(train("dpo", loss=dpo), built_in) > 1e-3
 
 
+def test_a_loss_without_a_reference_is_not_told_that_its_reference_is_wrong(train, capsys):
+    run = train("dpo", loss=lambda chosen, rejected: rejected - chosen, steps=1)
+    assert log(run)[0]["rewards/chosen"] < -1
+    assert "reference-mismatch" not in "".join(capsys.readouterr())
+
+
 def test_a_file_in_a_config_is_relative_to_that_config(config, tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "mine.py").write_text(

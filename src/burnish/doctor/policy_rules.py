@@ -66,6 +66,8 @@ def _dpo_start(run: RunLog) -> Iterator[Finding]:
         and _has_no_reference(run, series)
     ):
         return
+    if run.log.facts.get("settings") and run.log["logps/chosen"] and not run.log["logratio_per_token/chosen"]:
+        return  # Burnish logs that ratio unless the loss declares no reference
     first, expected = series.values[0], _LN_2 * (metric == "loss")
     if abs(first - expected) > (0.02 if metric == "loss" else 0.05):
         evidence = f"{metric} is {first:.3g} before any update, where plain DPO gives {expected:g}."
