@@ -30,7 +30,8 @@ class MetricLogger(Callback):
 
     def on_end(self, run: Run) -> None:
         history = self._logs.history
-        if run.progress.unlogged and run.ranks.on_main(lambda: not history or history[-1]["step"] < run.step):
+        logged: int = run.ranks.on_main(lambda: history[-1]["step"] if history else 0)
+        if run.progress.unlogged and logged < run.step:
             self._write(run)  # it was stopped from on_save, when the step had been passed over
 
     def _write(self, run: Run) -> Record:
