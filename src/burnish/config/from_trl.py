@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.config.methods import METHODS, foreign_keys
+from burnish.config.trl_data import take_sources
 
 _RENAMED = {
     "model_name_or_path": "model",
@@ -121,25 +122,25 @@ def _method(trl: dict[str, Any], name: str) -> str:
 
 
 def _data(trl: dict[str, Any], result: Translation) -> None:
-    source = {"hub": trl.pop("dataset_name", None), "config": trl.pop("dataset_config", None)}
-    split = trl.pop("dataset_train_split", "train")
-    if len(mixture := trl.get("datasets", ())) == 1 and mixture[0].keys() <= {"path", "name", "split"}:
-        (only,) = trl.pop("datasets")
-        source, split = {"hub": only["path"], "config": only.get("name")}, only.get("split", split)
-    source = {key: value for key, value in source.items() if value}
-    if source:
-        result.set("data.train", source | {"split": split})
-    strategy, test = trl.pop("eval_strategy", "no"), trl.pop("dataset_test_split", "test")
+    sources, strategy = take_sources(trl), trl.pop("eval_strategy", "no")
     trl.pop("do_eval", None)
-    if source and strategy not in ("no", False):
-        result.set("data.eval", source | {"split": test})
+    evaluates = strategy not in ("no", False) and bool(sources.eval or sources.eval_split)
+    for key, entries in (("data.train", sources.train), ("data.eval", sources.eval if evaluates else [])):
+        if entries:
+            is_one = len(entries) == 1 and "hub" in entries[0] and "weight" not in entries[0]
+            result.set(key, entries[0] if is_one else entries)
+    if sources.eval_split:
+        result.set("data.eval_split", sources.eval_split)
+    result.left += sources.left
+    result.notes += sources.notes
+    if evaluates:
         if strategy == "steps" and trl.get("eval_steps", 0) >= 1:
             result.set("eval_every", trl.pop("eval_steps"))
         else:
             result.left.append(
                 "eval_strategy (it now evaluates before and after, so set eval_every for more)"
             )
-    else:
+    elif not sources.eval_split:
         result.notes.append("Nothing is held out. Add data.eval_split: 200 to learn whether the run worked.")
 
 

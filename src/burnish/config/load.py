@@ -13,6 +13,7 @@ from burnish.config.choices import fold_case
 from burnish.config.components import built_in_name
 from burnish.config.messages import explain
 from burnish.config.methods import METHODS, foreign_keys
+from burnish.config.mixtures import lists_sources
 from burnish.config.schema import DATA_SUFFIXES, TASK_KEYS, Config, LearnerConfig, is_adapter
 from burnish.config.stored import relocated
 from burnish.config.yaml_files import RUN_KEY, from_yaml, read_yaml
@@ -24,7 +25,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FREE_TEXT = re.compile(
     r"model|output|task_reward|rewards\.\d+\.name"
-    r"|(sft_first\.)?data\.(system_prompt|(prompt|completion)_template|encoding|delimiter)"
+    r"|(sft_first\.)?data\.((train|eval)\.\d+\.)?(system_prompt|(prompt|completion)_template|encoding|delimiter)"
 )
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "reasoning_content")
 _REPLACES_REWARD = re.compile(r"rewards(\.\d+(\.use|\.name)?)?")
@@ -198,6 +199,8 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     for part in parents:
         slot = _slot(node, part, key)
         child = node[slot] if isinstance(node, list) else node.get(slot)
+        if isinstance(node, list) and parents[-3:-1] in (["data", "train"], ["data", "eval"]):
+            child = dict(child) if isinstance(child, Mapping) else {"path": child}  # one of several sources
         if (
             isinstance(node, list) or (part in ("environment", "loss", "advantage") and child)
         ) and not isinstance(child, dict):
@@ -257,6 +260,15 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         # A link keeps its own name, whose suffix says what it holds.
         return str(path.parent.resolve() / path.name) if path.is_file() else absolute(value)
 
+    def one_of_several(entry: Any) -> Any:
+        if not isinstance(entry, Mapping):
+            return source(entry)
+        if "hub" in entry:
+            return source(dict(entry))
+        found = source(entry["path"])
+        rest = {key: value for key, value in entry.items() if key != "path"}
+        return (found if isinstance(found, dict) else {"path": found}) | rest
+
     def model(value: Any) -> Any:
         is_folder = isinstance(value, str | os.PathLike) and value and Path(absolute(value)).exists()
         return absolute(value) if is_folder else value  # anything else is a hub name
@@ -280,7 +292,8 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             settings[key] = anchor(settings[key])
     if isinstance(data := settings.get("data"), dict):
         for split in data.keys() & {"train", "eval"}:
-            data[split] = source(data[split])
+            is_several = lists_sources(settings, split, folder)
+            data[split] = list(map(one_of_several, data[split])) if is_several else source(data[split])
     for key in settings.keys() & {"rewards", "callbacks"}:
         if isinstance(settings[key], list):
             settings[key] = list(map(component, settings[key]))

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from burnish.config.methods import METHODS
+from burnish.config.mixtures import Source
 from burnish.errors import brief, suggest
 
 _EXAMPLES = {
@@ -82,6 +83,8 @@ def _sentence(problem: ErrorDetails) -> str:
 
 def _nearest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
+    if section.startswith(("data.train.", "data.eval.")):
+        return suggest(name, Source.model_fields)
     keys = setting_keys()
     moved = _ELSEWHERE.get(name) or next((known for known in keys if known.split(".")[-1] == name), None)
     if moved:

@@ -21,6 +21,7 @@ from burnish.config.fields import (
     Section,
     whole_or_share,
 )
+from burnish.config.mixtures import SourceList, lists_sources
 from burnish.files.opening import COMPRESSED
 from burnish.files.splits import are_splits, of_role
 from burnish.files.tables import is_data_frame, rows_of_columns, rows_of_frame
@@ -94,6 +95,8 @@ class DataConfig(Section):
     def _source(cls, value: Any, info: Any) -> Any:
         if (value is None and info.field_name == "eval") or isinstance(value, HubSource):
             return value
+        if isinstance(value, SourceList):
+            return value.validated(info.field_name)
         if isinstance(value, str | PathLike):
             return fspath(value)
         if isinstance(value, Mapping) and "hub" in value:
@@ -102,7 +105,7 @@ class DataConfig(Section):
         if is_settings or isinstance(value, bytes) or not (isinstance(value, Iterable) or is_dataset(value)):
             raise ValueError(
                 "should be a file, a folder, a pattern, {hub: NAME, config: ..., split: ...}, a function as "
-                "'file.py:name', a list of rows, a dict of lists, a DataFrame or a data set"
+                "'file.py:name', a list of those, a list of rows, a dict of lists, a DataFrame or a data set"
             )
         return python_rows(value, info.field_name)
 
@@ -227,6 +230,15 @@ class Config(LearnerConfig):
             held_out = {} if "eval_split" in data else {"eval": "burnish.envs.seeds:held_out"}
             settings = settings | {"data": {"train": "burnish.envs.seeds:train", **held_out, **data}}
         return settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lists_of_sources(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """They become tuples of Source, and a list is then always one of rows."""
+        if not isinstance(data := settings.get("data"), Mapping):
+            return settings
+        lists = {role: SourceList(data[role]) for role in ("train", "eval") if lists_sources(settings, role)}
+        return settings | {"data": {**data, **lists}}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,6 +1,9 @@
 """Which rows a step trains on: a function of the seed and the step alone, so a resume needs no state."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -11,7 +14,7 @@ from burnish.data.rows import ROLES, Rows
 from burnish.data.spool import Spool
 from burnish.data.survey import SURVEY, Survey, SurveyFile
 from burnish.data.tally import Dropped, Pace, Reporter, Tally
-from burnish.errors import InputError, RunFailed
+from burnish.errors import InputError, RunFailed, counted
 
 T = TypeVar("T")
 Encoder = Callable[[Row, Tally], T]  # it may also have `many(rows, tally)`, with None for a dropped row
@@ -22,7 +25,7 @@ _CHUNK = 256
 
 
 class Batches(Generic[T]):
-    """The training rows as tokens. Each epoch is a fresh shuffle, less the rows that were dropped."""
+    """The training rows as tokens. Sources with weights take turns, each at its own pace through its rows."""
 
     def __init__(
         self,
@@ -37,12 +40,79 @@ class Batches(Generic[T]):
 
         If the `file` says which rows are dropped, the others are tokenised only as they come up.
         """
+        self._rows, self._sources = rows, [share for share in rows.shares if share.weight]
+        weights = [Fraction(str(share.weight)) for share in self._sources] or [Fraction(1)]
+        self._shares = [weight / sum(weights) for weight in weights]
+        self._later_shares = [weight / sum(weights[number:]) for number, weight in enumerate(weights)]
+        self._streams = [] if self._sources else [_Shuffled(rows, encode, [seed], draws, reporter, file)]
+        for number, source in enumerate(self._sources):
+            if not (own := rows.of_source(source)):
+                raise InputError(
+                    f"data.eval_split holds out every row of {source.name}. Lower it, or remove that source."
+                )
+            own_draws = draws and math.ceil(draws * self._shares[number]) + len(weights)
+            own_file = file and replace(file, path=file.path.with_stem(f"{file.path.stem}-{number}"))
+            self._streams.append(_Shuffled(own, encode, [seed, number], own_draws, reporter, own_file))
+        self.size = sum(stream.size for stream in self._streams)  # of an epoch
+        self.first = self._streams[0].first
+
+    def take(self, batch: int, size: int) -> list[T]:
+        """The batch'th batch, counted from 0. A batch runs on into the next epoch, so none is short."""
+        return [self._draw(number) for number in range(batch * size, (batch + 1) * size)]
+
+    def remember(self) -> None:
+        """Write the files for a resume. The run's folder must exist."""
+        for stream in self._streams:
+            stream.remember()
+
+    def describe(self, draws: int) -> list[str]:
+        """What each of several sources gives to a run of so many draws."""
+        if self._sources:
+            parts = [(stream.size, float(s)) for stream, s in zip(self._streams, self._shares, strict=True)]
+        else:
+            sizes = [len(self._rows.of_source(source)) for source in self._rows.shares]
+            parts = [(size, size / len(self._rows)) for size in sizes]
+        return [
+            f"{source.name}: {100 * share:.3g}% of the rows drawn, which is {_passes(draws * share, size)} "
+            f"over its {counted(size, 'row')} in this run."
+            for source, (size, share) in zip(self._sources or self._rows.shares, parts, strict=True)
+        ]
+
+    def _draw(self, number: int) -> T:
+        """A source takes a draw whenever its share of the draws so far reaches a whole number. The others
+        divide the remaining draws in the same way, so the shares hold in every stretch of the run."""
+        for stream, share in zip(self._streams, self._later_shares, strict=True):
+            taken = math.floor(number * share)
+            if math.floor((number + 1) * share) > taken:
+                return stream.draw(taken)
+            number -= taken
+        raise AssertionError("the last source takes every draw that is left")
+
+
+def _passes(draws: float, rows: int) -> str:
+    count = f"{draws / max(rows, 1):,.2f}".rstrip("0").rstrip(".")
+    return f"{count} pass{'es' * (count != '1')}"
+
+
+class _Shuffled(Generic[T]):
+    """Rows without end. Each pass is a fresh shuffle, less the rows that were dropped."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        encode: Encoder[T],
+        seed: list[int],
+        draws: int | None,
+        reporter: Reporter,
+        file: SurveyFile | None,
+    ) -> None:
+        """`seed` is the run's, and then the source's number if there are several."""
         self._rows, self._encode, self._seed, self._file = rows, encode, seed, file
         self._items: list[T] | Spool[T] = [] if isinstance(rows.store, list) else Spool()
         self._slots = np.full(len(rows), -1)  # where each row's tokens are among the items
         enough = len(rows) if draws is None else min(len(rows), max(draws, _ALWAYS_ENCODED))
         candidates = np.arange(len(rows)) if enough == len(rows) else self._shuffle(0)
-        self._identity = [rows.fingerprint, len(rows), seed, enough]
+        self._identity = [rows.fingerprint, len(rows), *seed, enough]
         self._survey = (file and file.read(self._identity)) or self._encode_all(candidates, enough, reporter)
         for sentence in self._survey.warnings:
             reporter.warn(sentence)
@@ -53,19 +123,14 @@ class Batches(Generic[T]):
         self.size = round(len(kept) * len(rows) / len(seen))  # of an epoch; exact if every row was seen
         self.first = self._item(int(kept[0]))
 
-    def take(self, batch: int, size: int) -> list[T]:
-        """The batch'th batch, counted from 0. A batch runs on into the next epoch, so none is short."""
-        items = []
-        for draw in range(batch * size, (batch + 1) * size):
-            epoch, place = divmod(draw, len(self._order))
-            if epoch != self._epoch:
-                shuffled = self._shuffle(epoch)
-                self._epoch, self._order = epoch, shuffled[self._is_kept[shuffled]]
-            items.append(self._item(int(self._order[place])))
-        return items
+    def draw(self, number: int) -> T:
+        epoch, place = divmod(number, len(self._order))
+        if epoch != self._epoch:
+            shuffled = self._shuffle(epoch)
+            self._epoch, self._order = epoch, shuffled[self._is_kept[shuffled]]
+        return self._item(int(self._order[place]))
 
     def remember(self) -> None:
-        """Write the file for a resume. The run's folder must exist."""
         if self._file and self._survey.seen >= _WORTH_REMEMBERING:
             self._file.write(self._identity, self._survey)
 
@@ -92,8 +157,8 @@ class Batches(Generic[T]):
                 self._keep(index, self._encode(row, Tally()))
             except Dropped as reason:
                 raise RunFailed(
-                    f"{row.place} could be trained on when the run began, and now {reason}. Delete {SURVEY} "
-                    "in the run's folder, and resume."
+                    f"{row.place} could be trained on when the run began, and now {reason}. Delete "
+                    f"{self._file.path.name if self._file else SURVEY} in the run's folder, and resume."
                 ) from None
         return self._items[int(self._slots[index])]
 
@@ -102,7 +167,7 @@ class Batches(Generic[T]):
         self._items.append(item)
 
     def _shuffle(self, epoch: int) -> NDArray[np.int64]:
-        return np.random.default_rng([self._seed, epoch]).permutation(len(self._slots))
+        return np.random.default_rng([*self._seed, epoch]).permutation(len(self._slots))
 
 
 def encode_held_out(rows: list[Row], encode: Encoder[T], reporter: Reporter) -> list[T]:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.config.schema import DataConfig
+from burnish.config.mixtures import Source
+from burnish.config.schema import DataConfig, HubSource
 from burnish.config.stored import CONFIG
 from burnish.config.yaml_files import RUN_KEY, read_yaml
 from burnish.data.csv_rows import with_whole_answer
@@ -41,6 +42,15 @@ _ENCODER = json.JSONEncoder(
 
 
 @dataclass(frozen=True)
+class Share:
+    """One of several sources."""
+
+    name: str
+    weight: float | None  # None if no source has one, so that every row counts alike
+    span: range  # of its rows in the store
+
+
+@dataclass(frozen=True)
 class Rows:
     store: list[Row] | Spool[Row]  # a list where the user's own objects are in the rows
     indices: NDArray[np.int64]  # into the store
@@ -49,6 +59,7 @@ class Rows:
     wants_chat: bool  # some row is meant for an assistant
     unread: tuple[str, ...]  # the columns that no shape, template, mapping or environment took
     all_keys: NDArray[np.uint64]  # those that `eval_split` counts, such as of rows marked as unwanted
+    shares: tuple[Share, ...] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -64,6 +75,9 @@ class Rows:
         return replace(
             self, indices=self.indices[wanted], keys=keys, all_keys=keys, fingerprint=self._digest(wanted)
         )
+
+    def of_source(self, share: Share) -> "Rows":
+        return self.where((self.indices >= share.span.start) & (self.indices < share.span.stop))
 
     def border(self, size: float) -> np.uint64:
         """The key below which lie this many different prompts or, under 1, this share of them."""
@@ -110,8 +124,38 @@ class RowUse:
 
 def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
     """The rows of `data.train` or `data.eval`."""
+    source = getattr(data, role)
+    if isinstance(source, tuple):
+        return _load_several(data, use, role, reporter, source)
     earlier = _as_first_read(data, use, reporter) if role == "train" else None
-    return earlier or _load(data, use, role, reporter, [getattr(data, role)])
+    return earlier or _load(data, use, role, reporter, [source], _store_for([source]))
+
+
+def _load_several(
+    data: DataConfig, use: RowUse, role: str, reporter: Reporter, sources: tuple[Source, ...]
+) -> Rows:
+    """Each row is there once, whatever the weights, so that none can be both held out and repeated."""
+    store = _store_for([source.path for source in sources])
+    is_weighted = any(source.weight is not None for source in sources)
+    parts, shares, identity = [], [], []
+    for number, source in enumerate(sources):
+        where = source.path or HubSource(**source.model_dump(include=set(HubSource.model_fields)))
+        own, start = data.model_copy(update={role: where, **source.own_settings}), len(store)
+        parts.append(_load(own, use, role, reporter, [where], store, f"data.{role}.{number}"))
+        weight = (1.0 if source.weight is None else source.weight) if is_weighted else None
+        shares.append(Share(source.name, weight, range(start, len(store))))
+        # A run may resume with its files elsewhere, so all else in an entry must be in the fingerprint.
+        identity.append([parts[-1].fingerprint, weight, source.own_settings | {"encoding": None}])
+    return Rows(
+        store,
+        np.concatenate([part.indices for part in parts]),
+        np.concatenate([part.keys for part in parts]),
+        hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16],
+        any(part.wants_chat for part in parts),
+        tuple(dict.fromkeys(name for part in parts for name in part.unread)),
+        np.concatenate([part.all_keys for part in parts]),
+        tuple(shares),
+    )
 
 
 def _as_first_read(data: DataConfig, use: RowUse, reporter: Reporter) -> Rows | None:
@@ -121,7 +165,7 @@ def _as_first_read(data: DataConfig, use: RowUse, reporter: Reporter) -> Rows | 
         return None
     try:
         saved = read_yaml(use.begun / CONFIG)
-        rows = _load(data, use, "train", Silent(), list(map(str, files)))
+        rows = _load(data, use, "train", Silent(), list(map(str, files)), Spool())
         size = saved["data"].get("eval_split")
         trained = rows.parted(rows.border(size))[0] if size else rows
         if trained.fingerprint != saved[RUN_KEY]["data"]:
@@ -135,16 +179,24 @@ def _as_first_read(data: DataConfig, use: RowUse, reporter: Reporter) -> Rows | 
     return rows
 
 
-def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: list[Any]) -> Rows:
-    source, kind = getattr(data, role), use.kind
+def _load(
+    data: DataConfig,
+    use: RowUse,
+    role: str,
+    reporter: Reporter,
+    parts: list[Any],
+    store: list[Row] | Spool[Row],
+    setting: str = "",
+) -> Rows:
+    """Adds the rows of one source to the `store`. `setting` is its key, if it is one of several."""
+    source, kind, start, setting = getattr(data, role), use.kind, len(store), setting or f"data.{role}"
     has_replies, has_tasks = kind != "prompts", use.environment not in (None, "tools")
-    store: list[Row] | Spool[Row] = [] if _holds_objects(source) else Spool()
     keys, digest, tally, pace = array("Q"), hashlib.sha256(), Tally(), Pace(reporter)
     marks, objections = Marks(has_replies, role == "train"), _Objections(bool(use.begun), reporter)
     split_keys, is_split_otherwise = array("Q"), data.split_as not in (None, "tasks" if has_tasks else kind)
     shapes: Counter[tuple[str, ...]] = Counter()
     spare: dict[str, Any] = {}
-    total, wants_chat = 0, False
+    total, wants_chat, unlearned = 0, False, ""
     known, note = known_columns(data), lambda message: reporter.note(message, "dim")
     records = (read_source(part, role, known, note, reporter.warn, data.encoding) for part in parts)
     for place, record in chain.from_iterable(records):
@@ -173,9 +225,10 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
             row = replace(row, situation=content)
         else:
             objections.add(unsupported(place, others, has_replies))
-            marks.read(len(store), place, others)
+            marks.read(len(keys), place, others)
         if has_replies:
             objections.add(reading.objections)
+            unlearned = unlearned or reading.unlearned_labels()
             row = replace(row, columns={})  # only rewards read the columns
         for event in dict.fromkeys(reading.events):
             tally.add(event, place)
@@ -184,21 +237,21 @@ def _load(data: DataConfig, use: RowUse, role: str, reporter: Reporter, parts: l
         store.append(for_rewards.as_prompt(row) if has_replies and use.as_prompts else row)
         wants_chat |= bool(row.chat or use.environment)
 
-    wanted, doubts = marks.settle(len(store), tally)
-    objections.add(doubts)
+    wanted, doubts = marks.settle(len(keys), tally)
+    objections.add(f"{doubt}\n{unlearned}".strip() for doubt in doubts)
     sentences = tally.sentences(total, ROLES[role])
     if not wanted.any():
-        name = source if isinstance(source, str) else f"data.{role}"
+        name = source if isinstance(source, str) else setting
         problem = f"has no usable rows: {' '.join(sentences)}" if total else "has no rows."
-        raise InputError(f"{name} {problem} Give data.{role} at least one.")
+        raise InputError(f"{name} {problem} Give {setting} at least one.")
     used = marks.taken.union(*(columns for _, *columns in shapes))
     unread = tuple(name for name in spare if name not in used)
-    reporter.note(_recognised(shapes, unread if has_replies else (), role), "dim")
-    for sentence in sentences:
+    reporter.note(_recognised(shapes, unread if has_replies else (), setting), "dim")
+    for sentence in filter(None, [*sentences, unlearned if role == "train" else ""]):
         reporter.warn(sentence)
     return Rows(
         store,
-        np.flatnonzero(wanted),
+        start + np.flatnonzero(wanted),
         np.array(keys, np.uint64)[wanted],
         digest.hexdigest()[:16],
         wants_chat,
@@ -247,8 +300,9 @@ def fingerprint(rows: Iterable[Row]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _holds_objects(source: Any) -> bool:
-    return isinstance(source, list) or (isinstance(source, str) and bool(split_reference(source)))
+def _store_for(sources: list[Any]) -> list[Row] | Spool[Row]:
+    holds_objects = (isinstance(s, list) or (isinstance(s, str) and split_reference(s)) for s in sources)
+    return [] if any(holds_objects) else Spool()
 
 
 def _checked(record: Any, place: str) -> Mapping[str, Any]:
@@ -277,11 +331,11 @@ def prompt_key(row: Row) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
-def _recognised(shapes: Counter[tuple[str, ...]], unread: Iterable[str], role: str) -> str:
+def _recognised(shapes: Counter[tuple[str, ...]], unread: Iterable[str], setting: str) -> str:
     parts = [
         f"{counted(count, 'row')} of {' / '.join(dict.fromkeys(columns))} ({form})"
         for (form, *columns), count in shapes.most_common(4)
     ]
     others = ", and other shapes" if len(shapes) > 4 else ""
     rest = ", ".join(unread)
-    return f"data.{role}: {', '.join(parts)}{others}." + (f" Not used: {rest}." if rest else "")
+    return f"{setting}: {', '.join(parts)}{others}." + (f" Not used: {rest}." if rest else "")

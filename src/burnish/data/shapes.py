@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 from burnish.config.schema import DataConfig
 from burnish.data.cells import TRANSCRIPTS, Cells, named_columns
 from burnish.data.completion_template import SETTING
+from burnish.data.labels import label_names, suggested_templates
 from burnish.data.messages import (
     REASONING,
     Message,
@@ -121,6 +122,19 @@ class Reading(Cells):
         if not is_filled(self.columns.get("answer")):
             self.columns["answer"] = self.completion() if self._has_labels() else reply or None
         return replace(row, prompt=prompt, columns=self.columns, replies=(), reasoning="")
+
+    def unlearned_labels(self) -> str:
+        """A warning if the row was read as running text, and has columns that look like its labels."""
+        is_meant = self.mapped(["text"]) or self._data.chat is False
+        if self.form != _RUNNING_TEXT or self._kind != "replies" or is_meant:
+            return ""
+        if not (labels := label_names({k: v for k, v in self.spare().items() if v is not None})):
+            return ""
+        columns = {name: self.columns[name] for name in ("text", *labels)}
+        return (
+            f"{self.place}: SFT reads 'text' as running text, so the model will NOT learn {', '.join(labels)}. "
+            "If that is what you want, set data.columns.text=text. "
+        ) + (suggested_templates(columns) or f"If not, name those in data.columns and use them in {SETTING}.")
 
     def _add_reference(self) -> None:
         if not self._completion or self._is_bare:
@@ -391,10 +405,12 @@ class Reading(Cells):
         return next((pair for pair in _PAIRS if pair[0] in self.columns and pair[1] in self.columns), None)
 
     def _lacks(self, what: str, names: Sequence[str], key: str) -> NoReturn:
+        templates = "" if self._completion or self._pair_columns() else suggested_templates(self.columns)
         raise InputError(
             f"{self.place} has no {what}: its columns are {', '.join(self.columns) or 'none'}. Fill in "
             f"one of {', '.join(names)}, or name yours with data.columns.{key}=NAME "
             "(data.columns.messages=NAME for conversations that end with the answer)."
+            + (f" {templates}" if templates and not self._template else "")
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from burnish.config.schema import LoraConfig
+from burnish.config.schema import Config
 from burnish.core.sequences import Replies, TokenSequence
 from burnish.data.order import Batches
 from burnish.data.tally import Reporter
@@ -19,19 +19,20 @@ _ROWS_TRIED = 16
 
 
 def introduce(
-    title: str,
+    config: Config,
+    steps: int,
     policy: Policy,
     template: Template,
     batches: Batches[Any],
-    lora: LoraConfig | None,
     reporter: Reporter,
     shows_row: bool = True,
 ) -> None:
+    lora = config.lora
     ranks, spread = policy.ranks.size, "sharded over" if policy.is_sharded else "replicated on"
     spread = f", {spread} {ranks} ranks" * (ranks > 1)
     trained = sum(parameter.numel() for parameter in policy.weights.parameters.values())
     reporter.note(
-        f"{title}: {'LoRA' if lora else 'all weights'}, {trained:,} parameters, "
+        f"{config.title}: {'LoRA' if lora else 'all weights'}, {trained:,} parameters, "
         f"{policy.facts()['dtype']} on {policy.device}{spread}.",
         "bold",
     )
@@ -40,6 +41,8 @@ def introduce(
     if shown.ids and shows_row:  # an episode has no prompt until it has begun
         one = f" One, as the model sees it: {shortened(marked(template, shown), 320)!r}"
     reporter.note(f"{counted(batches.size, 'row')}.{one}", "dim")
+    for line in batches.describe(steps // config.updates_per_batch * config.rows_per_batch):
+        reporter.note(line)
     if not template.stops:
         reporter.warn("The model has no stop token, so every completion will run to max_new_tokens.")
     may_not_stop = isinstance(row, Replies) and lora and not lora.tokens

@@ -177,7 +177,7 @@ class _Job:
         method = self._setup.method(self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded)
         policy, template = method.parts.learner.policy, self._setup.template
         policy.weights.add_stop_ids(template.stops)
-        introduce(config.title, policy, template, self._batches, config.lora, self._display)
+        introduce(config, plan.steps, policy, template, self._batches, self._display)
         if held_out.needs("before", 0) or (self._is_edited and held_out.rows):
             held_out.measure("before", method, plan.state(0))
         held_out.forget("after")

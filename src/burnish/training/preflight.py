@@ -47,7 +47,7 @@ def try_first_batches(
         total, size = config.total_steps(batches.size), config.rows_per_batch
         method = setup.method(inputs.code, None, total, loaded=loaded)
         learner, policy = method.parts.learner, method.parts.learner.policy
-        introduce(config.title, policy, setup.template, batches, config.lora, display, shows_row=False)
+        introduce(config, total, policy, setup.template, batches, display, shows_row=False)
         monitor = Monitor(folder.settings, total, "loss" in inputs.code.plugins, display.warn)
 
         tried: list[records.Record] = []
