@@ -43,6 +43,7 @@ def test_a_weight_is_a_share_of_every_batch_and_a_small_source_repeats_evenly(fi
     counts = Counter(prompt for step in steps for prompt in step)
     assert counts == {f"a{n}": 1 for n in range(90)} | {f"b{n}": 3 for n in range(10)}
     assert mixed.size == 100
+    assert list(mixed.until_all_are_seen(8, 1000)) == steps
     assert mixed.describe(120) == [
         f"{files / 'a.jsonl'}: 75% of the rows drawn, which is 1 pass over its 90 rows in this run.",
         f"{files / 'b.csv'}: 25% of the rows drawn, which is 3 passes over its 10 rows in this run.",
@@ -130,6 +131,17 @@ def test_paths_are_relative_to_the_file_and_an_entry_can_be_overridden(files, mo
             {"path": str(files / "a.jsonl"), "weight": 2},
             {"hub": "org/name", "split": "s"},
         ]
+
+
+def test_dpo_on_all_weights_has_a_reference_for_rows_that_first_come_after_an_epoch(
+    written, read_log, tmp_path
+):
+    pairs = written["data"]["train"]
+    for name, rows in (("small", pairs[:1]), ("large", pairs[1:4])):
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    train = [{"path": tmp_path / "small.json", "weight": 3}, tmp_path / "large.json"]
+    burnish.train(written, method="dpo", lora=None, steps=3, data={"train": train})
+    assert [record["step"] for record in read_log() if "loss" in record] == [1, 2, 3]
 
 
 def test_a_mixture_resumes_exactly_and_only_with_its_weights(files, written, read_log, capsys):

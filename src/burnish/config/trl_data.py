@@ -48,8 +48,8 @@ def _of_trl(entries: list[dict[str, Any]], held_out: float | None, test: str) ->
         result.left += [f"datasets.{number}.{key}" for key in given]
     if any("weight" in source for source in result.train):
         result.notes.append(
-            "Each fraction is now a weight. TRL ends an epoch when one data set runs out. Here an epoch is as "
-            "long as all of them together, and a small one repeats, so check 'epochs' or set 'steps'."
+            "Each fraction is now a weight. TRL ends an epoch when one data set runs out. Here an epoch is "
+            "as long as all of them together, and a small one repeats, so check 'epochs' or set 'steps'."
         )
     elif len(entries) == 1 and "hub" in (only := result.train[0]) and not held_out:
         result.eval = [only | {"split": test}]

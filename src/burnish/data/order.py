@@ -1,7 +1,7 @@
 """Which rows a step trains on: a function of the seed and the step alone, so a resume needs no state."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Generic, TypeVar
@@ -59,6 +59,11 @@ class Batches(Generic[T]):
     def take(self, batch: int, size: int) -> list[T]:
         """The batch'th batch, counted from 0. A batch runs on into the next epoch, so none is short."""
         return [self._draw(number) for number in range(batch * size, (batch + 1) * size)]
+
+    def until_all_are_seen(self, size: int, most: int) -> Iterator[list[T]]:
+        """The first batches. With weights, a large source may take several epochs to show all its rows."""
+        draws = max(stream.size / share for stream, share in zip(self._streams, self._shares, strict=True))
+        return (self.take(number, size) for number in range(min(most, math.ceil(draws / size))))
 
     def remember(self) -> None:
         """Write the files for a resume. The run's folder must exist."""

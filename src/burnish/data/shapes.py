@@ -132,8 +132,8 @@ class Reading(Cells):
             return ""
         columns = {name: self.columns[name] for name in ("text", *labels)}
         return (
-            f"{self.place}: SFT reads 'text' as running text, so the model will NOT learn {', '.join(labels)}. "
-            "If that is what you want, set data.columns.text=text. "
+            f"{self.place}: SFT reads 'text' as running text, so the model will NOT learn "
+            f"{', '.join(labels)}. If that is what you want, set data.columns.text=text. "
         ) + (suggested_templates(columns) or f"If not, name those in data.columns and use them in {SETTING}.")
 
     def _add_reference(self) -> None:

@@ -181,8 +181,7 @@ class _Job:
         if held_out.needs("before", 0) or (self._is_edited and held_out.rows):
             held_out.measure("before", method, plan.state(0))
         held_out.forget("after")
-        first_epoch = range(min(plan.steps, math.ceil(plan.rows / plan.rows_per_batch)))
-        batches = (self._batches.take(number, plan.rows_per_batch) for number in first_epoch)
+        batches = self._batches.until_all_are_seen(plan.rows_per_batch, plan.steps)
         step = self._progress.step
         method.prepare(held_out.rows, batches, checkpoint_path(folder.path, step) if step else None)
         return method
