@@ -124,7 +124,10 @@ class LoadedModel:
             model.requires_grad_()
         self._widen(lambda p: p.requires_grad)
         model.eval()
-        return copy.deepcopy(model) if has_ranks and not lora else model  # sharding cannot be undone
+        if has_ranks and not lora:  # sharding cannot be undone
+            model = copy.deepcopy(model)
+            model.generation_config = self.model.generation_config  # so that both gain the run's stop tokens
+        return model
 
     def keep_weights(self) -> None:
         """The model holds the run's latest weights, so those that it came with are no longer wanted."""
