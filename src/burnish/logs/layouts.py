@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from burnish.config.methods import METHODS
 from burnish.logs.log import Log
 from burnish.logs.records import Record, csv_columns, csv_text, trainer_state
 
@@ -30,6 +29,8 @@ def laid_out(logs: Sequence[Log], layout: str, as_parquet: bool = False) -> byte
         return _parquet(rows, columns) if as_parquet else _csv(rows, columns)
     records = _records(log)
     if layout == "step-csv":  # its own columns, and then all the others
+        from burnish.config.methods import METHODS  # it loads pydantic, which the doctor does without
+
         columns = csv_columns(METHODS[log.method].main_metrics if log.method in METHODS else (), log.rewards)
         others = [
             key for key in (*log.metrics, *log.labels) if key not in columns.values() and key not in columns
