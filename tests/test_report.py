@@ -57,6 +57,35 @@ def test_a_runs_report_shows_its_findings_charts_and_groups_and_text_stays_text(
     assert len(backgrounds) == 2 and page.locator("img").count() == 0 and page.title() == "run · Burnish"
 
 
+def test_held_out_answers_can_be_sorted_and_searched_and_stay_text(written, browse, tmp_path):
+    rows = [{"prompt": f"row {n} {MARKUP}", "completion": MARKUP * (n == 5) + str(n)} for n in range(12)]
+    given = {"data": {"eval": rows}, "rewards": [lambda completion, prompt: int(prompt.split()[1] != "5")]}
+    run = burnish.train(written, steps=1, max_new_tokens=3, **given).output
+    expect(browse(run / "report.html").locator("#shown")).to_have_text("10 of 12 rows")  # before any `eval`
+    for options, folder in (({}, run), ({"against": run, "output": tmp_path / "two"}, tmp_path / "two")):
+        result = burnish.evaluate(run, **given, **options)
+        page = browse(folder / "report.html", 360)
+        assert page.locator("table tr").count() == 1 + len(result.measures)
+        worst = json.loads(result.answers.read_text().splitlines()[5])
+        said = [
+            worst["prompt"],
+            worst["reference"],
+            worst["before"]["completion"],
+            worst["after"]["completion"],
+        ]
+        assert page.locator("#answers .card").first.locator("pre").all_text_contents() == said
+        page.get_by_role("button", name="Show more").click()
+        expect(page.locator("#answers .card")).to_have_count(12)
+        page.get_by_label("Find").fill("ROW 1")
+        expect(page.locator("#shown")).to_have_text("3 of 3 rows")
+        page.get_by_label("Show").first.select_option("worse")
+        expect(page.locator("#shown")).to_have_text("0 of 0 rows")
+        assert (page.locator("img").count(), page.evaluate("document.documentElement.scrollWidth")) == (
+            0,
+            360,
+        )
+
+
 def test_long_runs_are_overlaid_and_keep_their_spikes(tmp_path, browse):
     rows = (f'{step},{500 if step == 7777 else 1},2,"{step}"\n' for step in range(1, 20_000))
     (tmp_path / "log").write_text(f'Step,"{MARKUP} - loss",b - loss,"b - {MARKUP}"\n' + "".join(rows))

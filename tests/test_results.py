@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 
 import burnish
-from burnish.methods.intervals import paired_mean, paired_share, share_against_chance
+from burnish.methods.intervals import mean_of, paired_share, ratio_of, share_against_chance
 from burnish.recipes import word_problems
 from burnish.rollout.builtin import BuiltInEngine
 
@@ -24,7 +24,7 @@ def script_answers(monkeypatch, answers):
     """Replaces sampling. `answers(is_trained, requests, sampling)` gives each request's text."""
 
     def submit(self, requests, sampling):
-        is_trained = any(p.any() for name, p in self._policy.weights.parameters.items() if "lora_B" in name)
+        is_trained = any(p.any() for name, p in self._policy.model.named_parameters() if "lora_B" in name)
         trajectories = []
         for request, text in zip(requests, answers(is_trained, requests, sampling), strict=True):
             ids = [*tokenizer.encode(text), tiny.EOS][: sampling.max_new_tokens]
@@ -37,7 +37,9 @@ def script_answers(monkeypatch, answers):
 
 
 def test_intervals_match_published_values():
-    sleep = paired_mean([0] * 10, [1.2, 2.4, 1.3, 1.3, 0, 1, 1.8, 0.8, 4.6, 1.4])  # Student, 1908
+    sleep = mean_of(
+        range(10), [0.0] * 10, [1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4]
+    )  # Student, 1908
     assert (sleep.low, sleep.high) == pytest.approx((0.7001, 2.4599), abs=1e-4)
     wilson = share_against_chance([1] * 15 + [0] * 133)  # Newcombe, 1998
     assert (wilson.low + 0.5, wilson.high + 0.5) == pytest.approx((0.0624, 0.1605), abs=1e-4)
@@ -53,7 +55,8 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
         after = np.where(rng.random(60) < 0.2, True, before)
         sizes = rng.integers(1, 50, 60)
         changes = sizes * rng.normal(0.1, 0.3, 60)
-        measures = paired_share(before * 1.0, after * 1.0), paired_mean(sizes, sizes + changes, sizes)
+        per_token = (list(zip(sums, sizes, strict=True)) for sums in (sizes, sizes + changes))
+        measures = paired_share(before * 1.0, after * 1.0), ratio_of(range(60), *per_token)
         covered.append([measure.low < 0.1 < measure.high for measure in measures])
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.025)
 
@@ -127,6 +130,13 @@ def test_grpo_tells_format_and_finishing_from_correctness(settings, monkeypatch)
     expected |= {"sampled accuracy": 4, "pass@2": 8, "finished": 1}
     assert ({name: changes[name] for name in expected}, comparison.verdict) == (expected, "better")
     assert looked_again == [f"{long} 7"]  # and not the row that both missed
+
+    script, looked_again = [("7", f"{long} 7")] * 40, []
+    rows = [{"prompt": str(index), "answer": "7"} for index in range(40)]
+    (run / "answer_cache.jsonl").unlink()
+    bounded = burnish.evaluate(run, data={"eval": rows, "chat": False}, rewards=["exact"], samples=0).measures
+    lost = [round(-40 * bounded[f"gain from {cause}"].change) for cause in ("finishing", "an unknown cause")]
+    assert (len(looked_again), lost) == (16, [16, 24])
 
 
 def test_the_verdict_rests_on_the_named_reward_or_on_the_sum(settings, monkeypatch, tmp_path, capsys):

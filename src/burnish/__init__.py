@@ -7,12 +7,13 @@ from burnish.errors import BurnishError, InputError, RunFailed
 from burnish.version import __version__
 
 if TYPE_CHECKING:
-    from burnish.api import Result, chat, check, evaluate, export, init, train
+    from burnish.api import Result, chat, check, evaluate, export, generate, init, sweep, train
     from burnish.core.sequences import TokenSequence, Trajectory
     from burnish.doctor.api import convert, diagnose, report
     from burnish.doctor.findings import Diagnosis, Finding
     from burnish.doctor.preflight import Preflight
     from burnish.results.comparison import Comparison
+    from burnish.results.sweep import Sweep
     from burnish.training.own_loop import Learner
 else:
     # The first import of the package export/ binds its name here, which would hide the function.
@@ -45,6 +46,7 @@ __all__ = [
     "Preflight",
     "Result",
     "RunFailed",
+    "Sweep",
     "TokenSequence",
     "Trajectory",
     "__version__",
@@ -54,7 +56,9 @@ __all__ = [
     "diagnose",
     "evaluate",
     "export",
+    "generate",
     "init",
     "report",
+    "sweep",
     "train",
 ]

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,19 +12,22 @@ from burnish.config.methods import METHODS
 from burnish.config.starter import write_recipe, write_translation
 from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
-from burnish.doctor.report import REPORT, refresh_report
-from burnish.errors import InputError, require
+from burnish.doctor.report import REPORT
+from burnish.errors import InputError, counted, require
 from burnish.export.request import make_parent, read_request
-from burnish.logs.comparisons import keep_comparison
 from burnish.logs.display import Display
 from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.ranks import ALONE, Ranks
-from burnish.results.comparison import Comparison, table
-from burnish.results.eval_rows import rows_to_compare
+from burnish.results.comparison import Comparison
+from burnish.results.evaluation import check_folder, measure, present, result_folder
+from burnish.results.generation_files import OutputFile, read_prompts
 from burnish.results.saved_run import open_run
+from burnish.results.subjects import kind_of, open_subject, open_subjects
+from burnish.results.sweep import Sweep
+from burnish.results.sweep_runs import plan_sweep, run_sweep
 from burnish.training.checkpoints import checkpoint_path
 from burnish.training.earlier_stage import warn_of_lost_prompting
-from burnish.training.inputs import UserCode, checked_inputs, checked_rewards
+from burnish.training.inputs import checked_inputs
 from burnish.training.launch import joined_ranks
 from burnish.training.stages import Stages, read_stages
 
@@ -134,31 +138,87 @@ def _check(stages: Stages, display: Display) -> Preflight:
     return result
 
 
-def evaluate(run: Folder, /, *, best: bool = False, samples: int = 4, **overrides: Any) -> Comparison:
-    """Compare a run's trained model with its starting model, on the same held-out rows.
+def evaluate(
+    run: ConfigSource,
+    /,
+    *,
+    against: ConfigSource | None = None,
+    best: bool = False,
+    samples: int = 4,
+    output: Folder | None = None,
+    **overrides: Any,
+) -> Comparison:
+    """Compare a run's trained model with its starting model, or with `against`, on the same held-out rows.
 
-    `run` is a run's folder or a checkpoint in it. For GRPO, `samples` is the k of pass@k; 0 samples nothing.
+    Each of the two is a run's folder, a checkpoint, a model, or "ollama:NAME". A config stands for its model,
+    untrained. What is not a run is measured alone, unless `against` is given.
+
+    For GRPO, `samples` is the k of pass@k; 0 samples nothing. The answers and a report go to `output`.
     Overrides are as for `train`: `data={"eval": rows}` gives other rows. Data and rewards that were Python
     objects must be given again.
     """
     require(type(samples) is int and samples >= 0, "samples", samples, "a whole number from 0")
     warnings: list[str] = []
-    saved = open_run(run, best, overrides, warnings.append)
-    display = _display(saved.config.display if "display" in overrides else "auto", warnings)
-    rows, notes = rows_to_compare(saved, display)
-    with checked_rewards(saved.config, display, rows) as rewards:
-        from burnish.results.compare import compare
-
-        result = compare(saved, rows, UserCode(rewards), samples, display)
+    task, subjects = open_subjects(run, against, best, overrides, warnings.append)
+    display = _display(task.config.display if "display" in overrides else "auto", warnings)
+    folder = Path(output).expanduser().resolve() if output else result_folder(task, subjects)
+    check_folder(folder, subjects)
+    if not task.run and kind_of(run) == "config" and (Path(task.config.output) / FINAL).is_dir():
+        display.note(
+            f"This is {task.config.model}, untrained. For the run: burnish eval {task.config.output}"
+        )
+    result, answers = measure(task, subjects, samples, folder, display)
     if best:
-        notes.append("If these rows chose this checkpoint as the best, they flatter it a little.")
-    result = replace(result, notes=result.notes + notes)
-    display.note(f"\n{result.summary}\n", "bold")
-    display.table(table(result.as_dict()["measures"]))
-    display.note("\n".join(["", *result.notes]))
-    if keep_comparison(saved.folder, result.as_dict(), display.warn):
-        refresh_report(saved.folder, display.warn)
-    return result
+        result.notes.append("If these rows chose this checkpoint as the best, they flatter it a little.")
+    return present(result, answers, folder, display)
+
+
+def generate(
+    run: ConfigSource,
+    rows: Any,
+    /,
+    output: Folder,
+    *,
+    best: bool = False,
+    temperature: float = 0.0,
+    **overrides: Any,
+) -> Path:
+    """Write each of `rows` to a JSON Lines file, in order, with the model's answer as its "completion".
+
+    `run` is a run's folder, a checkpoint or a model, and `rows` is anything that `data.eval` takes. Rows are
+    prompted as in training, and overrides such as `max_new_tokens` are as for `train`. A temperature of 0 is
+    greedy. The same call again carries on a file that is unfinished.
+    """
+    _require_temperature(temperature)
+    warnings: list[str] = []
+    subject = open_subject(run, best, {**overrides, "data.eval": rows}, warnings.append)
+    if subject.is_served:
+        raise InputError(
+            "`burnish generate` runs the model itself. Name the run that was exported to Ollama."
+        )
+    display = _display(subject.config.display if "display" in overrides else "auto", warnings)
+    file = OutputFile(Path(output).expanduser().resolve())
+    prompts = read_prompts(subject.config.data, display)
+
+    from burnish.results.generate import generate as write
+
+    write(subject, prompts, file, temperature, display)
+    display.note(f"{file.path} has {counted(len(prompts), 'row')}.")
+    return file.path
+
+
+def sweep(config: ConfigSource, grid: Mapping[str, Sequence[Any]], /, **overrides: Any) -> Sweep:
+    """Train a run for each combination of values, and rank the settings on the held-out rows.
+
+    `grid` is like `{"optimizer.lr": [1e-4, 3e-4], "seed": [0, 1]}`. Runs that differ only in their seed are
+    pooled. The same call again resumes the sweep, and values may be added to it.
+    """
+    if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+        raise InputError("A sweep runs in one process. Start it without torchrun.")
+    warnings: list[str] = []
+    trials = plan_sweep(config, grid, overrides, warnings.append)
+    display = _display(trials[0].stages.main.display, list(dict.fromkeys(warnings)))
+    return run_sweep(trials, lambda stages: _train(stages, display, ALONE), display)
 
 
 def export(
@@ -219,8 +279,7 @@ def chat(
 
     A temperature of 0 is greedy. Without `system_prompt`, the run's own is used.
     """
-    is_number = type(temperature) in (int, float) and 0 <= temperature < math.inf
-    require(is_number, "temperature", temperature, "a number from 0")
+    _require_temperature(temperature)
     require(type(max_new_tokens) is int and max_new_tokens > 0, "max_new_tokens", max_new_tokens, "1 or more")
     display = Display("auto")
     overrides = {"device": device} | ({} if system_prompt is None else {"data.system_prompt": system_prompt})
@@ -254,6 +313,11 @@ def init(
         path = write_translation(Path(from_trl).expanduser(), method, target, display.note)
     display.note(f"Wrote {path}. To run it: burnish train {path}")
     return path
+
+
+def _require_temperature(temperature: float) -> None:
+    is_number = type(temperature) in (int, float) and 0 <= temperature < math.inf
+    require(is_number, "temperature", temperature, "a number from 0")
 
 
 def _display(mode: str, warnings: list[str]) -> Display:

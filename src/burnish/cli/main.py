@@ -1,5 +1,6 @@
 """Commands, and the exit status of each kind of error."""
 
+import re
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated, Any
@@ -127,18 +128,69 @@ def convert(
 
 @app.command("eval")
 def evaluate(
-    run: Run,
+    run: Annotated[
+        str, typer.Argument(help="A run's folder, a checkpoint, a model, a config, or ollama:NAME.")
+    ],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Settings as key=value, such as data.eval=test.jsonl.")
     ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="Another run or model, in place of the run's starting model.")
+    ] = None,
     best: Best = False,
     samples: Annotated[int, typer.Option(help="For GRPO, samples per prompt: the k of pass@k.")] = 4,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="A folder for the answers and the report.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare the trained model with the starting one on held-out rows."""
-    settings: dict[str, Any] = {"best": best, "samples": samples} | _settings(overrides)
+    """Measure a model on held-out rows, against its start or another. The same command again resumes."""
+    if stray := [argument for argument in overrides or () if not re.match(r"[\w.]+=", argument)]:
+        raise InputError(
+            f"{stray[0]} is not key=value. To compare with a second model, write --against {stray[0]}."
+        )
+    options: dict[str, Any] = {"against": against, "best": best, "samples": samples, "output": output}
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        result = burnish.evaluate(run, **settings)
+        result = burnish.evaluate(run, **options | _settings(overrides))
+    if as_json:
+        print(to_json(result.as_dict(), indent=2))
+
+
+@app.command()
+def generate(
+    run: Annotated[str, typer.Argument(help="A run's folder, a checkpoint in it, or a model.")],
+    rows: Annotated[str, typer.Argument(help="A file of rows, in any format that training reads.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A .jsonl file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Settings as key=value, such as max_new_tokens=100.")
+    ] = None,
+    best: Best = False,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The limit for each answer. By default, the run's.")
+    ] = None,
+) -> None:
+    """Answer each row of a file. The same command again resumes."""
+    options: dict[str, Any] = {"best": best, "temperature": temperature, "output": output}
+    if max_new_tokens is not None:
+        options["max_new_tokens"] = max_new_tokens
+    burnish.generate(run, rows, **options | _settings(overrides))
+
+
+@app.command()
+def sweep(
+    config: Config,
+    values: Annotated[
+        list[str], typer.Argument(help="Values to try, such as optimizer.lr=1e-4,3e-4 seed=0,1.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Train with several values and seeds, and rank them. The same command again resumes."""
+    from burnish.config.load import parse_grid
+
+    grid, overrides = parse_grid(values)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        result = burnish.sweep(config, grid, **overrides)
     if as_json:
         print(to_json(result.as_dict(), indent=2))
 

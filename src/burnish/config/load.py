@@ -160,6 +160,23 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def parse_grid(arguments: Iterable[str]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """The `key=a,b` arguments of a sweep, and its plain overrides. In a prompt, a comma is only a comma."""
+    grid: dict[str, list[Any]] = {}
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if not key or "=" not in argument or (key != "model" and _FREE_TEXT.fullmatch(key)):
+            overrides |= parse_overrides([argument])
+            continue
+        values = text.split(",") if key == "model" else parse_overrides([f"{key}=[{text}]"])[key]
+        if len(values) > 1 or key == "seed":
+            grid[key] = values
+        else:
+            overrides |= parse_overrides([argument.removesuffix(",")])
+    return grid, overrides
+
+
 def _drop_foreign(settings: dict[str, Any], method: str, warn: Callable[[str], None]) -> None:
     """One file can serve several methods, so another's settings are passed over. A function never is."""
     losses = METHODS[method].losses
@@ -279,6 +296,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         paths: dict[str, dict[str, Callable[[Any], Any]]] = {
             "judge": {"cache": absolute} | ({"model": model} if entry.get("serve") else {}),
             "reward_model": {"model": model},
+            "json": {"schema": absolute},
             "json_schema": {"schema": absolute},
             "tools": {
                 "functions": lambda value: list(map(function, value)) if isinstance(value, list) else value

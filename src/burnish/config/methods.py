@@ -8,10 +8,11 @@ from pydantic import Field, model_validator
 
 from burnish.config.components import PluginSetting, check_choice
 from burnish.config.fields import Count, Integer, NonNegative, Number, Positive
-from burnish.config.schema import TASK_KEYS, Config, Shown
+from burnish.config.schema import Config, Shown
 
 ADVANTAGES = ("grpo", "rloo")
 ADVANTAGE_ARGUMENTS = ("rewards", "lengths", "batch_rewards")
+_SHOWN_LENGTH = 96  # tokens of an answer that no reward scores
 
 
 class GrpoConfig(Config):
@@ -24,7 +25,6 @@ class GrpoConfig(Config):
     )  # fmt: skip
     loss_settings = ("beta", "ratio", "clip_low", "clip_high")
     learning_rates = (2e-5, 1e-6)
-    best_metric = ("eval_reward", 1)
     main_metrics = ("reward", "reward_std")
     shown = (
         Shown("reward", "reward", ".3f"),
@@ -80,6 +80,10 @@ class GrpoConfig(Config):
         return dict(self) | {"clip_high": default if self.clip_high is None else self.clip_high}
 
     @property
+    def sampling(self) -> tuple[float, int, float]:
+        return self.temperature, self.top_k, self.top_p
+
+    @property
     def rows_per_batch(self) -> int:
         return self.prompts_per_step
 
@@ -93,9 +97,9 @@ class GrpoConfig(Config):
 
 
 class SupervisedConfig(Config):
-    """For methods that train on written replies."""
+    """For methods that train on written replies. Their `rewards` only score held-out answers."""
 
-    unused = frozenset(TASK_KEYS)
+    unused = frozenset({"environment"})
 
     batch_size: Count = 16
     max_length: Annotated[Integer, Field(ge=2)] = 1024
@@ -103,6 +107,11 @@ class SupervisedConfig(Config):
     @property
     def rows_per_batch(self) -> int:
         return self.batch_size
+
+    def answer_length(self, context_length: int | None) -> int:
+        """No row is lost for the sake of an answer that is only looked at."""
+        length = self.max_new_tokens if self.rewards else min(self.max_new_tokens, _SHOWN_LENGTH)
+        return min(length, context_length // 2) if context_length else length
 
 
 class DpoConfig(SupervisedConfig):
@@ -120,6 +129,7 @@ class DpoConfig(SupervisedConfig):
         Shown("chosen", "rewards/chosen", ".3f"),
         Shown("time left"),
         Shown("held-out loss", "eval_loss", ".4f"),
+        Shown("held-out reward", "eval_reward", ".3f"),
         Shown("held-out accuracy", "eval_rewards/accuracies", ".0%"),
     )
 
@@ -149,6 +159,7 @@ class SftConfig(SupervisedConfig):
         Shown("token accuracy", "mean_token_accuracy", ".0%"),
         Shown("time left"),
         Shown("held-out loss", "eval_loss", ".4f"),
+        Shown("held-out reward", "eval_reward", ".3f"),
     )
     unused = SupervisedConfig.unused | {"sft_first"}
 

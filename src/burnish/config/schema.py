@@ -258,6 +258,24 @@ class Config(LearnerConfig):
         return dict(self)
 
     @property
+    def scores_answers(self) -> bool:
+        return bool(self.rewards or self.environment)
+
+    @property
+    def best_by(self) -> tuple[str, int]:
+        """The metric that picks the best checkpoint. The task's own measure comes before the method's."""
+        return ("eval_reward", 1) if self.scores_answers else self.best_metric
+
+    @property
+    def sampling(self) -> tuple[float, int, float]:
+        """The temperature, top-k and top-p of an answer that is not greedy."""
+        return 1.0, 0, 1.0
+
+    def answer_length(self, context_length: int | None) -> int:
+        """The most tokens that an answer may have."""
+        return self.max_new_tokens
+
+    @property
     def title(self) -> str:
         return f"{self.method.upper()} on {self.model}"
 

@@ -202,7 +202,7 @@ def _load(
     for place, record in chain.from_iterable(records):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
-        graded = with_whole_answer(_checked(record, place))  # as rewards and fingerprints take it
+        graded = with_whole_answer(checked_record(record, place))  # as rewards and fingerprints take it
         reading = for_rewards = Reading(place, graded, kind, data, use.is_bare)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
@@ -305,7 +305,7 @@ def _store_for(sources: list[Any]) -> list[Row] | Spool[Row]:
     return [] if any(holds_objects) else Spool()
 
 
-def _checked(record: Any, place: str) -> Mapping[str, Any]:
+def checked_record(record: Any, place: str) -> Mapping[str, Any]:
     if not isinstance(record, Mapping):
         raise InputError(
             f'{place} is a {type(record).__name__}. Give one object per row, like {{"prompt": "..."}}.'

@@ -7,7 +7,7 @@ from typing import Any
 from burnish.doctor.findings import Finding, reaches
 from burnish.doctor.words import Line, finding_lines
 from burnish.errors import counted
-from burnish.logs.display import duration
+from burnish.logs.progress import duration
 
 
 @dataclass(frozen=True)

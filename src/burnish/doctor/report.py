@@ -12,6 +12,7 @@ from burnish.doctor.diagnosis import diagnose_log
 from burnish.doctor.findings import at
 from burnish.doctor.words import heading, remarks
 from burnish.errors import BurnishError, describe
+from burnish.logs.answers import held_out_answers
 from burnish.logs.files import to_json, write_text
 from burnish.logs.log import Log, Series
 from burnish.logs.reading.files import read_logs
@@ -41,7 +42,8 @@ _CHARTS = {
 }
 
 
-def page(logs: Sequence[Log]) -> str:
+def page(logs: Sequence[Log], summary: dict[str, Any] | None = None) -> str:
+    """`summary` leads the page. It has a `name`, and may have a `summary`, a `table`, `notes` and `rows`."""
     names = dict.fromkeys(name for log in logs for name in log.metrics if log[name])
     runs = [_run(log) for log in logs]
     charts = [
@@ -56,11 +58,18 @@ def page(logs: Sequence[Log]) -> str:
     shown = [name for chart in charts + more for name in chart["metrics"]]
     for run, log in zip(runs, logs, strict=True):
         run["lines"] = {name: _line(log[name]) for name in shown if log[name]}
-    data = {"runs": runs, "charts": [chart for chart in charts if chart["metrics"]], "more": more}
+    data: dict[str, Any] = {
+        "runs": runs,
+        "charts": [chart for chart in charts if chart["metrics"]],
+        "more": more,
+    }
+    found = [(log.name, log.folder and held_out_answers(log.folder)) for log in logs]
+    data["lead"] = summary
+    data["evaluations"] = [answers | {"name": name} for name, answers in found if answers]
     parts = {
         "style": (_PAGE / "report.css").read_text(encoding="utf-8"),
-        "script": (_PAGE / "report.js").read_text(encoding="utf-8"),
-        "plotly": _plotly(),
+        "script": "".join((_PAGE / name).read_text(encoding="utf-8") for name in ("report.js", "answers.js")),
+        "plotly": _plotly() if logs else "",
         "data": to_json(data, separators=(",", ":")).replace("<", "\\u003c"),  # no text can close its tag
     }
     template = (_PAGE / "report.html").read_text(encoding="utf-8")
@@ -76,9 +85,11 @@ def is_report(path: Path) -> bool:
 
 
 def refresh_report(run: Path, warn: Callable[[str], None]) -> None:
-    """A run's own report. It can be made again, so no fault in it may cost the run."""
+    """The report of a run, or of an evaluation. It can be made again, so no fault in it may cost the run."""
     try:
-        if (run / "metrics.jsonl").stat().st_size:
+        if not (run / "config.yaml").exists():
+            write_text(run / REPORT, page([], (held_out_answers(run) or {}) | {"name": run.name}))
+        elif (run / "metrics.jsonl").stat().st_size:
             write_text(run / REPORT, page(read_logs([run])))
     except Exception as error:
         warn(

@@ -5,8 +5,9 @@ import re
 import textwrap
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -16,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from burnish.errors import shortened
+from burnish.logs.progress import Progress, duration
 from burnish.logs.records import Record
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -83,6 +85,14 @@ class Display:
             yield
         self._live = None
 
+    @contextmanager
+    def progress(self, total: int, unit: str) -> Iterator[Progress]:
+        if not self._is_live:
+            yield Progress(total, unit, lambda line: self.note(str(line), "dim"), False)
+            return
+        with Live(console=self._console, auto_refresh=False, transient=True) as live:
+            yield Progress(total, unit, partial(live.update, refresh=True), True)
+
     def step(self, record: Record, samples: Sequence[dict[str, Any]], is_logged: bool) -> None:
         self._latest |= record
         self._clock.append((record["step"], time.monotonic()))
@@ -101,10 +111,20 @@ class Display:
         prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
         if with_prompt:
             self.note(f"  prompt: {_one_line(prompt)}", "dim")
-        ending = "" if sample["finished"] else ", cut off"
+        facts = [f"reward {number(sample['reward'])}"] * bool(
+            sample["rewards"] or sample["reward"] is not None
+        )
+        facts += ["cut off"] * (not sample["finished"])
         turns = [turn["content"] + _calls(turn) for turn in sample.get("transcript", ())]
         text = "  ->  ".join(filter(None, turns)) or sample["completion"]
-        self.note(f"  {label}: {_one_line(text)}  (reward {number(sample['reward'])}{ending})", "cyan")
+        self.note(f"  {label}: {_one_line(text)}" + f"  ({', '.join(facts)})" * bool(facts), "cyan")
+
+    def answers(self, samples: Mapping[str, dict[str, Any]], reference: object = None) -> None:
+        """One prompt, and what each model that is named said to it."""
+        for index, (name, sample) in enumerate(samples.items()):
+            self.sample(sample, name, with_prompt=not index)
+        if reference is not None:
+            self.note(f"  reference: {_one_line(str(reference))}", "dim")
 
     def _fields(self, record: Record) -> list[tuple[str, str]]:
         (first, began), (last, ended) = self._clock[0], self._clock[-1]
@@ -138,12 +158,6 @@ class Display:
 
 def number(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else format(value, style)
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
 def _print(console: Console, message: str, style: str) -> None:

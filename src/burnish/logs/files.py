@@ -19,6 +19,11 @@ def to_json(value: Any, **options: Any) -> str:
     return json.dumps(_plain(value), **options)
 
 
+def json_line(value: Any) -> bytes:
+    """For people to read too, so only half a character is escaped."""
+    return to_json(value, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 from burnish.config.fields import Section
 from burnish.config.methods import METHODS
 from burnish.config.plugin_code import code_fingerprints, edited
-from burnish.config.schema import JUDGE_CACHE, Config, DataConfig, is_adapter, is_dataset
+from burnish.config.schema import JUDGE_CACHE, TASK_KEYS, Config, DataConfig, is_adapter, is_dataset
 from burnish.config.stored import CONFIG, MANIFEST, relocated
 from burnish.config.yaml_files import RUN_KEY, is_stored, read_yaml, to_yaml
 from burnish.errors import InputError, brief, counted
-from burnish.logs.comparisons import COMPARISON
+from burnish.logs.comparisons import ANSWERS, COMPARISON
 from burnish.logs.files import is_partial, remove_partials, write_text
 from burnish.logs.writer import METRICS
 from burnish.plugins import split_reference
@@ -120,7 +120,8 @@ class RunFolder:
 
     def forget_comparison(self) -> None:
         """For a run that starts over."""
-        (self.path / COMPARISON).unlink(missing_ok=True)
+        for name in (COMPARISON, ANSWERS):
+            (self.path / name).unlink(missing_ok=True)
 
     def write_config(self, **facts: Any) -> None:
         versions = {"burnish": __version__} | {
@@ -170,7 +171,14 @@ class RunFolder:
         # In a copied project, a path may lead to the copy's file or still to the original's.
         here, there = (_changes(settings, self.settings) for settings in (moved, saved))
         changes = {key: change for key, change in here.items() if key in there}
-        refused = [change for key, change in changes.items() if not _MAY_CHANGE.fullmatch(key)]
+        measuring = (
+            () if METHODS[self.settings["method"]].rows == "prompts" else TASK_KEYS
+        )  # and not teaching
+        refused = [
+            change
+            for key, change in changes.items()
+            if not _MAY_CHANGE.fullmatch(key) and key.split(".")[0] not in measuring
+        ]
         if run.get("data") != self._data:
             refused.append("the training rows are different")
         if refused:

@@ -45,13 +45,13 @@ def _groups(file: IO[bytes]) -> Iterator[dict[str, Any]]:
                 key: sample.get(key)
                 for key in ("reward", "rewards", "advantage", "finished", "tokens", "failure")
             }
-            | {"turns": _turns(sample.get("transcript") or sample.get("completion"), "assistant")}
+            | {"turns": as_turns(sample.get("transcript") or sample.get("completion"), "assistant")}
             for sample in samples
         ]
         yield {
             "step": step,
             "group": number,
-            "prompt": _turns(samples[0].get("prompt"), "user"),
+            "prompt": as_turns(samples[0].get("prompt"), "user"),
             "completions": completions,
         }
 
@@ -64,7 +64,7 @@ def _samples(lines: Iterable[bytes]) -> Iterator[Sample]:
                 yield sample
 
 
-def _turns(said: Any, role: str) -> list[list[str]]:
+def as_turns(said: Any, role: str) -> list[list[str]]:
     """Each one's role and text."""
     messages = said if isinstance(said, list) else [{"role": role, "content": said or ""}]
     return [

@@ -3,19 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from burnish.config.components import built_in_name
 from burnish.config.schema import Config
 from burnish.core.metrics import Metrics
-from burnish.core.rollouts import RolloutEngine
+from burnish.core.rollouts import RolloutEngine, Sampling
 from burnish.data.order import Encoder
+from burnish.data.prompts import Prompt, encode_prompt
 from burnish.data.tally import Reporter
 from burnish.data.template import Template
 from burnish.learner.batch import Trainable
 from burnish.learner.objective import Loss
 from burnish.learner.token_learner import TokenLearner
+from burnish.methods.collector import Collector
 from burnish.methods.intervals import Measure
 from burnish.methods.rollouts import ScoredRollouts
 from burnish.plugins.calls import Plugin
@@ -24,6 +27,7 @@ from burnish.rewards.suite import RewardSuite
 
 C = TypeVar("C", bound=Config)
 T = TypeVar("T")  # a row as tokens
+Samples = Sequence[Mapping[str, Any]]  # one model's `Evaluation.samples`
 Measures = tuple[dict[str, Measure], list[str]]  # the first decides the verdict; and notes for the reader
 
 
@@ -65,6 +69,15 @@ class Method(ABC, Generic[C, T]):
 
     def __init__(self, config: C, parts: Parts) -> None:
         self._config, self.parts, self._learner = config, parts, parts.learner
+        self.collector = collector(
+            config,
+            parts.rollouts,
+            parts.template,
+            parts.context_length,
+            parts.rewards,
+            parts.reporter,
+            parts.learner,
+        )
 
     @staticmethod
     @abstractmethod
@@ -79,13 +92,21 @@ class Method(ABC, Generic[C, T]):
     def evaluate(self, rows: Sequence[T], state: TrainerState) -> Evaluation:
         """The held-out metrics that a run logs."""
 
-    def examine(self, rows: Sequence[T], state: TrainerState, samples: int, before: Any) -> Any:
-        """One model's side of `burnish eval`. The starting model goes first, and is then `before`."""
-        return self.evaluate(rows, state if before else TrainerState())
+    def answer(self, prompts: Sequence[Prompt], state: TrainerState) -> Evaluation:
+        """The policy's likeliest answer to each prompt, scored by the rewards if there are any."""
+        rollouts = self.collector.greedy(prompts, state)
+        metrics = self.parts.rewards.held_out_metrics(rollouts.scores) | rollouts.length_metrics()
+        warnings = rollouts.scores.failure_warnings()
+        answers = rollouts.answers(self.parts.rewards.answer_column)
+        return Evaluation(metrics if self._config.scores_answers else {}, answers, warnings)
 
-    @abstractmethod
-    def compare(self, before: Any, after: Any, keys: Sequence[int]) -> Measures:
-        """From the two sides. Rows with equal `keys` have the same prompt."""
+    @staticmethod
+    def compare(config: C, keys: Sequence[int], *sides: Samples) -> Measures:
+        """The method's own measures in `burnish eval`, from `evaluate` on one model or on two.
+
+        Rows with equal `keys` have the same prompt.
+        """
+        return {}, []
 
     def prepare(self, held_out: Sequence[T], batches: Iterable[Sequence[T]], checkpoint: Path | None) -> None:
         """A last look at the starting weights, with the rows to come and the checkpoint to resume from."""
@@ -100,6 +121,26 @@ class Method(ABC, Generic[C, T]):
 
     def _loss_settings(self) -> dict[str, Any]:
         return {key: self._config.resolved()[key] for key in self._config.loss_settings}
+
+
+def collector(
+    config: Config,
+    engine: RolloutEngine,
+    template: Template,
+    context_length: int | None,
+    rewards: RewardSuite,
+    reporter: Reporter,
+    learner: TokenLearner | None = None,
+) -> Collector:
+    sampling = Sampling(config.answer_length(context_length), template.stops, *config.sampling)
+    return Collector(engine, template, rewards, sampling, context_length, reporter.warn, learner)
+
+
+def prompt_encoder(config: Config, template: Template, context_length: int | None) -> Encoder[Prompt]:
+    if config.environment:  # the prompt is whole only once an episode has begun
+        return lambda row, tally: Prompt(row, (), "")
+    longest = context_length and context_length - config.answer_length(context_length)
+    return partial(encode_prompt, template, longest)
 
 
 def term(function: Callable[..., Any], **options: Any) -> Plugin:

@@ -1,6 +1,6 @@
 """Samples completions or episodes and scores them, on all ranks together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from burnish.data.template import Template
 from burnish.learner.token_learner import TokenLearner
 from burnish.methods.episodes import EpisodeRunner, Seeds
 from burnish.methods.rollouts import Rollout, ScoredRollouts, as_completion
+from burnish.ranks import ALONE
 from burnish.rewards.base import Batch, Score, TrainerState, joined
 from burnish.rewards.suite import RewardSuite
 
@@ -21,17 +22,19 @@ from burnish.rewards.suite import RewardSuite
 class Collector:
     def __init__(
         self,
-        learner: TokenLearner,
         engine: RolloutEngine,
         template: Template,
         rewards: RewardSuite,
         sampling: Sampling,
         context_length: int | None,
+        warn: Callable[[str], None],
+        learner: TokenLearner | None = None,
     ) -> None:
+        """`learner` is the one whose weights the engine follows, if they are being trained."""
         self.rewards, self.sampling, self.context_length = rewards, sampling, context_length
         self._learner, self._engine, self._template = learner, engine, template
         self._episodes = rewards.environment and EpisodeRunner(
-            engine, template, rewards.environment, context_length, learner.policy.warn
+            engine, template, rewards.environment, context_length, warn
         )
 
     def collect(
@@ -43,7 +46,10 @@ class Collector:
         sampling: Sampling | None = None,
     ) -> ScoredRollouts:
         """One rollout per prompt. Each rank takes some whole groups, and then all have all of them."""
-        ranks, clock = self._learner.policy.ranks, Stopwatch(self._learner.policy.synchronize)
+        policy = self._learner and self._learner.policy
+        ranks, clock = (
+            (policy.ranks, Stopwatch(policy.synchronize)) if policy else (ALONE, Stopwatch(lambda: None))
+        )
         own = ranks.share(len(prompts), group_size)
 
         def work() -> tuple[list[Trajectory], Batch, dict[str, list[Score]]]:
@@ -64,7 +70,9 @@ class Collector:
             parts, batches, given = zip(*ranks.gather(work), strict=True)
         trajectories, batch = list(chain(*parts)), joined(batches)
         versions = {trajectory.version for trajectory in trajectories if trajectory.tokens}
-        assert versions <= {self._learner.version}, "the rollout engine sampled from other weights"
+        assert not self._learner or versions <= {self._learner.version}, (
+            "the rollout engine sampled from other weights"
+        )
         scores = {name: [score for part in given for score in part[name]] for name in given[0]}
         return ScoredRollouts(
             trajectories, batch, self.rewards.combine(batch.completions, scores), group_size, clock.seconds
@@ -74,6 +82,8 @@ class Collector:
         self, prompts: Sequence[Prompt], state: TrainerState, max_new_tokens: int | None = None
     ) -> ScoredRollouts:
         cap = max_new_tokens or self.sampling.max_new_tokens
+        if max_new_tokens and self.context_length:
+            cap = min(cap, self.context_length - max(len(prompt.ids) for prompt in prompts))
         sampling = replace(self.sampling, max_new_tokens=cap, temperature=0, top_k=0, top_p=1)
         return self.collect(prompts, [(_task_seed(prompt), (0,)) for prompt in prompts], 1, state, sampling)
 

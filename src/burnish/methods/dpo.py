@@ -17,15 +17,9 @@ from burnish.data.tally import Pace
 from burnish.data.targets import SupervisedExample
 from burnish.learner.objective import Loss, Objective, Outputs
 from burnish.losses import dpo
-from burnish.methods.base import Evaluation, Measures, Parts, TrainingBatch, term
+from burnish.methods.base import Evaluation, Measures, Parts, Samples, TrainingBatch, term
 from burnish.methods.dpo_reference import ReferenceCache
-from burnish.methods.intervals import (
-    paired_mean,
-    paired_per_token,
-    paired_share,
-    per_prompt,
-    share_against_chance,
-)
+from burnish.methods.intervals import Measure, found, mean_of, per_prompt, ratio_of, share_against_chance
 from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.rewards.base import TrainerState
 
@@ -93,31 +87,32 @@ class Dpo(SupervisedMethod[DpoConfig]):
         ]
         return Evaluation({"loss": objective.share(scores).item()} | objective.metrics(scores), samples)
 
-    def compare(self, before: Evaluation, after: Evaluation, keys: Sequence[int]) -> Measures:
-        # [pairs, 2] each: the chosen reply, then the rejected one.
-        now, start, tokens = (
-            np.array([row[key] for row in after.samples]) for key in ("log_probs", "reference", "tokens")
+    @staticmethod
+    def compare(config: DpoConfig, keys: Sequence[int], *sides: Samples) -> Measures:
+        # [models, pairs, 2] each: the chosen reply, then the rejected one.
+        logprobs, tokens = (
+            np.array([[row[key] for row in side] for side in sides]) for key in ("log_probs", "tokens")
         )
-        margins = self._config.beta * np.subtract(*(now - start).T)
-        likelier = (per_prompt(keys, _wins(np.subtract(*(side / tokens).T))) for side in (start, now))
-        measures = {
-            "accuracy": share_against_chance(per_prompt(keys, _wins(margins))),
-            "margin": paired_mean([0.0] * len(set(keys)), per_prompt(keys, margins.tolist())),
-            "chosen is likelier per token": paired_share(*likelier),
-        }
-        for side, name in enumerate(_SIDES):
-            columns = (values[:, side].tolist() for values in (start, now, tokens))
-            measures[f"{name} log-prob per token"] = paired_per_token(keys, *columns)
-
-        shorter = float(np.mean(_wins(tokens[:, 1] - tokens[:, 0])))
-        notes = [
-            "Accuracy is the share of pairs whose chosen reply gained on the rejected one. "
-            f"Always picking the {'shorter' if shorter >= 0.5 else 'longer'} reply would score "
-            f"{max(shorter, 1 - shorter):.3f}."
-        ]
-        if measures["chosen log-prob per token"].direction < 0:
+        measures: dict[str, Measure | None] = {}
+        notes = []
+        if len(sides) == 2:
+            margins = config.beta * np.subtract(*(logprobs[1] - logprobs[0]).T)
+            measures["accuracy"] = share_against_chance(per_prompt(keys, _wins(margins)))
+            measures["margin"] = mean_of(keys, [0.0] * len(keys), margins.tolist())
+            shorter = float(np.mean(_wins(tokens[1, :, 1] - tokens[1, :, 0])))
+            notes.append(
+                "Accuracy is the share of pairs whose chosen reply gained on the rejected one. "
+                f"Always picking the {'shorter' if shorter >= 0.5 else 'longer'} reply would score "
+                f"{max(shorter, 1 - shorter):.3f}."
+            )
+        likelier = (_wins(np.subtract(*model.T)) for model in logprobs / tokens)
+        measures["chosen is likelier per token"] = mean_of(keys, *likelier, is_share=True)
+        for reply, name in enumerate(_SIDES):
+            ratios = np.stack([logprobs[..., reply], tokens[..., reply]], -1).tolist()
+            measures[f"{name} log-prob per token"] = ratio_of(keys, *(list(map(tuple, r)) for r in ratios))
+        if (chosen := measures["chosen log-prob per token"]) and chosen.direction < 0:
             notes.append("The chosen replies became less likely too. Read some replies with `burnish chat`.")
-        return measures, notes
+        return found(measures), notes
 
     def _inputs(self, pairs: Pairs, with_reference: bool) -> dict[str, Any]:
         inputs: dict[str, Any] = {"mean_chosen_length": statistics.fmean(pair.length(0) for pair in pairs)}

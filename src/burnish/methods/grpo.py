@@ -11,17 +11,14 @@ from torch import Tensor
 from burnish.config.components import built_in_name
 from burnish.config.methods import GrpoConfig
 from burnish.core.metrics import Metrics
-from burnish.core.rollouts import Sampling
 from burnish.data.order import Encoder
-from burnish.data.prompts import Prompt, encode_prompt
+from burnish.data.prompts import Prompt
 from burnish.data.tally import Reporter
 from burnish.data.template import Template
 from burnish.learner.objective import Loss, Outputs
 from burnish.logs.files import read_json, to_json
 from burnish.losses import advantages, averages, grpo
-from burnish.methods import answer_measures
-from burnish.methods.base import Evaluation, Measures, Method, Parts, TrainingBatch, term
-from burnish.methods.collector import Collector
+from burnish.methods.base import Evaluation, Method, Parts, TrainingBatch, prompt_encoder, term
 from burnish.rewards.base import TrainerState
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -37,12 +34,6 @@ _EARNED = "environment_rewards.json"
 class Grpo(Method[GrpoConfig, Prompt]):
     def __init__(self, config: GrpoConfig, parts: Parts) -> None:
         super().__init__(config, parts)
-        sampling = Sampling(
-            config.max_new_tokens, parts.template.stops, config.temperature, config.top_k, config.top_p
-        )
-        self._collector = Collector(
-            parts.learner, parts.rollouts, parts.template, parts.rewards, sampling, parts.context_length
-        )
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
         if self.loss.declares("ref_logprobs"):
             self._learner.policy.weights.freeze_reference()
@@ -66,9 +57,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def encoder(
         config: GrpoConfig, template: Template, context_length: int | None, reporter: Reporter
     ) -> Encoder[Prompt]:
-        if config.environment:  # the prompt is whole only once an episode has begun
-            return lambda row, tally: Prompt(row, (), "")
-        return partial(encode_prompt, template, context_length and context_length - config.max_new_tokens)
+        return prompt_encoder(config, template, context_length)
 
     def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
         config, size = self._config, self._config.group_size
@@ -76,7 +65,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
         tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(rows)).tolist()
         seeds = [(tasks[i // size], (config.seed, number, i, 1)) for i in range(len(rows) * size)]
-        rollouts = self._collector.collect([row for row in rows for _ in range(size)], seeds, size, state)
+        rollouts = self.collector.collect([row for row in rows for _ in range(size)], seeds, size, state)
 
         lengths = [len(trajectory.tokens) for trajectory in rollouts.trajectories]
         settings = {"scale_rewards": config.scale_rewards}
@@ -104,20 +93,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         )
 
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
-        """The policy's likeliest answer to each prompt, scored."""
-        rollouts = self._collector.greedy(rows, state)
-        metrics = self.parts.rewards.held_out_metrics(rollouts.scores) | rollouts.length_metrics()
-        return Evaluation(metrics, rollouts.records(), rollouts.scores.failure_warnings())
-
-    def examine(
-        self, rows: Sequence[Prompt], state: TrainerState, samples: int, before: answer_measures.Side | None
-    ) -> answer_measures.Side:
-        return answer_measures.answer(self._collector, rows, samples, self._config.seed, state, before)
-
-    def compare(
-        self, before: answer_measures.Side, after: answer_measures.Side, keys: Sequence[int]
-    ) -> Measures:
-        return answer_measures.compare_answers(before, after, self.parts.rewards, keys)
+        return self.answer(rows, state)
 
     def prepare(
         self, held_out: Sequence[Prompt], batches: Iterable[Sequence[Prompt]], checkpoint: Path | None

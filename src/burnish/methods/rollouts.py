@@ -74,6 +74,14 @@ class ScoredRollouts:
             **self.seconds,
         }
 
+    def answers(self, column: str) -> list[dict[str, Any]]:
+        """The records of held-out rows, with the reference that is in their `column`."""
+        rows = (completion.row for completion in self.batch.completions)
+        return [
+            {"place": row.place, "reference": row.columns.get(column)} | record
+            for row, record in zip(rows, self.records(), strict=True)
+        ]
+
     def records(self) -> list[dict[str, Any]]:
         """Each completion with its scores, as it is stored."""
         batch, scores = self.batch, self.scores

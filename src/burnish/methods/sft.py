@@ -8,8 +8,8 @@ from burnish.data.targets import SupervisedExample
 from burnish.learner.objective import Loss
 from burnish.learner.scores import Scores
 from burnish.losses.sft import cross_entropy
-from burnish.methods.base import Evaluation, Measures, Parts, TrainingBatch
-from burnish.methods.intervals import Measure, paired_per_token
+from burnish.methods.base import Evaluation, Measures, Parts, Samples, TrainingBatch
+from burnish.methods.intervals import Measure, found, ratio_of
 from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.model.engines.base import Wanted
 from burnish.rewards.base import TrainerState
@@ -36,12 +36,12 @@ class Sft(SupervisedMethod[SftConfig]):
         ]
         return Evaluation({"loss": -token_mean(tokens.logprobs), **_metrics(scores)}, samples)
 
-    def compare(self, before: Evaluation, after: Evaluation, keys: Sequence[int]) -> Measures:
-        def measure(name: str, sign: int) -> Measure:
-            was, now = ([sign * row[name] for row in side.samples] for side in (before, after))
-            return paired_per_token(keys, was, now, [row["tokens"] for row in after.samples])
+    @staticmethod
+    def compare(config: SftConfig, keys: Sequence[int], *sides: Samples) -> Measures:
+        def per_token(name: str, sign: int) -> Measure | None:
+            return ratio_of(keys, *([(sign * row[name], row["tokens"]) for row in side] for side in sides))
 
-        return {"loss": measure("log_prob", -1), "token accuracy": measure("hits", 1)}, []
+        return found({"loss": per_token("log_prob", -1), "token accuracy": per_token("hits", 1)}), []
 
 
 def _metrics(scores: Scores) -> Metrics:

@@ -51,13 +51,15 @@ def open_run(
     if progress is None:
         fault = faults[0] if faults else f"{weights} is missing."
         raise InputError(f"{fault} It holds no sound weights. Name another checkpoint in {folder}.")
-    # Held-out rows that are named now take the place of the run's own split.
+    config = load_config(settings, unsplit(overrides) | dict(overrides), warn)
+    return SavedRun(folder, weights, progress.step, config, recorded)
+
+
+def unsplit(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings to put beneath these overrides. Held-out rows that they name take the place of a split."""
     data = overrides.get("data")
     given = overrides.get("data.eval", data.get("eval") if isinstance(data, Mapping) else None)
-    unset: dict[str, Any] = {"eval_every": None} | ({} if given is None else {"data.eval_split": None})
-    return SavedRun(
-        folder, weights, progress.step, load_config(settings, unset | dict(overrides), warn), recorded
-    )
+    return {"eval_every": None} | ({} if given is None else {"data.eval_split": None})
 
 
 def _choose(folder: Path, best: bool, total: int, warn: Callable[[str], None]) -> Path:

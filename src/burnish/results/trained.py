@@ -1,9 +1,10 @@
-"""Opens a run's trained weights."""
+"""Opens the weights that a run trained, or began from."""
 
 from dataclasses import replace
 
 from burnish.model.loading.source import Source, open_source
 from burnish.results.saved_run import SavedRun
+from burnish.results.subjects import Subject
 from burnish.training.build import check_start
 
 
@@ -19,3 +20,13 @@ def open_trained(run: SavedRun) -> Source:
         whole = replace(trained.stored, tensors=start.stored.tensors | trained.stored.tensors)
         return replace(trained, stored=whole)
     return trained
+
+
+def open_weights(subject: Subject) -> Source:
+    if (run := subject.run) is None:
+        return open_source(subject.config.model)
+    if not subject.is_start:
+        return open_trained(run)
+    start = open_source(run.config.model, tokenizer=run.weights)  # that one has the run's template
+    check_start(start, run.recorded)
+    return replace(start, stop_ids=run.recorded["stop_ids"])

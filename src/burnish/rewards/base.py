@@ -1,10 +1,10 @@
 """What a reward is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from burnish.data.row import Row
 from burnish.envs.episode import Episode
@@ -32,6 +32,20 @@ class Failure:
     """A reward could not score a completion. That is never the same as scoring it 0."""
 
     reason: str
+
+
+Ratio = tuple[float, float]  # a sum, and what it is divided by
+
+
+class Graded(float):
+    """A score with the measures behind it. Over many completions, each measure is a ratio of two sums."""
+
+    parts: Mapping[str, Ratio]
+
+    def __new__(cls, value: float, parts: Mapping[str, Ratio] | None = None) -> Self:
+        score = super().__new__(cls, value)
+        score.parts = parts or {}
+        return score
 
 
 Score = float | Failure | None  # None: the reward does not apply
@@ -101,6 +115,7 @@ class RewardContext:
 class Reward(ABC):
     name: str
     columns: Sequence[str] = ()  # those of a row that it reads
+    gives_partial_credit = False  # if so, its 0 and 1 are never read as wrong and right
 
     def reads(self, column: str) -> bool:
         return column in self.columns

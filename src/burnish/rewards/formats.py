@@ -50,14 +50,9 @@ class JsonSchema(Reward):
             raise InputError("The reward 'json_schema' has both 'schema' and 'column'. Keep one.")
         self._column, self._fenced = column, fenced is True
         self._validators: dict[str, Any] = {}
-        if isinstance(schema, str | Path):
-            try:
-                schema = json.loads(Path(schema).read_bytes())
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"The schema {schema} cannot be read ({describe(error)}). Name a JSON file."
-                ) from None
-        self._shared = self._validator({} if schema is None else schema, "The reward 'json_schema'")
+        self._shared = self._validator(
+            {} if schema is None else read_schema(schema), "The reward 'json_schema'"
+        )
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         for row in rows if self._column else ():
@@ -84,19 +79,36 @@ class JsonSchema(Reward):
         return None if schema in (None, "") else self._validator(schema, f"{row.place}: '{self._column}'")
 
     def _validator(self, schema: Any, owner: str) -> Any:
-        import jsonschema  # slow to import
-        import referencing
-
         text = schema if isinstance(schema, str) else json.dumps(schema, default=str)
         if text not in self._validators:
-            try:
-                schema = json.loads(text)
-                kind = jsonschema.validators.validator_for(schema)
-                kind.check_schema(schema)
-            except (ValueError, TypeError, AttributeError, RecursionError, jsonschema.SchemaError) as error:
-                problem = getattr(error, "message", error)
-                raise InputError(f"{owner} has no valid JSON Schema: {problem}. Fix it.") from None
             if len(self._validators) > 1000:
                 self._validators.clear()
-            self._validators[text] = kind(schema, registry=referencing.Registry())  # fetches no $ref
+            self._validators[text] = schema_validator(text, owner)
         return self._validators[text]
+
+
+def read_schema(schema: Any) -> Any:
+    """The option `schema` is a schema, or the name of its file."""
+    if not isinstance(schema, str | Path):
+        return schema
+    try:
+        return json.loads(Path(schema).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The schema {schema} cannot be read ({describe(error)}). Name a JSON file."
+        ) from None
+
+
+def schema_validator(schema: Any, owner: str) -> Any:
+    """`schema` may be JSON text."""
+    import jsonschema  # slow to import
+    import referencing
+
+    try:
+        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema, default=str))
+        kind = jsonschema.validators.validator_for(schema)
+        kind.check_schema(schema)
+    except (ValueError, TypeError, AttributeError, RecursionError, jsonschema.SchemaError) as error:
+        problem = getattr(error, "message", error)
+        raise InputError(f"{owner} has no valid JSON Schema: {problem}. Fix it.") from None
+    return kind(schema, registry=referencing.Registry())  # fetches no $ref

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, TypeVar
 
 from burnish.config.components import EnvironmentConfig, RewardConfig
@@ -14,10 +15,12 @@ from burnish.data.rows import Rows
 from burnish.envs.environment import Environment
 from burnish.errors import InputError, suggest
 from burnish.plugins import build, load_function, split_reference
-from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
+from burnish.rewards.base import Batch, Completion, Failure, Graded, Ratio, Reward, RewardContext, Score
 from burnish.rewards.formats import JsonSchema, ThinkFormat
 from burnish.rewards.functions import FunctionReward
+from burnish.rewards.json_fields import Json
 from burnish.rewards.judge import Judge
+from burnish.rewards.labels import Choice
 from burnish.rewards.math_reward import Math
 from burnish.rewards.shaping import Cosine, Overlong, Repetition
 from burnish.rewards.slow import SlowWarning
@@ -29,6 +32,8 @@ _LOG = logging.getLogger("burnish")
 BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
     "math": Math,
     "exact": Exact,
+    "json": Json,
+    "choice": Choice,
     "regex": Regex,
     "think_format": ThinkFormat,
     "json_schema": JsonSchema,
@@ -38,6 +43,7 @@ BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
     "judge": Judge,
     "reward_model": ("burnish.methods.reward_model", "RewardModel"),  # it imports torch
 }
+_GRADERS = (Math, Exact, Json, Choice)  # they compare an answer with a reference
 _FORM = (JsonSchema, Regex, ThinkFormat, Repetition, Overlong)  # they cannot tell whether an answer is right
 _COLUMN_OPTIONS = ("column", "reference")  # the options by which built-ins name a column
 # In a prompt, these columns would give the answer away.
@@ -57,6 +63,11 @@ class Scores:
 
     def failures(self, name: str) -> list[Failure]:
         return [score for score in self.by_reward[name] if isinstance(score, Failure)]
+
+    def parts(self, name: str) -> dict[str, list[Ratio | None]]:
+        """The measures behind one reward's scores, for each completion."""
+        given = [score.parts if isinstance(score, Graded) else {} for score in self.by_reward[name]]
+        return {key: [parts.get(key) for parts in given] for key in dict.fromkeys(chain(*given))}
 
     def is_binary(self, name: str | None) -> bool:
         return name is not None and name in self.by_reward and set() < set(self.values(name)) <= {0, 1}
@@ -83,6 +94,9 @@ class Scores:
             metrics[f"rewards/{name}/mean"] = mean(values)
             metrics[f"rewards/{name}/std"] = statistics.stdev(values) if len(values) > 1 else None
             metrics[f"rewards/{name}/failures"] = len(self.failures(name))
+            for part, ratios in self.parts(name).items():
+                above, below = map(math.fsum, zip(*filter(None, ratios), strict=True))
+                metrics[f"rewards/{name}/{part}"] = above / below if below else None
         return metrics
 
 
@@ -137,7 +151,7 @@ class RewardSuite:
     @property
     def graders(self) -> list[str]:
         """The rewards that are known to tell right from wrong, whatever their names."""
-        names = [reward.name for reward in self._rewards if isinstance(reward, Math | Exact)]
+        names = [reward.name for reward in self._rewards if isinstance(reward, _GRADERS)]
         names += [name for own, name in self._earned.items() if own == "success"]
         return [name for name in names if self._weights[name] >= 0]
 
@@ -146,7 +160,11 @@ class RewardSuite:
         form = [reward.name for reward in self._rewards if isinstance(reward, _FORM)]
         named = self.task if self.task not in form and scores.is_binary(self.task) else None
         name = named or next(iter(self.graders), None) or self._only_candidate(form)
-        return name if scores.is_binary(name) else None
+        return name if scores.is_binary(name) and name not in self.with_partial_credit else None
+
+    @property
+    def with_partial_credit(self) -> list[str]:
+        return [reward.name for reward in self._rewards if reward.gives_partial_credit]
 
     def _only_candidate(self, form: Sequence[str]) -> str | None:
         """The one reward that could tell right from wrong. It is never a guess among several."""
@@ -174,7 +192,7 @@ class RewardSuite:
 
     @property
     def answer_column(self) -> str:
-        return next((r.column for r in self._rewards if isinstance(r, Math | Exact)), "answer")
+        return next((r.column for r in self._rewards if isinstance(r, _GRADERS)), "answer")
 
     @property
     def earned(self) -> list[str]:

@@ -4,33 +4,35 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
 
 from burnish.config.prompting import without_defaults
 from burnish.config.schema import Config, LearnerConfig
-from burnish.data.order import Encoder
+from burnish.data.order import Encoder, encode_held_out
+from burnish.data.prompts import Prompt
+from burnish.data.row import Row
 from burnish.data.rows import Rows
-from burnish.data.tally import Reporter
+from burnish.data.tally import Reporter, Tally
 from burnish.data.template import Template, add_plain_template
 from burnish.errors import InputError, RunFailed, describe, is_out_of_memory
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.schedule import learning_rate
 from burnish.learner.token_learner import TokenLearner
-from burnish.methods.base import Method, Parts
+from burnish.methods.base import Method, Parts, prompt_encoder
 from burnish.model.devices import choose_device, choose_dtype
 from burnish.model.loading.in_memory import LoadedModel
-from burnish.model.loading.models import load_model
+from burnish.model.loading.models import load_model, load_trained
 from burnish.model.loading.source import Source, quiet
 from burnish.model.memory.allocator import keep_freed_memory
 from burnish.model.policy import Policy
 from burnish.plugins import load_function
 from burnish.ranks import ALONE, Ranks
-from burnish.rewards.base import RewardContext
+from burnish.rewards.suite import RewardSuite
 from burnish.rollout.builtin import BuiltInEngine
-from burnish.training.inputs import UserCode
+from burnish.training.inputs import UserCode, start_rewards
 
 _PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need for its prompt and observations
 
@@ -145,14 +147,29 @@ class Setup:
         self.template = Template(
             source.tokenizer, config.data, source.stop_ids, source.vocabulary, config.chat_template_kwargs
         )
-        self._kind: Any = load_function(*config.implementation.split(":"))
+        self._kind = implementation(config)
 
     @cached_property
     def encoder(self) -> Encoder[Any]:
-        encoder: Encoder[Any] = self._kind.encoder(
-            self._config, self.template, self.source.context_length, self._reporter
+        return self._kind.encoder(self._config, self.template, self.source.context_length, self._reporter)
+
+    def questions(self, rows: list[Row]) -> list[Prompt]:
+        """Held-out rows to answer. It is no fault if those that were only to be shown do not fit."""
+        encode = prompt_encoder(self._config, self.template, self.source.context_length)
+        if self._config.scores_answers:
+            return encode_held_out(rows, encode, self._reporter)
+        return list(filter(None, (Tally().attempt(encode, row, Tally(), place=row.place) for row in rows)))
+
+    def frozen(self, rewards: RewardSuite) -> Method[Any, Any]:
+        """On a model that is measured and not trained."""
+        source, reporter = self.source, self._reporter
+        learner, rollouts = build(
+            self._config, partial(load_trained, source), reporter.warn, self._config.max_new_tokens
         )
-        return encoder
+        return self._kind(
+            self._config,
+            Parts(learner, rollouts, self.template, source.context_length, rewards, reporter, {}),
+        )
 
     def method(
         self,
@@ -166,23 +183,21 @@ class Setup:
         """With the starting weights. Rewards may keep files in `folder`."""
         config, source, reporter = self._config, self.source, self._reporter
         use_device(config.device, ranks)  # a reward may load a model of its own
-        data = config.data
-        context = RewardContext(
-            folder, data.system_prompt, bool(data.chat), config.max_new_tokens, config.device, config.dtype
-        )
-        for warning in code.rewards.start(context):
-            reporter.warn(warning)
+        start_rewards(config, code.rewards, folder, reporter)
         load = model_loader(config, source, loaded, ranks)
         learner, rollouts = build(
             config, load, reporter.warn, config.max_new_tokens, total_steps, recorded, ranks
         )
-        if config.rewards or config.environment:
+        if config.rows == "prompts":
             rollouts.prepare()
         parts = Parts(
             learner, rollouts, self.template, source.context_length, code.rewards, reporter, code.plugins
         )
-        method: Method[Any, Any] = self._kind(config, parts)
-        return method
+        return self._kind(config, parts)
+
+
+def implementation(config: Config) -> type[Method[Any, Any]]:
+    return cast(type[Method[Any, Any]], load_function(*config.implementation.split(":")))
 
 
 def _needs_template(config: Config, rows: Rows) -> bool:

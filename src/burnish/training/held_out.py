@@ -1,15 +1,17 @@
 """Results on the held-out rows, before training and after the latest step. They are kept in eval.json."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from burnish.core.metrics import Metrics
+from burnish.data.prompts import Prompt
 from burnish.data.rows import fingerprint
 from burnish.logs.display import Display, number
 from burnish.logs.files import read_json, to_json, write_text
 from burnish.logs.records import reward_names
-from burnish.methods.base import Method
+from burnish.methods.base import Evaluation, Method
 from burnish.rewards.base import TrainerState
 
 _SHOWN = {
@@ -24,10 +26,17 @@ _SHOWN = {
 
 
 class HeldOut:
-    def __init__(self, run: Path, rows: Sequence[Any], display: Display) -> None:
-        """`rows` are as the method takes them."""
-        self._path, self.rows, self._display = run / "eval.json", rows, display
+    def __init__(
+        self, run: Path, rows: Sequence[Any], questions: Sequence[Prompt], scoring: object, display: Display
+    ) -> None:
+        """`rows` are as the method takes them. If it does not answer them itself, it answers `questions`.
+
+        `scoring` stands for the settings that score those answers, since a resumed run may change them.
+        """
+        self._path, self.rows, self._questions, self._display = run / "eval.json", rows, questions, display
         self.data = fingerprint(encoded.row for encoded in rows)
+        if scoring:
+            self.data += hashlib.sha256(to_json(scoring).encode()).hexdigest()[:8]
         self._results: dict[str, Any] = {"data": self.data}
 
     def restore(self) -> None:
@@ -47,14 +56,14 @@ class HeldOut:
         time = f"after step {state.global_step}" if state.global_step else "before training"
         self._display.note(f"Evaluating on {len(self.rows):,} held-out rows {time}.", "dim")
         result = method.evaluate(self.rows, state)
-        for warning in result.warnings:
+        answers = method.answer(self._questions, state) if self._questions else Evaluation({}, [])
+        for warning in result.warnings + answers.warnings:
             self._display.warn(warning)
-        self._results[when] = {
-            "step": state.global_step,
-            "metrics": result.metrics,
-            "samples": result.samples,
-        }
-        return result.metrics
+        metrics = result.metrics | answers.metrics
+        self._results[when] = {"step": state.global_step, "metrics": metrics, "samples": result.samples}
+        if answers.samples:
+            self._results[when]["answers"] = answers.samples
+        return metrics
 
     def save(self) -> None:
         if "before" in self._results:
@@ -75,7 +84,13 @@ class HeldOut:
         rewards = [
             name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]
         ]
-        named = {f"rewards/{name}/mean": (f"reward '{name}'", ".2f") for name in rewards}
+        named = {}
+        for name in rewards:
+            named[f"rewards/{name}/mean"] = (f"reward '{name}'", ".2f")
+            for key in before["metrics"]:
+                part = key.removeprefix(f"rewards/{name}/")
+                if part not in (key, "mean", "std", "failures") and key in after["metrics"]:
+                    named[key] = (f"  {part}", ".2f")
         # An environment may have named a reward since the start, and then the sums do not compare.
         if len(rewards) > 1 and reward_names(before["metrics"]) == reward_names(after["metrics"]):
             named["reward"] = ("weighted sum", ".2f")
@@ -86,7 +101,8 @@ class HeldOut:
         for key, (label, style) in lines.items():
             was, now = (number(side["metrics"][key], style) for side in (before, after))
             self._display.note(f"  {label:<{width}}  {was:>6} -> {now}")
-        if rewards:
+        was, now = (side.get("answers", side["samples"] if rewards else ()) for side in (before, after))
+        if pairs := list(zip(was, now, strict=False))[: 1 if rewards else None]:
             self._display.note("The first of them:", "bold")
-            self._display.sample(before["samples"][0], "before")
-            self._display.sample(after["samples"][0], "after", with_prompt=False)
+        for first, second in pairs:
+            self._display.answers({"before": first, "after": second}, second.get("reference"))

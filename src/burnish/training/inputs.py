@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ from burnish.config.components import Component, built_in_name
 from burnish.config.methods import ADVANTAGE_ARGUMENTS
 from burnish.config.schema import Config
 from burnish.data.held_out import load_data
-from burnish.data.row import Row
-from burnish.data.rows import Rows, RowUse
-from burnish.data.tally import Reporter
+from burnish.data.row import Row, as_messages
+from burnish.data.rows import Rows, RowUse, load_rows
+from burnish.data.tally import Reporter, Silent
 from burnish.errors import InputError
 from burnish.plugins import check_options, function_name, is_placeholder, load_object, locate, split_reference
 from burnish.plugins.calls import Plugin
 from burnish.plugins.hooks import Hooks
+from burnish.rewards.base import RewardContext
 from burnish.rewards.suite import RewardSuite
+
+SHOWN_ANSWERS = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class UserCode:
 class Inputs:
     rows: Rows
     eval_rows: list[Row]
+    questions: list[Row]  # for a method that trains on written replies, the held-out rows to answer
     code: UserCode
 
 
@@ -47,8 +52,42 @@ class Inputs:
 def checked_inputs(config: Config, reporter: Reporter) -> Iterator[Inputs]:
     rows, eval_rows = load_data(config.data, row_use(config), reporter)
     plugins, callbacks = _plugins(config, reporter), list(map(_callback, config.callbacks))
-    with checked_rewards(config, reporter, rows, eval_rows) as rewards:
-        yield Inputs(rows, eval_rows, UserCode(rewards, plugins, callbacks))
+    is_supervised = config.rows != "prompts"
+    questions = questions_of(config, eval_rows) if is_supervised else []
+    if is_supervised and config.rewards and not eval_rows:
+        reporter.warn(
+            f"In {config.method}, 'rewards' only score answers to held-out rows, and there are none. Set "
+            "data.eval, or data.eval_split=200."
+        )
+        config = config.model_copy(update={"rewards": [], "task_reward": None})
+    with checked_rewards(config, reporter, *([questions] if is_supervised else [rows, eval_rows])) as rewards:
+        yield Inputs(rows, eval_rows, questions, UserCode(rewards, plugins, callbacks))
+
+
+def questions_of(config: Config, rows: list[Row]) -> list[Row]:
+    """Held-out rows as prompts with references. Without rewards, only a few are answered, to be read."""
+    if config.rows == "prompts" or not rows:
+        return rows
+    if not config.rewards:  # reading a large file again is not worth that
+        asking = islice((row for row in rows if row.prompt), SHOWN_ANSWERS)
+        return [
+            replace(row, replies=(), columns={"answer": as_messages(row.replies[0], "")[0]["content"]})
+            for row in asking
+        ]
+    places, role = {row.place for row in rows}, "train" if config.data.eval_split else "eval"
+    return [
+        row for row in load_rows(config.data, row_use(config, True), role, Silent()) if row.place in places
+    ]
+
+
+def start_rewards(config: Config, rewards: RewardSuite, folder: Path | None, reporter: Reporter) -> None:
+    """They may keep files in `folder`."""
+    data = config.data
+    context = RewardContext(
+        folder, data.system_prompt, bool(data.chat), config.max_new_tokens, config.device, config.dtype
+    )
+    for warning in rewards.start(context):
+        reporter.warn(warning)
 
 
 @contextmanager

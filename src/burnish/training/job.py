@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from burnish.config.schema import Config
+from burnish.config.schema import TASK_KEYS, Config
 from burnish.data.order import Batches, encode_held_out
 from burnish.data.survey import SURVEY, SurveyFile
 from burnish.doctor.report import refresh_report
@@ -86,7 +86,11 @@ class _Job:
         )
         self._batches = Batches(inputs.rows, setup.encoder, config.seed, draws, display, survey)
         self.held_out = HeldOut(
-            folder.path, encode_held_out(inputs.eval_rows, setup.encoder, display), display
+            folder.path,
+            encode_held_out(inputs.eval_rows, setup.encoder, display),
+            setup.questions(inputs.questions),
+            inputs.questions and config.rewards and [folder.settings.get(key) for key in TASK_KEYS],
+            display,
         )
         total = config.total_steps(self._batches.size)
         if folder.recorded and not folder.has_changed("steps", "epochs"):
@@ -134,7 +138,7 @@ class _Job:
 
         tracked = Tracked(folder.path, folder.settings, self._progress.step)
         trackers = Trackers(() if self._ranks.rank else config.trackers, tracked, display.warn)
-        evaluated = [config.best_metric[0]] if config.eval_every else []
+        evaluated = [config.best_by[0]] if config.eval_every else []
         logs = LogWriter(folder.path, [*config.main_metrics, *evaluated], trackers.send)
         saver, callbacks = self._callbacks(method, logs)
         tokenizer = self._setup.source.tokenizer
@@ -163,7 +167,7 @@ class _Job:
             self._loaded.take_shards(learner.policy.weights.collect(everywhere=True))
         if best := run.progress.best:
             display.note(
-                f"The best {config.best_metric[0]}, {best['value']:.4g}, was at step {best['step']}. "
+                f"The best {config.best_by[0]}, {best['value']:.4g}, was at step {best['step']}. "
                 "Its checkpoint is kept; --best chooses it."
             )
         return run.progress
@@ -201,7 +205,7 @@ class _Job:
         report = partial(refresh_report, self._folder.path, display.warn)
         state = partial(self._trainer_state, logs)
         saver = Saver(method.parts.learner, method, config.save_every, config.keep_checkpoints, state, report)
-        evaluator = Evaluator(method, self.held_out, config.eval_every, config.best_metric, report)
+        evaluator = Evaluator(method, self.held_out, config.eval_every, config.best_by, report)
         users = [UserCallback(hooks) for hooks in self._code.callbacks]
         logger = MetricLogger(logs, config.log_every, display)
         monitor = Monitor(self._folder.settings, self._plan.steps, "loss" in self._code.plugins, display.warn)

@@ -10,6 +10,7 @@ import torch
 from burnish.config.schema import Config
 from burnish.core.sequences import Replies
 from burnish.data.order import Batches, encode_held_out
+from burnish.data.prompts import Prompt
 from burnish.data.template import Template
 from burnish.doctor.live import findings_so_far
 from burnish.doctor.preflight import Preflight
@@ -17,7 +18,7 @@ from burnish.errors import shortened
 from burnish.logs import records
 from burnish.logs.display import Display
 from burnish.logs.run_folder import RunFolder
-from burnish.methods.base import TrainingBatch
+from burnish.methods.base import Method, TrainingBatch
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.source import open_source
 from burnish.rewards.base import TrainerState
@@ -66,6 +67,9 @@ def try_first_batches(
                 metrics | {"step": number + 1, "grad_norm": norm, "step_time": time.perf_counter() - started}
             )
         example = _example(setup.template, batch)
+        answer_seconds = (
+            _try_answers(method, setup.questions(inputs.questions), display) if config.rewards else 0
+        )
 
     mean, memory = records.merge(tried), memory_metrics(policy.device)
     seconds = _step_seconds(config, tried)
@@ -83,9 +87,21 @@ def try_first_batches(
         rewards={name: mean[f"rewards/{name}/mean"] for name in records.reward_names(mean)},
         peak_memory_mb=(is_gpu and memory["gpu_mem_peak_mb"]) or memory["memory_peak_mb"] or 0,
         step_seconds=seconds,
-        total_seconds=total * seconds + evaluations * len(held_out) * row_seconds,
+        total_seconds=total * seconds + evaluations * (len(held_out) * row_seconds + answer_seconds),
         findings=findings_so_far(tried, config.method, {"settings": folder.settings}, "before"),
     )
+
+
+def _try_answers(method: Method[Any, Any], questions: list[Prompt], display: Display) -> float:
+    """For a method whose rewards only measure. Returns the seconds that all the questions would take."""
+    if not questions:
+        return 0
+    started, tried = time.perf_counter(), questions[:_ROWS]
+    result = method.answer(tried, TrainerState())
+    for warning in result.warnings:
+        display.warn(warning)
+    display.answers({"reply": result.samples[0]}, result.samples[0]["reference"])
+    return (time.perf_counter() - started) * len(questions) / len(tried)
 
 
 def _step_seconds(config: Config, tried: list[records.Record]) -> float:

@@ -3,7 +3,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { runs, charts, more } = JSON.parse(byId("data").textContent);
+const { runs, charts, more, lead, evaluations } = JSON.parse(byId("data").textContent);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const seriesColour = (index) => colour("series").split(/,\s*/)[index % 8];
 const figure = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : "none");
@@ -22,7 +22,7 @@ function list(items) {
 function runCard(run, index) {
   const dot = runs.length > 1 && element("span", "dot");
   if (dot) dot.style.background = `var(--run-${index % 8})`;
-  const [, lead, rest] = run.summary.match(/^([^:.]*[:.]?)(.*)$/s);
+  const [, opening, rest] = run.summary.match(/^([^:.]*[:.]?)(.*)$/s);
   const findings = run.findings.map((finding) => {
     const place = charts.findIndex((chart) => chart.metrics.includes(finding.metric));
     const link = Object.assign(element("a", "", finding.where), place < 0 ? {} : { href: `#chart-${place}` });
@@ -34,7 +34,7 @@ function runCard(run, index) {
     "article",
     "card",
     element("header", "", dot, element("h1", "", run.name), element("span", "quiet", run.heading)),
-    element("p", `verdict ${run.verdict}`, element("b", "", lead), rest),
+    element("p", `verdict ${run.verdict}`, element("b", "", opening), rest),
     ...(findings.length ? findings : [element("p", "", "No findings among what could be checked.")]),
     list(run.notes),
     run.not_checked.length > 0 && element("details", "", element("summary", "", "Not checked"), list(run.not_checked)),
@@ -181,7 +181,8 @@ function showGroup() {
   byId("completions").replaceChildren(...prompt, ...ranked.map(completionCard));
 }
 
-document.title = `${runs.map((run) => run.name).join(", ")} · Burnish`;
+document.title = `${lead?.name ?? runs.map((run) => run.name).join(", ")} · Burnish`;
+byId("curves").hidden = !runs.length;
 byId("runs").append(...runs.map(runCard));
 byId("charts").append(...charts.map((chart, index) => chartCard(chart, `chart-${index}`)));
 byId("more").lastChild.append(...more.map((chart, index) => chartCard(chart, `other-${index}`)));

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
@@ -48,6 +48,14 @@ class Source:
                         file.seek(offset)
                         digest.update(file.read(1024))
         return digest.hexdigest()[:16]
+
+    def identity(self) -> list[Any]:
+        """Tells apart any two models that compute differently, and survives a move of their folders."""
+        config = Path(str(cached_file(self.base, "config.json", revision=self.revision)))
+        commit = None if Path(self.base).is_dir() else config.parent.name
+        pickled = [(path.name, path.stat().st_mtime) for path in sorted(config.parent.glob("*.bin"))]
+        scale = self.stored and self.stored.settings.lora_alpha
+        return [self.fingerprint(), config.read_bytes(), commit, pickled, scale]
 
     @property
     def context_length(self) -> int | None:

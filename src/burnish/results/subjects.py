@@ -1,0 +1,110 @@
+"""What `eval` and `generate` are pointed at: a run, a config, a model, or a model that Ollama serves."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from burnish.config.load import ConfigSource, load_config
+from burnish.config.prompting import prompting_of
+from burnish.config.schema import ADAPTER_FILE, Config
+from burnish.config.stored import earlier_run
+from burnish.errors import InputError, require
+from burnish.recipes import recipe_files
+from burnish.results.saved_run import SavedRun, open_run, unsplit
+
+OLLAMA = "ollama:"
+
+_PROMPTING = ("system_prompt", "prompt_template", "chat")  # of `data`
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    config: Config  # the task, and how this model is prompted
+    run: SavedRun | None = None
+    is_start: bool = False  # the model that the run began from
+
+    @property
+    def is_served(self) -> bool:
+        return self.config.model.startswith(OLLAMA)
+
+    @property
+    def home(self) -> Path | None:
+        """The folder of the run that made these weights."""
+        if self.run and not self.is_start:
+            return self.run.folder
+        return Path(self.config.model).parent if earlier_run(self.config.model) else None
+
+
+def kind_of(target: ConfigSource) -> Literal["run", "config", "model"]:
+    """What is none of them is called a run, so that opening it says what is wrong."""
+    if isinstance(target, Mapping):
+        return "config"
+    require(
+        isinstance(target, str | os.PathLike), "run", target, "a run's folder, a config or a model's name"
+    )
+    path = Path(target).expanduser()
+    if path.is_dir():
+        is_model = (path / "config.json").is_file() or (path / ADAPTER_FILE).is_file()
+        return "model" if is_model and not earlier_run(str(path.resolve())) else "run"
+    if path.is_file() or path.suffix in (".yaml", ".yml") or os.fspath(target) in recipe_files():
+        return "config"
+    return "run" if path.is_absolute() or (len(path.parts) > 1 and path.parent.exists()) else "model"
+
+
+def open_subject(
+    target: ConfigSource, best: bool, overrides: Mapping[str, Any], warn: Callable[[str], None]
+) -> Subject:
+    """A config stands for its `model`, untrained. A model takes its task from the overrides."""
+    kind = kind_of(target)
+    if kind == "run":
+        assert not isinstance(target, Mapping)
+        run = open_run(target, best, overrides, warn)
+        return Subject(os.fspath(target), run.config, run)
+    if best:
+        raise InputError("--best chooses a checkpoint of a run. Name the run's folder.")
+    settings = unsplit(overrides) | dict(overrides)
+    if kind == "model":
+        model = str(target)
+        named = {key.split(".")[0] for key in overrides}
+        target = {"model": model, "method": "grpo" if named & {"rewards", "environment"} else "sft"}
+        target["data"] = {} if "environment" in named else {"train": []}
+        settings = prompting_of(model) | settings
+    config = load_config(target, settings, warn)
+    return Subject(config.model, config)
+
+
+def open_subjects(
+    target: ConfigSource,
+    against: ConfigSource | None,
+    best: bool,
+    overrides: Mapping[str, Any],
+    warn: Callable[[str], None],
+) -> tuple[Subject, list[Subject]]:
+    """The subject whose rows and rewards are the task, and the one or two to measure, `target` last."""
+    if against is None:
+        task = open_subject(target, best, overrides, warn)
+        return task, start_and_end(task) if task.run else [task]
+    if kind_of(target) == "model" and kind_of(against) != "model":
+        task = open_subject(against, best, overrides, warn)
+        return task, [task, on_task(open_subject(target, False, {}, warn), task.config, overrides)]
+    task = open_subject(target, best, overrides, warn)
+    return task, [on_task(open_subject(against, False, {}, warn), task.config, overrides), task]
+
+
+def start_and_end(run: Subject) -> list[Subject]:
+    return [replace(run, name="start", is_start=True), replace(run, name="trained")]
+
+
+def on_task(own: Subject, task: Config, overrides: Mapping[str, Any]) -> Subject:
+    """A model that is known to have been trained is prompted as it was then, unless an override says how."""
+    changes: dict[str, Any] = {"model": own.config.model, "lora": own.config.lora}
+    if own.run or prompting_of(own.config.model):
+        given = {*overrides, *(f"data.{key}" for key in overrides.get("data", ()))}
+        data = {key: getattr(own.config.data, key) for key in _PROMPTING if f"data.{key}" not in given}
+        changes["data"] = task.data.model_copy(update=data)
+        if not any(key.startswith("chat_template_kwargs") for key in given):
+            changes["chat_template_kwargs"] = own.config.chat_template_kwargs
+    return replace(own, config=task.model_copy(update=changes))
