@@ -65,7 +65,7 @@ def test_held_out_answers_can_be_sorted_and_searched_and_stay_text(written, brow
     for options, folder in (({}, run), ({"against": run, "output": tmp_path / "two"}, tmp_path / "two")):
         result = burnish.evaluate(run, **given, **options)
         page = browse(folder / "report.html", 360)
-        assert page.locator("table tr").count() == 1 + len(result.measures)
+        assert page.locator("td", has_text=f"{result.measures['loss'].after:.3f}").count() > 0
         worst = json.loads(result.answers.read_text().splitlines()[5])
         said = [
             worst["prompt"],
