@@ -30,6 +30,7 @@ AWKWARD = [
 SYSTEM = 'Say "hi" {{ .Prompt }} {% if %} {# a #} }} \\n \\é \'s\n\tFROM x\n"quoted"'
 HARDER_SYSTEM = f' {SYSTEM} """\nPARAMETER stop a\r\n\u00a0👩\u200d🔬 \x1b"\\'
 FORM = 'Réad "{question}" as {{json}}.\n'
+WINDOW = 16
 
 _CORPUS = [row["question"] for row in word_problems.train()[:200]] + AWKWARD * 40
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -121,8 +122,8 @@ _NEMO = (
 _LLAMA_3_ROPE = _rope(
     "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
 )
-_YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=512)
-_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 16}
+YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=512)
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
 _GEMMA_3_ROPE = {
     "full_attention": _rope("linear", factor=8.0),
     "sliding_attention": {"rope_type": "default", "rope_theta": 10_000.0},
@@ -148,7 +149,7 @@ FAMILIES = {
         _NEMO,
         {"head_dim": 32, "sliding_window": None},
     ),
-    "qwen2": ("qwen2", _qwen, "qwen2_5", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
+    "qwen2": ("qwen2", _qwen, "qwen2_5", {"tie_word_embeddings": True, "rope_parameters": YARN}),
     "qwen3": ("qwen3", _qwen, "qwen3", {"head_dim": 32}),
     "gemma": ("gemma", _gemma, "gemma", {"head_dim": 32}),
     "gemma2": (

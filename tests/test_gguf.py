@@ -153,6 +153,12 @@ def test_a_sliding_window_that_llama_cpp_lacks_limits_the_context(tmp_path, caps
     assert "cut to the window's 1,024 tokens" in capsys.readouterr().out
 
 
+def test_a_scaling_that_ollama_lacks_gets_a_warning(tmp_path, capsys):
+    _, folder = export(tmp_path, "qwen3", {"rope_parameters": exports.YARN})
+    assert settings_of(folder)["qwen3.rope.scaling.factor"] == 4
+    assert "Ollama leaves out YaRN's scaling" in capsys.readouterr().out
+
+
 def test_another_family_goes_through_the_converter_that_the_user_names(
     model_folder, tmp_path, monkeypatch, capsys
 ):

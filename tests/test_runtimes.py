@@ -99,13 +99,18 @@ def exported(tmp_path_factory):
     return export
 
 
-def load(run):
+def load(run, **changes):
     """The trained model in plain peft, and its tokenizer."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "final")
     base = peft.PeftConfig.from_pretrained(run / "final").base_model_name_or_path
     options = {"attn_implementation": "eager", "dtype": torch.float32}
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, **options, **changes)
     return peft.PeftModel.from_pretrained(model, run / "final").requires_grad_(False).eval(), tokenizer
+
+
+def load_as_in_ollama(run, family):
+    """Ollama's own code for Gemma 3 lets a sliding layer see one token more than its window."""
+    return load(run, **{"sliding_window": exports.WINDOW + 1} if family == "gemma3" else {})
 
 
 def logprobs(model, ids):
@@ -167,7 +172,7 @@ def test_llama_cpp_gives_the_tokens_and_the_logits_of_training(exported, family)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ollama_gives_the_prompt_and_the_logits_of_training(exported, ollama, family):
     run, folder = exported(family)
-    model, tokenizer, post = *load(run), ollama(folder)
+    model, tokenizer, post = *load_as_in_ollama(run, family), ollama(folder)
     conversations = list(CONVERSATIONS)
     if family == "qwen3":
         reply = "<think>\nHm.\n</think>\n\nYes."
@@ -185,7 +190,7 @@ def test_a_model_that_was_trained_on_raw_text_continues_each_message(tmp_path, o
     run = exports.train(exports.save_model(tmp_path / "model", family), tmp_path / "run", chat=False, **data)
     folder = burnish.export(run, tmp_path / "gguf", format="gguf")
     (ids,) = exports.trained_ids(run, [in_form("Is 7 odd?") if data else "Is 7 odd?"])
-    model, tokenizer, post = *load(run), ollama(folder)
+    model, tokenizer, post = *load_as_in_ollama(run, family), ollama(folder)
     with llama_server(folder) as server:
         for sent in (chat("Is 7 odd?"), chat("A", "Yes.", "Is 7 odd?")):
             assert server_ids(server, sent) == ids
@@ -221,7 +226,7 @@ def test_a_published_model_answers_as_it_does_in_transformers_and_stops(tmp_path
             written = model.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)[0, len(ids) :]
             assert written[-1] == tokenizer.eos_token_id
             assert server_ids(server, chat(question)) == ids
-            check_ollama(post, model, tokenizer, chat(question), ids)
+            check_ollama(post, model, tokenizer, chat(question), ids, 3 * ROUNDING)  # over 30 layers
             answers = [
                 server("/v1/chat/completions", messages=chat(question), max_tokens=40),
                 post("/v1/chat/completions", messages=chat(question), max_tokens=40, temperature=0),

@@ -164,7 +164,7 @@ def stop_ids(template: Template) -> list[int]:
 
 def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     if step and step["type"] == "Sequence":
-        for inner in step.get("normalizers", step.get("pretokenizers")):
+        for inner in step.get("normalizers", []) + step.get("pretokenizers", []):
             yield from _steps(inner)
     elif step:
         yield step

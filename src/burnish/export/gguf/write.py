@@ -224,6 +224,8 @@ def _warn_of_limits(job: _Job, architecture: Architecture | None) -> None:
             f"llama.cpp has no sliding window for this model, so its context is cut to the window's "
             f"{architecture.context_length:,} tokens."
         )
+    if name == "qwen3" and architecture.rope["rope_type"] == "yarn":
+        warn("Ollama leaves out YaRN's scaling of attention for Qwen3, so its answers differ. Use llama.cpp.")
     if job.source.config.sub_configs:
         warn("The file holds only the language model, so it takes no pictures.")
 
