@@ -171,6 +171,14 @@ def test_a_label_is_never_taken_for_the_prompt_and_a_response_may_be_labelled():
     assert any("show in their prompt every column" in line for line in said)
 
 
+def test_an_empty_text_is_refused_and_spaces_around_a_label_are_named():
+    with pytest.raises(InputError, match="row 1: 'text' is empty"):
+        replies([{"text": None, "v": "a"}], "{v}", prompt_template="{text}")
+    said = tiny.Reporter()
+    assert replies([{"text": "Q", "v": "a "}], "{v}", said) == ["a "]
+    assert "have spaces around their 'v'" in said[-1]
+
+
 def test_a_rows_own_answer_is_the_reference():
     rows = [{"text": "Q", "v": "built", "answer": answer} for answer in (0, None, "")]
     assert [row.columns["answer"] for row in tiny.rows(rows, completion_template="{v}")] == [
@@ -259,6 +267,13 @@ def test_the_first_stage_inherits_the_data_unless_it_has_rows_of_its_own():
 def test_a_first_stage_may_not_move_the_split(own):
     with pytest.raises(InputError, match="could train on rows that the run holds out"):
         split_stages(tiny.config(data={"eval_split": 5}, sft_first={"data": own}))
+
+
+def test_the_first_stage_is_measured_with_the_rewards_of_the_run():
+    first, main = split_stages(tiny.config(sft_first={}, max_new_tokens=7, task_reward="math"))
+    assert (first.rewards, first.max_new_tokens, first.task_reward) == (main.rewards, 7, "math")
+    first, _ = split_stages(tiny.config(sft_first={"rewards": []}, task_reward="math"))
+    assert (first.rewards, first.task_reward) == ([], None)
 
 
 def test_one_file_trains_both_stages_on_a_table(settings, tmp_path):

@@ -69,7 +69,7 @@ def _of_handbook(mixture: dict[str, Any]) -> Sources:
 def _of_mixer(parts: dict[str, float], splits: list[str], configs: list[str] | None) -> Sources:
     """The handbook's older form. The splits for testing are kept whole."""
     result = Sources()
-    for (name, part), config in zip(parts.items(), configs or [None] * len(parts), strict=True):
+    for (name, part), config in zip(parts.items(), configs or [""] * len(parts), strict=True):
         for split in splits:
             if "train" in split:
                 _add_part(result, _hub(name, config, split), part)

@@ -134,6 +134,8 @@ class Cells:
             value = class_names.get(_plain(self._own_names.get(name, name)), self.columns[name])
             if value is None:
                 self.events.append(f"have an empty '{name}', which {SETTING} writes as null")
+            elif isinstance(value, str) and value != value.strip(" ") and "\n" not in value:
+                self.events.append(f"have spaces around their '{name}', which stay in the reply")
             return value
 
         return self._completion.fill(cell, self.place, self.is_untyped)

@@ -98,7 +98,7 @@ def number_as_text(value: float | Decimal) -> str:
 
 def as_json(value: Any, place: str) -> str:
     """A cell as JSON, with text in any script left readable."""
-    if isinstance(value, int | float | Decimal) and not isinstance(value, bool) and abs(value) < 1e300:
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool) and -1e300 < value < 1e300:
         return number_as_text(value)
     try:
         return checked_text(json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain), place)

@@ -150,7 +150,8 @@ class Reading(Cells):
 
     def _own_reply(self) -> str | None:
         """The column that would give the reply if there were no completion template."""
-        for column in (*(self.mapped(_REPLIES) or _REPLIES), *(self._pair_columns() or ())[:1]):
+        pair = self._pair_columns()
+        for column in [*(self.mapped(_REPLIES) or _REPLIES), *([pair[0]] if pair else [])]:
             if is_filled(self.columns.get(column)):
                 return column
         if conversation := self.first(_CONVERSATIONS):
@@ -355,7 +356,10 @@ class Reading(Cells):
     def _prompt(self) -> Turns:
         labels = self.label_columns()
         if self._template and labels:  # a task may be to label a `response`
-            return self.fill(self._template, ["answer", *(name for name in labels if name in _REPLIES)])
+            built = self.fill(self._template, ["answer", *(name for name in labels if name in _REPLIES)])
+            if not built.strip():
+                raise InputError(f"{self.place}: '{self.used[-1]}' is empty. Fill it in or remove the row.")
+            return built
         if self._template:
             mapped = self.mapped(_REPLIES) if self._kind == "replies" else []
             reply = self.first(_REPLIES) if self._kind == "replies" else None
