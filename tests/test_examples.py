@@ -78,3 +78,25 @@ def test_the_code_in_the_manual_runs(settings, chatty_folder, tmp_path, monkeypa
     with burnish.Learner(chatty_folder()) as learner:
         exec(sft, {"learner": learner})
     assert (len(results), learner.version) == (3, 1)
+
+
+def test_the_tutorials_rows_are_made_from_the_benchmarks_files(tmp_path, monkeypatch):
+    def request(*parts):
+        return {"data": [{"text": text} | ({"entity": slot} if slot else {}) for text, slot in parts]}
+
+    held_out, other = request(("Play  ", None), ("Toyan ", "artist")), request(("Play \ud83c\udf55", None))
+    twice = request(("A", "artist"), (" or ", None), ("B", "artist"))
+    (folder := tmp_path / "2017-06-custom-intent-engines/Play").mkdir(parents=True)
+    for name, requests in (
+        ("validate_Play", [held_out]),
+        ("train_Play_full", [held_out, other, other, twice]),
+    ):
+        text = json.dumps({"Play": requests}, ensure_ascii=False)
+        (folder / f"{name}.json").write_bytes(text.encode(errors="surrogatepass"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["snips_rows.py", "."])
+    runpy.run_path(str(EXAMPLES / "snips_rows.py"), run_name="__main__")
+    assert [json.loads((tmp_path / name).read_text()) for name in ("train.jsonl", "test.jsonl")] == [
+        {"text": "Play \U0001f355", "intent": "Play", "slots": {}},
+        {"text": "Play Toyan", "intent": "Play", "slots": {"artist": "Toyan"}},
+    ]
