@@ -56,7 +56,7 @@ def settings(model_folder, tmp_path):
 
 
 @pytest.fixture
-def written(model_folder, tmp_path):
+def supervised(model_folder, tmp_path):
     """A small SFT run, on pairs that DPO can take too."""
     return {
         "method": "sft",

@@ -242,21 +242,26 @@ def test_a_hub_adapter_loads_as_its_folder_does(model_folder, hub_folder, has_co
     assert len(open_source("owner/name").tokenizer) == 322
 
 
-def test_a_run_from_a_hub_adapter_keeps_its_rank(written, hub_folder, read_log, tmp_path):
-    make_adapter(written["model"], hub_folder)
-    written |= {"lora": {}, "steps": 1}
-    burnish.train(written, model=hub_folder, output=tmp_path / "local")
-    result = burnish.train(written, model="owner/name")
+def test_a_run_from_a_hub_adapter_keeps_its_rank(supervised, hub_folder, read_log, tmp_path):
+    make_adapter(supervised["model"], hub_folder)
+    supervised |= {"lora": {}, "steps": 1}
+    burnish.train(supervised, model=hub_folder, output=tmp_path / "local")
+    result = burnish.train(supervised, model="owner/name")
     assert read_log()[0]["loss"] == read_log(run="local")[0]["loss"]
-    assert burnish.evaluate(result.output, data={"eval": written["data"]["train"]}).summary
+    assert burnish.evaluate(result.output, data={"eval": supervised["data"]["train"]}).summary
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_run_trains_on_from_added_tokens(written, read_log, tmp_path, dtype):
-    expected = make_adapter(written["model"], tmp_path / "a", rows=322, modules_to_save=BOTH)
+def test_a_run_trains_on_from_added_tokens(supervised, read_log, tmp_path, dtype):
+    expected = make_adapter(supervised["model"], tmp_path / "a", rows=322, modules_to_save=BOTH)
     rows = [{"prompt": "Name a fruit.", "completion": " <fruit>pear</fruit>"}]
-    written |= {"model": tmp_path / "a", "data": {"train": rows, "chat": False}, "lora": {}, "batch_size": 1}
-    result = burnish.train(written, steps=1, dtype=dtype)
+    supervised |= {
+        "model": tmp_path / "a",
+        "data": {"train": rows, "chat": False},
+        "lora": {},
+        "batch_size": 1,
+    }
+    result = burnish.train(supervised, steps=1, dtype=dtype)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "a")
     prompt, reply = (tokenizer.encode(text) for text in rows[0].values())
@@ -294,9 +299,9 @@ def test_an_adapter_of_either_class_is_saved_for_the_published_one(multimodal, t
     assert gap(model, expected) < 1e-5
 
 
-def test_a_run_on_a_multimodal_checkpoint_resumes_and_exports(written, multimodal, tmp_path):
-    burnish.train(written, model=multimodal, steps=1)
-    result = burnish.train(written, model=multimodal, steps=2)
+def test_a_run_on_a_multimodal_checkpoint_resumes_and_exports(supervised, multimodal, tmp_path):
+    burnish.train(supervised, model=multimodal, steps=1)
+    result = burnish.train(supervised, model=multimodal, steps=2)
     stored = in_plain_peft(multimodal, result.final, PUBLISHED)
     assert gap(stored, PUBLISHED.from_pretrained(multimodal)) > 0.01
     folder = burnish.export(result.output, tmp_path / "export")
@@ -304,37 +309,39 @@ def test_a_run_on_a_multimodal_checkpoint_resumes_and_exports(written, multimoda
     assert (folder / "preprocessor_config.json").is_file()
 
 
-def test_all_weights_train_on_from_an_adapter_of_the_published_class(written, multimodal, tmp_path):
+def test_all_weights_train_on_from_an_adapter_of_the_published_class(supervised, multimodal, tmp_path):
     make_adapter(multimodal, tmp_path / "a", PUBLISHED)
-    written |= {"model": tmp_path / "a", "lora": None}
-    burnish.train(written, steps=1)
-    assert burnish.train(written, steps=2).steps == 2
+    supervised |= {"model": tmp_path / "a", "lora": None}
+    burnish.train(supervised, steps=1)
+    assert burnish.train(supervised, steps=2).steps == 2
 
 
-def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(written, tmp_path, monkeypatch):
-    make_adapter(written["model"], tmp_path / "a")
+def test_a_run_stored_without_its_starting_embeddings_is_exported_with_them(
+    supervised, tmp_path, monkeypatch
+):
+    make_adapter(supervised["model"], tmp_path / "a")
     embeddings = torch.randn(tiny.VOCABULARY, 32)
     rewrite(tmp_path / "a", stored_too("model.embed_tokens.weight", embeddings))
     # As earlier versions saved it.
     monkeypatch.setattr("burnish.model.loading.adapters._replaced_weights", lambda _: ())
-    run = burnish.train(written | {"lora": {}}, model=tmp_path / "a", steps=1).output
+    run = burnish.train(supervised | {"lora": {}}, model=tmp_path / "a", steps=1).output
     exported = CAUSAL.from_pretrained(burnish.export(run, tmp_path / "export"))
     assert torch.equal(exported.get_input_embeddings().weight, embeddings)
 
 
-def test_exports_check_does_not_trust_burnishs_loading(written, tmp_path, monkeypatch):
-    run = burnish.train(written, steps=2).output
+def test_exports_check_does_not_trust_burnishs_loading(supervised, tmp_path, monkeypatch):
+    run = burnish.train(supervised, steps=2).output
     monkeypatch.setattr("burnish.model.loading.adapters._fill", lambda *_: None)
     with pytest.raises(burnish.RunFailed, match="Nothing was exported"):
         burnish.export(run, tmp_path / "export")
 
 
-def test_an_export_keeps_the_template_options_as_defaults(written, tmp_path, monkeypatch):
-    model = shutil.copytree(written["model"], tmp_path / "model")
+def test_an_export_keeps_the_template_options_as_defaults(supervised, tmp_path, monkeypatch):
+    model = shutil.copytree(supervised["model"], tmp_path / "model")
     switch = "{% if add_generation_prompt and think is false %}{{ note['text'] }}{% endif %}"
     tiny.tokenizer("\n" + tiny.CHATML + switch).save_pretrained(model)
     options = {"think": False, "note": {"text": 'it\'s "é" 🍐 %}\\\n', "more": [None, 1e-9]}}
-    run = burnish.train(written, model=model, steps=1, chat_template_kwargs=options).output
+    run = burnish.train(supervised, model=model, steps=1, chat_template_kwargs=options).output
 
     def prompt(folder, **given):
         tokenizer, chat = (
@@ -351,10 +358,10 @@ def test_an_export_keeps_the_template_options_as_defaults(written, tmp_path, mon
 
 
 @pytest.mark.skipif(os.name != "posix", reason="file modes are POSIX's")
-def test_saved_files_follow_the_umask(written, tmp_path):
+def test_saved_files_follow_the_umask(supervised, tmp_path):
     before = os.umask(0o027)
     try:
-        burnish.export(burnish.train(written, steps=1).output, tmp_path / "export")
+        burnish.export(burnish.train(supervised, steps=1).output, tmp_path / "export")
     finally:
         os.umask(before)
     files = [

@@ -54,9 +54,9 @@ def checkpoints(result):
 
 
 @pytest.fixture
-def evaluated(written):
-    rows = written["data"]["train"]
-    return written | {"data": {"train": rows[:10], "eval": rows[10:]}}
+def evaluated(supervised):
+    rows = supervised["data"]["train"]
+    return supervised | {"data": {"train": rows[:10], "eval": rows[10:]}}
 
 
 def test_hooks_come_in_order_and_callbacks_as_they_are_listed(evaluated):
@@ -164,19 +164,19 @@ def test_a_callback_that_raises_is_named_and_loses_nothing(evaluated, unbroken, 
     assert outcome(result.output) == unbroken
 
 
-def test_a_logged_value_that_is_no_number_is_named(written, read_log):
+def test_a_logged_value_that_is_no_number_is_named(supervised, read_log):
     with pytest.raises(RunFailed, match="The callback 'lambda' logged 'good' as 'mood'"):
-        burnish.train(written, callbacks=[lambda record: record.update(mood="good")])
-    assert steps(read_log()) == [1] and (written["output"] / "checkpoint-1").is_dir()
+        burnish.train(supervised, callbacks=[lambda record: record.update(mood="good")])
+    assert steps(read_log()) == [1] and (supervised["output"] / "checkpoint-1").is_dir()
 
 
-def test_a_class_in_a_file_is_given_its_options(written, tmp_path):
+def test_a_class_in_a_file_is_given_its_options(supervised, tmp_path):
     (tmp_path / "mine.py").write_text(
         "class StopAt:\n"
         "    def __init__(self, step):\n        self.step = step\n\n"
         "    def on_step(self, run):\n        if run.step == self.step:\n            run.stop()\n"
     )
-    assert burnish.train(written, callbacks=[{"use": f"{tmp_path}/mine.py:StopAt", "step": 3}]).steps == 3
+    assert burnish.train(supervised, callbacks=[{"use": f"{tmp_path}/mine.py:StopAt", "step": 3}]).steps == 3
 
 
 def test_a_hook_takes_its_arguments_by_name_or_in_order():
@@ -209,6 +209,6 @@ async def later(run): ...
         ("early_stopping", "Name one of your own as file.py:name"),
     ],
 )
-def test_a_callback_that_cannot_be_called_is_refused_before_the_model_loads(written, callback, message):
+def test_a_callback_that_cannot_be_called_is_refused_before_the_model_loads(supervised, callback, message):
     with pytest.raises(InputError, match=message):
-        burnish.train(written, model="absent", callbacks=[callback])
+        burnish.train(supervised, model="absent", callbacks=[callback])

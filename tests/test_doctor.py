@@ -203,8 +203,8 @@ def test_entropy_that_falls_while_a_short_run_still_gains_is_no_warning():
     assert (codes(result), codes(result, "info") >= {"entropy-collapse"}) == (set(), True)
 
 
-def test_a_runs_own_held_out_result_is_in_its_verdict(written):
-    result = burnish.train(written, steps=8, data={"eval_split": 2})
+def test_a_runs_own_held_out_result_is_in_its_verdict(supervised):
+    result = burnish.train(supervised, steps=8, data={"eval_split": 2})
     words = f"held-out loss went from {result.before['loss']:.3g} to {result.after['loss']:.3g}"
     assert (
         words in burnish.diagnose(result.output)[0].summary
@@ -257,23 +257,23 @@ def test_check_names_a_low_cap_and_a_dead_reward_and_writes_nothing(settings, tm
     assert shown.count("dead-reward: The reward 'needs_forty' is 0") == 1 and "Step 1, truncation" in shown
 
 
-def test_check_passes_a_sound_run_and_reads_every_row(settings, chatty_folder, written):
+def test_check_passes_a_sound_run_and_reads_every_row(settings, chatty_folder, supervised):
     assert codes(burnish.check(settings, model=chatty_folder(), max_new_tokens=60, beta=0.1)) == set()
-    result = burnish.check(written, method="dpo", lora=None)
+    result = burnish.check(supervised, method="dpo", lora=None)
     assert (result.findings, result.tied_share) == ([], None) and "[[How many?<|end|>]]" in result.example
     rows = [
         *tiny.pairs(word_problems.train()[:1]) * 10_500,
         {"prompt": "a " * 600, "chosen": "a", "rejected": "b"},
     ]
-    assert burnish.check(written, data={"train": rows}).rows == 10_500
+    assert burnish.check(supervised, data={"train": rows}).rows == 10_500
 
 
-def test_a_rate_that_is_far_too_high_is_named(settings, written, chatty_folder, tmp_path):
+def test_a_rate_that_is_far_too_high_is_named(settings, supervised, chatty_folder, tmp_path):
     grpo = burnish.train(
         settings, model=chatty_folder(), steps=10, beta=0.01, optimizer={"lr": 3}, max_new_tokens=30
     )
     assert "kl-blowup" in codes(*burnish.diagnose(grpo.output))
-    sft = burnish.train(written, steps=10, lora=None, optimizer={"lr": 3}, output=tmp_path / "sft")
+    sft = burnish.train(supervised, steps=10, lora=None, optimizer={"lr": 3}, output=tmp_path / "sft")
     assert "loss-blowup" in codes(*burnish.diagnose(sft.output), "critical")
 
 
@@ -303,8 +303,8 @@ def test_tied_rewards_are_no_fault_where_the_users_own_loss_learns_without_them(
         ("dpo", lambda chosen, rejected: 1e-3 * (rejected - chosen).mul(0.01).sigmoid(), "dpo-saturated"),
     ],
 )
-def test_the_users_own_loss_is_not_held_to_the_scale_of_ours(written, capsys, method, loss, unchecked):
-    run = burnish.train(written, method=method, loss=loss, steps=5, eval_every=2, data={"eval_split": 2})
+def test_the_users_own_loss_is_not_held_to_the_scale_of_ours(supervised, capsys, method, loss, unchecked):
+    run = burnish.train(supervised, method=method, loss=loss, steps=5, eval_every=2, data={"eval_split": 2})
     (diagnosis,) = burnish.diagnose(run.output)
     shown = capsys.readouterr().out
     for code in (unchecked, "reference-mismatch"):

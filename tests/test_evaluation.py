@@ -92,12 +92,12 @@ def test_sft_is_measured_by_its_reward(taught, capsys):
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_without_rewards_a_few_answers_are_shown_and_rewards_can_be_added_later(written, capsys, method):
-    written |= {"method": method, "steps": 1, "max_new_tokens": 4}
-    written["data"]["eval_split"] = 5
-    plain = burnish.train(written)
+def test_without_rewards_a_few_answers_are_shown_and_rewards_can_be_added_later(supervised, capsys, method):
+    supervised |= {"method": method, "steps": 1, "max_new_tokens": 4}
+    supervised["data"]["eval_split"] = 5
+    plain = burnish.train(supervised)
     assert (capsys.readouterr().out.count("\n  after: "), "reward" in plain.after) == (3, False)
-    scored = burnish.train(written, rewards=[lambda completion, answer: float(answer.startswith("It is"))])
+    scored = burnish.train(supervised, rewards=[lambda completion, answer: float(answer.startswith("It is"))])
     assert (scored.before["reward"], scored.after["reward"], scored.after["loss"]) == (
         1,
         1,
@@ -105,8 +105,8 @@ def test_without_rewards_a_few_answers_are_shown_and_rewards_can_be_added_later(
     )
 
 
-def test_rewards_without_held_out_rows_are_not_passed_over_in_silence(written, capsys):
-    burnish.train(written, steps=1, rewards=["exact"])
+def test_rewards_without_held_out_rows_are_not_passed_over_in_silence(supervised, capsys):
+    burnish.train(supervised, steps=1, rewards=["exact"])
     assert "'rewards' only score answers to held-out rows, and there are none" in capsys.readouterr().out
 
 

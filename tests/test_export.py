@@ -140,8 +140,8 @@ def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(run, tmp_path, monk
     assert sorted(tmp_path.rglob("*")) == [mine.parent, mine]
 
 
-def test_options_that_do_not_fit_are_refused_before_any_work(run, written, tmp_path, monkeypatch):
-    whole = burnish.train(written, steps=1, lora=None).output
+def test_options_that_do_not_fit_are_refused_before_any_work(run, supervised, tmp_path, monkeypatch):
+    whole = burnish.train(supervised, steps=1, lora=None).output
     with pytest.raises(burnish.InputError, match="has no adapter"):
         burnish.export(whole, tmp_path / "new/export", format="adapter")
     monkeypatch.setenv("PATH", "")

@@ -214,11 +214,11 @@ def test_gradients_add_up_over_calls_and_one_that_fails_adds_nothing(learner):
     assert tiny.relative_error(gradient(learner), whole) < 1e-5
 
 
-def test_sft_by_hand_gives_the_weights_of_train(written, tmp_path):
-    rows, optimizer = written["data"]["train"][:4], {"lr": 1e-2, "eps": 1e-4}
-    result = burnish.train(written, data={"train": rows}, optimizer=optimizer, steps=3)
+def test_sft_by_hand_gives_the_weights_of_train(supervised, tmp_path):
+    rows, optimizer = supervised["data"]["train"][:4], {"lr": 1e-2, "eps": 1e-4}
+    result = burnish.train(supervised, data={"train": rows}, optimizer=optimizer, steps=3)
     with burnish.Learner(
-        written["model"], lora={"rank": 4}, optimizer=optimizer, steps=3, device="cpu"
+        supervised["model"], lora={"rank": 4}, optimizer=optimizer, steps=3, device="cpu"
     ) as own:
         batch = [own.encode(row["prompt"], row["chosen"]) for row in rows]
         for _ in range(3):

@@ -83,11 +83,11 @@ def test_checkpointing_turns_on_when_a_micro_batch_would_not_fit_and_changes_no_
     assert little < plenty / 3 and torch.equal(gradient, expected)
 
 
-def test_a_resumed_run_keeps_its_budget(written, monkeypatch):
+def test_a_resumed_run_keeps_its_budget(supervised, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(plan, "free_bytes", lambda *_: 0)
-        burnish.train(written, steps=1)
-    run = burnish.train(written).output
+        burnish.train(supervised, steps=1)
+    run = burnish.train(supervised).output
     assert yaml.safe_load((run / "config.yaml").read_text())["run"]["tokens_per_pass"] == 256
 
 

@@ -134,25 +134,25 @@ def test_paths_are_relative_to_the_file_and_an_entry_can_be_overridden(files, mo
 
 
 def test_dpo_on_all_weights_has_a_reference_for_rows_that_first_come_after_an_epoch(
-    written, read_log, tmp_path
+    supervised, read_log, tmp_path
 ):
-    pairs = written["data"]["train"]
+    pairs = supervised["data"]["train"]
     for name, rows in (("small", pairs[:1]), ("large", pairs[1:4])):
         (tmp_path / f"{name}.json").write_text(json.dumps(rows))
     train = [{"path": tmp_path / "small.json", "weight": 3}, tmp_path / "large.json"]
-    burnish.train(written, method="dpo", lora=None, steps=3, data={"train": train})
+    burnish.train(supervised, method="dpo", lora=None, steps=3, data={"train": train})
     assert [record["step"] for record in read_log() if "loss" in record] == [1, 2, 3]
 
 
-def test_a_mixture_resumes_exactly_and_only_with_its_weights(files, written, read_log, capsys):
-    written |= {"data": {"train": weighted(1, 3)}, "optimizer": {"lr": 1e-2, "schedule": "constant"}}
-    burnish.train(written, output=files / "whole")
+def test_a_mixture_resumes_exactly_and_only_with_its_weights(files, supervised, read_log, capsys):
+    supervised |= {"data": {"train": weighted(1, 3)}, "optimizer": {"lr": 1e-2, "schedule": "constant"}}
+    burnish.train(supervised, output=files / "whole")
     assert "b.csv: 75% of the rows drawn, which is 1.2 passes over its 10 rows" in "".join(
         capsys.readouterr()
     )
-    burnish.train(written, steps=2)
+    burnish.train(supervised, steps=2)
     with pytest.raises(InputError, match="the training rows are different"):
-        burnish.train(written, **{"data.train.0.weight": 2})
+        burnish.train(supervised, **{"data.train.0.weight": 2})
     burnish.train(files / "run/config.yaml", steps=4)
     losses = [
         [record["loss"] for record in read_log(run=run) if "loss" in record] for run in ("run", "whole")

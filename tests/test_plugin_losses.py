@@ -60,9 +60,13 @@ class Module(torch.nn.Module):
 
 
 @pytest.fixture
-def config(settings, written, chatty_folder):
+def config(settings, supervised, chatty_folder):
     """For each method. In GRPO the completions differ in length."""
-    runs = {"grpo": settings | {"model": chatty_folder()}, "sft": written, "dpo": written | {"method": "dpo"}}
+    runs = {
+        "grpo": settings | {"model": chatty_folder()},
+        "sft": supervised,
+        "dpo": supervised | {"method": "dpo"},
+    }
     return lambda method: runs[method] | STEADY
 
 
@@ -177,8 +181,8 @@ def test_grpo_gives_each_argument_its_value(train):
             torch.testing.assert_close(call[name], first["logprobs"], atol=1e-4, rtol=0)
 
 
-def test_sft_and_dpo_give_each_argument_its_value(train, written):
-    seen, row = {}, written["data"]["train"][0]
+def test_sft_and_dpo_give_each_argument_its_value(train, supervised):
+    seen, row = {}, supervised["data"]["train"][0]
 
     def of_tokens(logprobs, entropy, sequence_ids):
         seen.update(locals())
@@ -190,8 +194,8 @@ def test_sft_and_dpo_give_each_argument_its_value(train, written):
 
     train("sft", loss=of_tokens, data={"train": [row]}, batch_size=1, steps=1)
     train("dpo", loss=of_pairs, data={"train": [row]}, batch_size=1, steps=2, beta=0.3)
-    model = transformers.AutoModelForCausalLM.from_pretrained(written["model"])
-    with burnish.Learner(written["model"], device="cpu") as learner:
+    model = transformers.AutoModelForCausalLM.from_pretrained(supervised["model"])
+    with burnish.Learner(supervised["model"], device="cpu") as learner:
         sides = {side: learner.encode(row["prompt"], row[side]) for side in ("chosen", "rejected")}
     logprobs, entropy = plain_scores(model, sides["chosen"])
     torch.testing.assert_close((seen["logprobs"], seen["entropy"]), (logprobs, entropy), atol=1e-4, rtol=0)

@@ -85,16 +85,16 @@ def test_a_state_comes_back_with_its_types(tmp_path):
         torch.testing.assert_close(fresh.state[2], tensors, atol=0, rtol=0)
 
 
-def test_a_state_that_cannot_be_saved_is_named_and_costs_no_weights(written):
+def test_a_state_that_cannot_be_saved_is_named_and_costs_no_weights(supervised):
     class Keeper(Stateful):
         def on_step(self, run):
             self.state = run.output if run.step == 2 else run.step
 
     with pytest.raises(InputError, match=r"The callback 'Keeper' has a state that cannot be saved.*object"):
-        burnish.train(written, callbacks=[Keeper(object())])
+        burnish.train(supervised, callbacks=[Keeper(object())])
     with pytest.raises(InputError, match=r"Path.*their state from before this step"):
-        burnish.train(written, callbacks=[Keeper()])
-    assert burnish.train(written, steps=2, callbacks=[keeper := Keeper()]).steps == 2
+        burnish.train(supervised, callbacks=[Keeper()])
+    assert burnish.train(supervised, steps=2, callbacks=[keeper := Keeper()]).steps == 2
     assert keeper.state == 1
 
 
@@ -111,8 +111,8 @@ def test_a_state_that_cannot_be_loaded_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["grpo", "dpo", "sft"])
-def test_a_run_with_python_objects_is_resumed_evaluated_and_exported(settings, written, tmp_path, method):
-    config = settings if method == "grpo" else written | {"method": method}
+def test_a_run_with_python_objects_is_resumed_evaluated_and_exported(settings, supervised, tmp_path, method):
+    config = settings if method == "grpo" else supervised | {"method": method}
     rows = config["data"]["train"]
     given = {"data": {"train": rows[:8], "eval": rows[8:]}}
     given |= {"rewards": settings["rewards"]} if method == "grpo" else {}

@@ -63,8 +63,11 @@ def test_a_small_recipe_writes_every_column_of_its_reference_log(name, shared, c
     assert [k for k in theirs if k not in bookkeeping and k[:3] != "gpu" and ours.get(k) in (None, "")] == []
 
 
-def test_sft_first_runs_once_and_is_the_reference(settings, written, read_log, tmp_path, capsys):
-    settings |= {"sft_first": {"data": written["data"], "steps": 2, "optimizer": {"lr": 0.01}}, "beta": 0.1}
+def test_sft_first_runs_once_and_is_the_reference(settings, supervised, read_log, tmp_path, capsys):
+    settings |= {
+        "sft_first": {"data": supervised["data"], "steps": 2, "optimizer": {"lr": 0.01}},
+        "beta": 0.1,
+    }
     with pytest.raises(InputError, match="sft_first: unknown key 'step'"):
         burnish.train(settings, sft_first={"step": 1})
     with pytest.raises(InputError, match="no built-in reward"):
@@ -79,8 +82,8 @@ def test_sft_first_runs_once_and_is_the_reference(settings, written, read_log, t
     )
 
 
-def test_a_check_also_returns_what_it_finds_in_the_warm_up(settings, written):
-    settings["sft_first"] = {"data": written["data"], "steps": 2}
+def test_a_check_also_returns_what_it_finds_in_the_warm_up(settings, supervised):
+    settings["sft_first"] = {"data": supervised["data"], "steps": 2}
     with patch("burnish.api._check") as check:
         fault = Finding("no-targets", "critical", (1, 1), "loss", "Nothing is trained on.", "Look.")
         check.side_effect = lambda *arguments: replace(

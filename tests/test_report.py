@@ -57,10 +57,10 @@ def test_a_runs_report_shows_its_findings_charts_and_groups_and_text_stays_text(
     assert len(backgrounds) == 2 and page.locator("img").count() == 0 and page.title() == "run · Burnish"
 
 
-def test_held_out_answers_can_be_sorted_and_searched_and_stay_text(written, browse, tmp_path):
+def test_held_out_answers_can_be_sorted_and_searched_and_stay_text(supervised, browse, tmp_path):
     rows = [{"prompt": f"row {n} {MARKUP}", "completion": MARKUP * (n == 5) + str(n)} for n in range(12)]
     given = {"data": {"eval": rows}, "rewards": [lambda completion, prompt: int(prompt.split()[1] != "5")]}
-    run = burnish.train(written, steps=1, max_new_tokens=3, **given).output
+    run = burnish.train(supervised, steps=1, max_new_tokens=3, **given).output
     expect(browse(run / "report.html").locator("#shown")).to_have_text("10 of 12 rows")  # before any `eval`
     for options, folder in (({}, run), ({"against": run, "output": tmp_path / "two"}, tmp_path / "two")):
         result = burnish.evaluate(run, **given, **options)

@@ -61,8 +61,8 @@ def test_intervals_cover_the_truth_nineteen_times_in_twenty():
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.025)
 
 
-def test_sft_is_better_on_what_it_was_taught_and_worse_on_the_opposite(written, capsys):
-    result = burnish.train(written, steps=12, data={"eval": HELD_OUT})
+def test_sft_is_better_on_what_it_was_taught_and_worse_on_the_opposite(supervised, capsys):
+    result = burnish.train(supervised, steps=12, data={"eval": HELD_OUT})
     comparison = burnish.evaluate(result.output, data={"eval": HELD_OUT})
     loss = comparison.measures["loss"]
     assert (loss.before, loss.after) == pytest.approx((result.before["loss"], result.after["loss"]))
@@ -76,11 +76,11 @@ def test_sft_is_better_on_what_it_was_taught_and_worse_on_the_opposite(written, 
 
 
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "all-weights"])
-def test_dpo_is_measured_against_chance_on_the_rows_that_the_run_held_out(written, tmp_path, lora):
+def test_dpo_is_measured_against_chance_on_the_rows_that_the_run_held_out(supervised, tmp_path, lora):
     rows = tiny.pairs(word_problems.train()[:30])
     (tmp_path / "pairs.json").write_text(json.dumps(rows))
     result = burnish.train(
-        written, method="dpo", lora=lora, data={"train": tmp_path / "pairs.json", "eval_split": 12}
+        supervised, method="dpo", lora=lora, data={"train": tmp_path / "pairs.json", "eval_split": 12}
     )
     comparison = burnish.evaluate(result.output)
     assert (comparison.verdict, comparison.rows, comparison.measures["accuracy"].after) == ("better", 12, 1)
@@ -186,8 +186,8 @@ def test_a_note_on_a_failed_reward_says_which_model_it_failed_for(settings, tmp_
     ]
 
 
-def test_a_card_lists_every_stage_and_holds_nothing_live_or_private(written, settings, tmp_path):
-    first = burnish.train(written, output=tmp_path / "sft", steps=2, lora=None).final
+def test_a_card_lists_every_stage_and_holds_nothing_live_or_private(supervised, settings, tmp_path):
+    first = burnish.train(supervised, output=tmp_path / "sft", steps=2, lora=None).final
     data = {"system_prompt": "Be brief.\r<script>alert(1)</script>\n\n\x1b[31m<b>Now</b>"}
     options = {"enable_thinking": False}
     run = burnish.train(settings, model=first, steps=1, data=data, chat_template_kwargs=options).output
@@ -241,9 +241,11 @@ def test_grpo_with_a_graded_reward(settings):
     ],
 )
 def test_an_export_is_the_trained_model_in_plain_transformers(
-    written, model_folder, tmp_path, kind, lora, dtype
+    supervised, model_folder, tmp_path, kind, lora, dtype
 ):
-    result = burnish.train(written, model=model_folder(kind), lora=lora, data={"system_prompt": "Be brief."})
+    result = burnish.train(
+        supervised, model=model_folder(kind), lora=lora, data={"system_prompt": "Be brief."}
+    )
     summary = burnish.evaluate(result.output, data={"eval": HELD_OUT}).summary
     folder = burnish.export(result.output, tmp_path / "new/export", dtype=dtype)
     loader = AutoPeftModelForCausalLM if lora == {} else transformers.AutoModelForCausalLM
@@ -266,16 +268,16 @@ def test_an_export_is_the_trained_model_in_plain_transformers(
         burnish.export(result.output, folder)
 
 
-def test_an_export_that_lost_its_training_is_not_delivered(written, tmp_path, monkeypatch):
-    run = burnish.train(written).output
+def test_an_export_that_lost_its_training_is_not_delivered(supervised, tmp_path, monkeypatch):
+    run = burnish.train(supervised).output
     monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self: self.unload(), raising=False)
     with pytest.raises(burnish.RunFailed, match="Nothing was exported"):
         burnish.export(run, tmp_path / "export")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
-def test_chat_gives_what_transformers_would_and_remembers(written):
-    result = burnish.train(written, steps=30, lora=None, data={"system_prompt": "Be brief."})
+def test_chat_gives_what_transformers_would_and_remembers(supervised):
+    result = burnish.train(supervised, steps=30, lora=None, data={"system_prompt": "Be brief."})
     model = transformers.AutoModelForCausalLM.from_pretrained(result.final)
     tokenizer, chat = tiny.tokenizer(), burnish.chat(result.output, max_new_tokens=30)
     messages = [{"role": "system", "content": "Be brief."}]
@@ -292,14 +294,14 @@ def test_chat_gives_what_transformers_would_and_remembers(written):
         chat.send("x" * 600)
 
 
-def test_chat_continues_a_line_if_the_run_trained_on_raw_text(written):
+def test_chat_continues_a_line_if_the_run_trained_on_raw_text(supervised):
     rows = [{"text": "How many apples in total?"}]
-    run = burnish.train(written, data={"train": rows}, steps=40, batch_size=1, lora=None).output
+    run = burnish.train(supervised, data={"train": rows}, steps=40, batch_size=1, lora=None).output
     assert burnish.chat(run).send("How many") == " apples in total?"
 
 
-def test_what_is_not_a_sound_run_is_explained(written, tmp_path, capsys):
-    run = burnish.train(written).output
+def test_what_is_not_a_sound_run_is_explained(supervised, tmp_path, capsys):
+    run = burnish.train(supervised).output
     for call, message in (
         (lambda: burnish.chat(tmp_path), "not a Burnish run"),
         (lambda: burnish.chat(run / "nothing"), "not a Burnish run"),

@@ -64,13 +64,13 @@ def test_stopping_at_every_step_changes_nothing(settings, tmp_path, monkeypatch,
     [{"method": "sft"}, {"method": "dpo"}, {"method": "dpo", "lora": None}],
     ids=["sft", "dpo", "full"],
 )
-def test_sft_and_dpo_resume_exactly_too(written, tmp_path, monkeypatch, changes):
-    written |= {"steps": 8, "eval_every": 2, "keep_checkpoints": 1, **changes}
-    written["data"]["eval_split"] = 2
-    unbroken = burnish.train(written, output=tmp_path / "unbroken")
+def test_sft_and_dpo_resume_exactly_too(supervised, tmp_path, monkeypatch, changes):
+    supervised |= {"steps": 8, "eval_every": 2, "keep_checkpoints": 1, **changes}
+    supervised["data"]["eval_split"] = 2
+    unbroken = burnish.train(supervised, output=tmp_path / "unbroken")
     for step in range(1, 8):
-        interrupt(written, step, monkeypatch)
-    result = burnish.train(written)
+        interrupt(supervised, step, monkeypatch)
+    result = burnish.train(supervised)
     assert outcome(result.output) == outcome(unbroken.output)
     assert (result.best.name, result.after) == (unbroken.best.name, unbroken.after)
 
@@ -237,9 +237,9 @@ def test_kills_at_random_moments_change_nothing():
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )
-def test_a_signal_during_an_evaluation_saves_at_once(written, tmp_path, monkeypatch, number, error):
-    written |= {"eval_every": 2, "keep_checkpoints": 1, "data": written["data"] | {"eval_split": 2}}
-    unbroken, evaluate = burnish.train(written, output=tmp_path / "unbroken"), Sft.evaluate
+def test_a_signal_during_an_evaluation_saves_at_once(supervised, tmp_path, monkeypatch, number, error):
+    supervised |= {"eval_every": 2, "keep_checkpoints": 1, "data": supervised["data"] | {"eval_split": 2}}
+    unbroken, evaluate = burnish.train(supervised, output=tmp_path / "unbroken"), Sft.evaluate
     for step in (2, 4):
 
         def signalled(self, rows, state, step=step):
@@ -250,13 +250,13 @@ def test_a_signal_during_an_evaluation_saves_at_once(written, tmp_path, monkeypa
 
         with monkeypatch.context() as patch, pytest.raises(error):
             patch.setattr(Sft, "evaluate", signalled)
-            burnish.train(written)
-        assert (written["output"] / f"checkpoint-{step}").is_dir()
-    result = burnish.train(written)
+            burnish.train(supervised)
+        assert (supervised["output"] / f"checkpoint-{step}").is_dir()
+    result = burnish.train(supervised)
     assert (outcome(result.output), result.best.name) == (outcome(unbroken.output), unbroken.best.name)
 
 
-def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written, read_log, monkeypatch):
+def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(supervised, read_log, monkeypatch):
     backward, shares = Objective.backward, []
 
     def poisoned(self, scores):
@@ -264,7 +264,7 @@ def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(written,
         return float("inf") if len(shares) == 2 else shares[-1]
 
     monkeypatch.setattr(Objective, "backward", poisoned)
-    run = burnish.train(written, steps=3, save_every=1, keep_checkpoints=None).output
+    run = burnish.train(supervised, steps=3, save_every=1, keep_checkpoints=None).output
     assert [record["skipped_update"] for record in read_log()] == [0, 1, 0]
     first, second, third = (
         (run / f"checkpoint-{n}/adapter_model.safetensors").read_bytes() for n in (1, 2, 3)

@@ -140,12 +140,12 @@ def test_an_unclear_comparison_is_shown_and_a_smaller_one_does_not_replace_it(pr
     assert "compared step 3 on 2 rows" in burnish.diagnose(run)[0].notes[0]
 
 
-def test_a_run_that_loses_the_prompting_of_the_one_before_is_told(written, tmp_path, capsys):
-    written |= {"steps": 1, "display": "none"}
+def test_a_run_that_loses_the_prompting_of_the_one_before_is_told(supervised, tmp_path, capsys):
+    supervised |= {"steps": 1, "display": "none"}
     kept = {"data.system_prompt": "Be brief.", "chat_template_kwargs": {"enable_thinking": False}}
-    first = burnish.train(written, **kept)
+    first = burnish.train(supervised, **kept)
     assert earlier_run(str(first.final))["data"]["system_prompt"] == "Be brief."
-    assert earlier_run(str(written["model"])) is None
+    assert earlier_run(str(supervised["model"])) is None
     exported, moved = burnish.export(first.output, tmp_path / "export"), tmp_path / "moved"
     shutil.copytree(first.final, moved)
     (first.final / "burnish_prompting.json").unlink()  # as the first release left it
@@ -153,7 +153,7 @@ def test_a_run_that_loses_the_prompting_of_the_one_before_is_told(written, tmp_p
     def warnings(**changes):
         (tmp_path / "taken").touch()  # so that it stops before a model is loaded
         with pytest.raises(burnish.InputError, match="cannot hold a run"):
-            burnish.train(written, output=tmp_path / "taken", **changes)
+            burnish.train(supervised, output=tmp_path / "taken", **changes)
         return [line for line in capsys.readouterr().err.splitlines() if "To keep it" in line]
 
     for model in (first.final, exported, moved):
@@ -163,8 +163,8 @@ def test_a_run_that_loses_the_prompting_of_the_one_before_is_told(written, tmp_p
         assert warnings(model=model, **kept) == []
     (changed,) = warnings(model=moved, **kept | {"data.system_prompt": "Be long."})
     assert 'this run has "Be long."' in changed
-    rows = [row | {"system": "Be brief."} for row in written["data"]["train"]]
+    rows = [row | {"system": "Be brief."} for row in supervised["data"]["train"]]
     assert len(warnings(model=moved, data={"train": rows})) == 1
-    stage = {"data": written["data"] | {"system_prompt": "Be kind."}}
+    stage = {"data": supervised["data"] | {"system_prompt": "Be kind."}}
     (lost,) = warnings(method="dpo", sft_first=stage)
     assert 'sft_first has data.system_prompt "Be kind."' in lost

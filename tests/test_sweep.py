@@ -38,9 +38,9 @@ def test_a_pooled_interval_covers_the_truth_for_new_rows_and_new_seeds():
     assert 0.92 < np.mean(covered) < 0.995
 
 
-def test_a_sweep_ranks_its_settings_and_resumes(written, tmp_path, monkeypatch, capsys):
-    written["data"]["eval"] = tiny.pairs(word_problems.held_out()[:12])
-    written |= {"steps": 2, "max_new_tokens": 2}
+def test_a_sweep_ranks_its_settings_and_resumes(supervised, tmp_path, monkeypatch, capsys):
+    supervised["data"]["eval"] = tiny.pairs(word_problems.held_out()[:12])
+    supervised |= {"steps": 2, "max_new_tokens": 2}
     grid, steps, step = {"optimizer.lr": [1e-6, 1e-2], "seed": [0, 1]}, [], TokenLearner.step
 
     def counted_step(learner):
@@ -51,8 +51,8 @@ def test_a_sweep_ranks_its_settings_and_resumes(written, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(TokenLearner, "step", counted_step)
     with pytest.raises(KeyboardInterrupt):
-        burnish.sweep(written, grid)
-    result = burnish.sweep(written, grid)
+        burnish.sweep(supervised, grid)
+    result = burnish.sweep(supervised, grid)
     best, other = result.rows
     assert (len(steps), result.output, result.measure) == (9, tmp_path / "run-sweep", "loss")
     assert (best.settings, best.from_best, best.runs[1].name) == (
@@ -60,7 +60,7 @@ def test_a_sweep_ranks_its_settings_and_resumes(written, tmp_path, monkeypatch, 
         None,
         "optimizer.lr=0.01,seed=1",
     )
-    assert best.scores[1] == pytest.approx(burnish.train(written, seed=1).after["loss"], rel=1e-4)
+    assert best.scores[1] == pytest.approx(burnish.train(supervised, seed=1).after["loss"], rel=1e-4)
     assert other.from_best.change == pytest.approx(np.mean(other.scores) - np.mean(best.scores))
     assert (best.from_start.direction, other.from_best.direction) == (-1, 1)
     assert result.summary in capsys.readouterr().out
@@ -68,12 +68,12 @@ def test_a_sweep_ranks_its_settings_and_resumes(written, tmp_path, monkeypatch, 
     assert json.loads((result.output / "sweep.json").read_text())["rows"][0]["scores"] == best.scores
 
 
-def test_runs_share_a_first_stage_and_one_that_fails_stops_no_other(settings, written):
+def test_runs_share_a_first_stage_and_one_that_fails_stops_no_other(settings, supervised):
     def vowels(completion, scale):
         return scale * sum(letter in "aeiou" for letter in completion)
 
     settings |= {"steps": 2, "max_wasted_steps": 1, "rewards": [{"use": vowels, "scale": 1}]}
-    settings |= {"sft_first": {"data": written["data"], "steps": 1}}
+    settings |= {"sft_first": {"data": supervised["data"], "steps": 1}}
     settings["data"]["eval"] = word_problems.held_out()[:3]
     result = burnish.sweep(settings, {"rewards.0.scale": [1, 0, 8]})
     assert len(list(result.output.glob("sft-*"))) == 1
@@ -83,7 +83,7 @@ def test_runs_share_a_first_stage_and_one_that_fails_stops_no_other(settings, wr
     )  # advantages are scaled, and both are measured alike
 
 
-def test_a_sweep_is_checked_before_it_trains(written, tmp_path):
+def test_a_sweep_is_checked_before_it_trains(supervised, tmp_path):
     for grid, message in (
         ({"seed": [0]}, "That is 1 run,"),
         ({"seed": range(999)}, "999 runs"),
@@ -93,5 +93,5 @@ def test_a_sweep_is_checked_before_it_trains(written, tmp_path):
         ({"data.eval_split": [2], "optimizer.lr": [1e-4, -1]}, "optimizer.lr"),
     ):
         with pytest.raises(burnish.InputError, match=message):
-            burnish.sweep(written, grid)
+            burnish.sweep(supervised, grid)
     assert not list(tmp_path.iterdir())

@@ -38,15 +38,15 @@ def wandb_history(path):
                 }
 
 
-def test_all_three_get_every_record_across_a_resume(written, tmp_path, read_log):
-    written |= {"trackers": ["trackio", "tensorboard", "wandb"], "output": str(written["output"])}
+def test_all_three_get_every_record_across_a_resume(supervised, tmp_path, read_log):
+    supervised |= {"trackers": ["trackio", "tensorboard", "wandb"], "output": str(supervised["output"])}
     environment = {
         "TRACKIO_DIR": str(tmp_path / "trackio"),
         "WANDB_MODE": "offline",
         "WANDB_API_KEY": "k" * 40,
     }
     environment |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb") for name in ("CONFIG", "CACHE", "DATA")}
-    command = [sys.executable, "-c", PROGRAM, json.dumps(written)]
+    command = [sys.executable, "-c", PROGRAM, json.dumps(supervised)]
     result = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=300
     )
@@ -65,7 +65,7 @@ def test_all_three_get_every_record_across_a_resume(written, tmp_path, read_log)
     assert not any(b"k" * 40 in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
-def test_a_tracker_that_is_missing_fails_or_hangs_costs_only_itself(written, monkeypatch, capsys):
+def test_a_tracker_that_is_missing_fails_or_hangs_costs_only_itself(supervised, monkeypatch, capsys):
     def fails(run, records):
         raise ConnectionError(f"{next(records)['step']} refused for secret-key")
 
@@ -75,7 +75,7 @@ def test_a_tracker_that_is_missing_fails_or_hangs_costs_only_itself(written, mon
     monkeypatch.setitem(trackers._SENDERS, "wandb", fails)
     monkeypatch.setitem(trackers._SENDERS, "tensorboard", lambda *_: release.wait())
     monkeypatch.setattr(trackers, "_PATIENCE", 0.1)
-    assert burnish.train(written, trackers=["trackio", "tensorboard", "wandb"]).steps == 4
+    assert burnish.train(supervised, trackers=["trackio", "tensorboard", "wandb"]).steps == 4
     release.set()
     shown = capsys.readouterr().out
     assert all(
