@@ -15,11 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import burnish
 
 
-def with_burnish(model: str, texts: list[str], limit: int) -> list[str]:
+def with_burnish(model: str, texts: list[str], limit: int, column: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        rows, path = [{"prompt": text} for text in texts], Path(folder, "out.jsonl")
-        data = {"prompt_template": None, "system_prompt": None}  # an export's chat template holds them
-        burnish.generate(model, rows, path, max_new_tokens=limit, display="none", data=data)
+        rows, path = [{column: text} for text in texts], Path(folder, "out.jsonl")
+        burnish.generate(model, rows, path, max_new_tokens=limit, display="none")
         return [json.loads(line)["completion"] for line in path.read_text().splitlines()]
 
 
@@ -50,13 +49,11 @@ def main() -> None:
     options = parser.parse_args()
     texts = [json.loads(line)[options.column] for line in options.rows.read_text().splitlines()]
     task = options.model, texts, options.max_new_tokens
-    (
-        with_burnish(options.model, texts[:1], 2),
-        with_transformers(options.model, texts[:1], 2, 1),
-    )  # for the imports
+    with_burnish(options.model, texts[:1], 2, options.column)  # so that neither pays for imports
+    with_transformers(options.model, texts[:1], 2, 1)
 
     started = time.perf_counter()
-    ours, seconds = with_burnish(*task), time.perf_counter() - started
+    ours, seconds = with_burnish(*task, options.column), time.perf_counter() - started
     print(f"Burnish: {seconds:.1f} s for {len(texts)} rows, with loading", flush=True)
     for size in options.batch_sizes:
         started = time.perf_counter()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource
 from burnish.config.methods import METHODS
+from burnish.config.prompting import with_sources_template
 from burnish.config.starter import write_recipe, write_translation
 from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
@@ -22,11 +23,11 @@ from burnish.results.comparison import Comparison
 from burnish.results.evaluation import check_folder, measure, present, result_folder
 from burnish.results.generation_files import OutputFile, read_prompts
 from burnish.results.saved_run import open_run
-from burnish.results.subjects import kind_of, open_subject, open_subjects
+from burnish.results.subjects import kind_of, open_subjects, open_to_generate
 from burnish.results.sweep import Sweep
 from burnish.results.sweep_runs import plan_sweep, run_sweep
 from burnish.training.checkpoints import checkpoint_path
-from burnish.training.earlier_stage import warn_of_lost_prompting
+from burnish.training.earlier_stage import warn_of_earlier_overlap, warn_of_lost_prompting
 from burnish.training.inputs import checked_inputs
 from burnish.training.launch import joined_ranks
 from burnish.training.stages import Stages, read_stages
@@ -77,6 +78,7 @@ def _train(stages: Stages, display: Display, ranks: Ranks) -> Result:
     settings = stages.main
     with checked_inputs(settings, display) as inputs:
         warn_of_lost_prompting(settings, stages.first, inputs.rows, display.warn)
+        warn_of_earlier_overlap(settings, stages.first, inputs.eval_rows, display.warn)
         folder = RunFolder(settings, inputs.rows.fingerprint)
         with folder.claim(ranks):
             if stages.first:
@@ -124,6 +126,7 @@ def _check(stages: Stages, display: Display) -> Preflight:
     settings = stages.main
     with checked_inputs(settings, display) as inputs:
         warn_of_lost_prompting(settings, stages.first, inputs.rows, display.warn)
+        warn_of_earlier_overlap(settings, stages.first, inputs.eval_rows, display.warn)
         folder = RunFolder(settings, inputs.rows.fingerprint)
         folder.check()
 
@@ -191,11 +194,7 @@ def generate(
     """
     _require_temperature(temperature)
     warnings: list[str] = []
-    subject = open_subject(run, best, {**overrides, "data.eval": rows}, warnings.append)
-    if subject.is_served:
-        raise InputError(
-            "`burnish generate` runs the model itself. Name the run that was exported to Ollama."
-        )
+    subject = open_to_generate(run, rows, best, overrides, warnings.append)
     display = _display(subject.config.display if "display" in overrides else "auto", warnings)
     file = OutputFile(Path(output).expanduser().resolve())
     prompts = read_prompts(subject.config.data, display)
@@ -249,6 +248,7 @@ def export(
         raise InputError("--public is for an upload. Add --push NAME.")
     display = Display("auto")
     saved = open_run(run, best, {}, display.warn)
+    saved = replace(saved, config=with_sources_template(saved.config, display.warn))
     if request.format == "adapter" and not saved.config.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --format.")
 

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from burnish.config.schema import Config, model_file
 from burnish.config.stored import earlier_run
 from burnish.errors import shortened
 
@@ -22,6 +23,7 @@ def prompting(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set, by dotted key. `settings` are stored ones, or `dict(config)`."""
     data = dict(settings["data"])
     texts = {f"data.{key}": data[key] for key in ("system_prompt", "prompt_template") if data.get(key)}
+    texts |= {"data.chat": False} if data.get("chat") is False else {}
     options = settings.get("chat_template_kwargs", {})
     return texts | {f"chat_template_kwargs.{key}": value for key, value in options.items()}
 
@@ -32,11 +34,29 @@ def save_prompting(settings: Mapping[str, Any] | None, weights: Path) -> None:
 
 
 def prompting_of(model: str) -> dict[str, Any]:
-    """What a model folder was trained with, if it is a run's weights or an export."""
+    """What a model was trained with, if it is a run's weights or an export."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((Path(model) / PROMPTING).read_bytes()))
+        if path := model_file(model, PROMPTING):
+            return dict(json.loads(path.read_bytes()))
     settings = earlier_run(model)
     return prompting(settings) if settings else {}
+
+
+def with_sources_template(config: Config, warn: Callable[[str], None]) -> Config:
+    """For rows that come from none of the run's sources, each of which may have its own prompt template."""
+    data = config.data
+    sources = data.train if isinstance(data.train, tuple) else ()
+    templates = {source.own_settings.get("prompt_template", data.prompt_template) for source in sources}
+    if len(templates) == 1:
+        return config.model_copy(
+            update={"data": data.model_copy(update={"prompt_template": templates.pop()})}
+        )
+    if templates:
+        warn(
+            "The run's sources have different prompt templates, and none of theirs is applied here. Write each "
+            "prompt in the form of the source that it is like."
+        )
+    return config
 
 
 def without_defaults(template: Any) -> Any:

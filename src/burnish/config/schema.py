@@ -36,17 +36,20 @@ TASK_KEYS = ("rewards", "task_reward", "reward_timeout", "environment", "max_new
 
 
 def is_adapter(model: str) -> bool:
-    """Whether a folder or a hub repository holds an adapter."""
+    return model_file(model, ADAPTER_FILE) is not None
+
+
+def model_file(model: str, name: str) -> Path | None:
+    """A file of a folder or a hub repository, if it has one of that name."""
     if Path(model).exists() or model.count("/") != 1:
-        return (Path(model) / ADAPTER_FILE).is_file()
+        return path if (path := Path(model) / name).is_file() else None
     from huggingface_hub import hf_hub_download  # slow to import
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        hf_hub_download(model, ADAPTER_FILE)
+        return Path(hf_hub_download(model, name))
     except (EntryNotFoundError, OSError, ValueError):  # loading the model explains a bad name
-        return False
-    return True
+        return None
 
 
 def is_dataset(value: Any) -> bool:

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from burnish.data.csv_rows import with_whole_answer
 from burnish.data.earlier_files import earlier_files
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
-from burnish.data.request import listed
+from burnish.data.request import Records, listed
 from burnish.data.row import Row
 from burnish.data.shapes import Kind, Reading, known_columns
 from burnish.data.sources import read_source
@@ -110,16 +111,12 @@ class RowUse:
     order, the fingerprint and what `eval_split` holds out stay the same. Each row is then a prompt, as in
     GRPO: all that comes before the last reply, or the first half of running text. Its column `answer` is
     the row's own, or else the completion template, or else that reply (of a pair, the chosen one).
-
-    To generate for rows that may have no labels, use `RowUse("prompts", is_bare=True)` with the role "eval".
-    The completion template is not filled in, and `text` is the prompt where no other column is.
     """
 
     kind: Kind
     environment: Any = None  # the `use` of the environment, if there is one
     begun: Path | None = None  # the folder of a run that has begun, and must be able to go on
     as_prompts: bool = False
-    is_bare: bool = False
 
 
 def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
@@ -131,17 +128,29 @@ def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> R
     return earlier or _load(data, use, role, reporter, [source], _store_for([source]))
 
 
+def each_source(data: DataConfig, role: str) -> list[DataConfig]:
+    """The settings as they apply to each source of `data.train` or `data.eval`, which each then names alone."""
+    if not isinstance(sources := getattr(data, role), tuple):
+        return [data]
+    hubs = (s.hub and HubSource(**s.model_dump(include=set(HubSource.model_fields))) for s in sources)
+    return [
+        data.model_copy(update={role: source.path or hub, **source.own_settings})
+        for source, hub in zip(sources, hubs, strict=True)
+    ]
+
+
 def _load_several(
     data: DataConfig, use: RowUse, role: str, reporter: Reporter, sources: tuple[Source, ...]
 ) -> Rows:
     """Each row is there once, whatever the weights, so that none can be both held out and repeated."""
     store = _store_for([source.path for source in sources])
     is_weighted = any(source.weight is not None for source in sources)
-    parts, shares, identity = [], [], []
-    for number, source in enumerate(sources):
-        where = source.path or HubSource(**source.model_dump(include=set(HubSource.model_fields)))
-        own, start = data.model_copy(update={role: where, **source.own_settings}), len(store)
-        parts.append(_load(own, use, role, reporter, [where], store, f"data.{role}.{number}"))
+    parts, shares, identity, files = [], [], [], dict[str, str]()
+    for number, (source, own) in enumerate(zip(sources, each_source(data, role), strict=True)):
+        start = len(store)
+        parts.append(
+            _load(own, use, role, reporter, [getattr(own, role)], store, f"data.{role}.{number}", files)
+        )
         weight = (1.0 if source.weight is None else source.weight) if is_weighted else None
         shares.append(Share(source.name, weight, range(start, len(store))))
         # A run may resume with its files elsewhere, so all else in an entry must be in the fingerprint.
@@ -187,6 +196,7 @@ def _load(
     parts: list[Any],
     store: list[Row] | Spool[Row],
     setting: str = "",
+    files: dict[str, str] | None = None,
 ) -> Rows:
     """Adds the rows of one source to the `store`. `setting` is its key, if it is one of several."""
     source, kind, start, setting = getattr(data, role), use.kind, len(store), setting or f"data.{role}"
@@ -199,11 +209,11 @@ def _load(
     total, wants_chat, unlearned = 0, False, ""
     known, note = known_columns(data), lambda message: reporter.note(message, "dim")
     records = (read_source(part, role, known, note, reporter.warn, data.encoding) for part in parts)
-    for place, record in chain.from_iterable(records):
+    for place, record in _told_apart(chain.from_iterable(records), setting, {} if files is None else files):
         total += 1
         pace.note(f"Read {total:,} {ROLES[role]}.")
         graded = with_whole_answer(checked_record(record, place))  # as rewards and fingerprints take it
-        reading = for_rewards = Reading(place, graded, kind, data, use.is_bare)
+        reading = for_rewards = Reading(place, graded, kind, data)
         content = _content(reading.columns)
         if len(content) > MAX_CHARACTERS:
             too_large(place)
@@ -258,6 +268,17 @@ def _load(
         () if has_replies and use.as_prompts else unread,
         np.array(split_keys if is_split_otherwise else keys, np.uint64),
     )
+
+
+def _told_apart(records: Records, setting: str, files: dict[str, str]) -> Records:
+    """Evaluation knows a row by its place, so no two may have the same, even if they share a line or a file.
+
+    `files` has the source that first read each file.
+    """
+    for place, same in groupby(records, itemgetter(0)):
+        is_first = files.setdefault(place.rpartition(", ")[0], setting) == setting
+        for number, (_, record) in enumerate(same, 1):
+            yield place + f", row {number}" * (number > 1) + f" ({setting})" * (not is_first), record
 
 
 def _split_key(place: str, record: Mapping[str, Any], data: DataConfig, content: str) -> int | None:

@@ -61,6 +61,16 @@ class Reading(Cells):
     def __init__(
         self, place: str, record: Mapping[str, Any], kind: Kind, data: DataConfig, is_bare: bool = False
     ) -> None:
+        if is_bare:
+            have = {str(name).strip().lower() for name in record}
+            needed = {
+                name: own
+                for name, own in data.columns.items()
+                if own.strip().lower() in have
+                or name in _PROMPTS
+                or f"{{{name}}}" in (data.prompt_template or "")
+            }
+            data = data.model_copy(update={"columns": needed})
         super().__init__(place, record, data, _KNOWN)
         self._kind, self._template, self._is_bare = kind, data.prompt_template, is_bare
         self._was_continued = False
@@ -121,6 +131,8 @@ class Reading(Cells):
         prompt, reply = _before_last_reply(row.prompt, row.replies[0])
         if not is_filled(self.columns.get("answer")):
             self.columns["answer"] = self.completion() if self._has_labels() else reply or None
+        elif self._has_labels():
+            self._keep_reply_around_answer()
         return replace(row, prompt=prompt, columns=self.columns, replies=(), reasoning="")
 
     def unlearned_labels(self) -> str:
@@ -143,6 +155,14 @@ class Reading(Cells):
         if not is_filled(self.columns.get("answer")):
             self.columns["answer"] = self.completion()
             self._lent.add("answer")
+        else:
+            self._keep_reply_around_answer()
+
+    def _keep_reply_around_answer(self) -> None:
+        """For the reward `json`, where the template is like {"total": {answer}}."""
+        if "answer" in self.label_columns() and not is_filled(self.columns.get("completion")):
+            self.columns["completion"] = self.completion()
+            self._lent.add("completion")
 
     def _has_labels(self) -> bool:
         """Whether the completion template is meant for this row. A table of mixed shapes has empty cells."""

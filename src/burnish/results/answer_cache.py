@@ -87,7 +87,7 @@ class CachedEngine:
             request.on_end(trajectory)
 
     def _recall(self, request: Request, sampling: Sampling) -> Trajectory | None:
-        """The turns of an episode are played to its environment again, since that gives the rewards."""
+        """The turns of an episode are sent to its environment again, since that gives the rewards."""
         answer = self._cache.get(_question(request, sampling))
         if answer is None or (request.dialogue and not self._replays_episodes):
             return None

@@ -18,7 +18,7 @@ from burnish.data.prompts import Prompt
 from burnish.errors import InputError, counted
 from burnish.methods.intervals import Measure, found, mean_of, ratio_of
 from burnish.methods.rollouts import ScoredRollouts
-from burnish.rewards.base import Batch, Completion, Score, TrainerState
+from burnish.rewards.base import Batch, Completion, Graded, Score, TrainerState
 from burnish.rewards.math_reward import Math
 from burnish.rewards.references import reference_answer
 from burnish.rewards.suite import RewardSuite, Scores
@@ -73,8 +73,14 @@ def find_faults(
     cut_off = [row for row in wrong if not side.completions[row].finished]
     faults = dict.fromkeys(cut_off, _UNKNOWN)
     with closing(Math(rewards.answer_column)) as math:
+
+        def is_right_in_other_form(completion: Completion, score: Score) -> bool:
+            """A reward for fields or labels has read the answer already: "not spam" does not hold "spam"."""
+            return not isinstance(score, Graded) and _holds_answer(completion, math)
+
         for row in set(wrong) - set(cut_off):
-            faults[row] = "format" if _holds_answer(side.completions[row], math) else "correctness"
+            is_right = is_right_in_other_form(side.completions[row], side.greedy.by_reward[task][row])
+            faults[row] = "format" if is_right else "correctness"
         if again := sorted(random.Random(0).sample(cut_off, min(len(cut_off), _SECOND_LOOKS))):
             announce(len(again))
             cap = _LONGER * answerer.sampling.max_new_tokens
@@ -82,7 +88,9 @@ def find_faults(
             for row, completion, score in zip(
                 again, longer.batch.completions, longer.scores.by_reward[task], strict=True
             ):
-                is_wrong = completion.finished and score != 1 and not _holds_answer(completion, math)
+                is_wrong = (
+                    completion.finished and score != 1 and not is_right_in_other_form(completion, score)
+                )
                 faults[row] = "correctness" if is_wrong else "finishing"
     return replace(side, faults=faults)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def compare(
     """The measures, and each row with its answers. `tables` has the rows as each subject is given them."""
     config, run = subjects[-1].config, subjects[-1].run
     with computing(folder), display.progress(0, "answers" if config.scores_answers else "rows") as progress:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)  # for a judge's cache
         start_rewards(config, rewards, folder if os.access(folder, os.W_OK) else None, display)
         models: list[LocalModel | OllamaModel] = [
             OllamaModel(subject.config, rewards, folder, progress)

@@ -15,6 +15,7 @@ from burnish.errors import InputError
 from burnish.plugins import is_placeholder
 from burnish.results.saved_run import SavedRun
 from burnish.results.subjects import Subject
+from burnish.training.earlier_stage import warn_of_earlier_overlap
 from burnish.training.inputs import questions_of, row_use
 
 
@@ -44,7 +45,10 @@ def rows_to_compare(
         if subject.run and subject.run is not task.run:
             overlap = _overlap(subject.run, tables[own.data.prompt_template].rows, reporter)
             notes += [f"For {subject.name}: {note}" for note in overlap]
-    return [tables[subject.config.data.prompt_template] for subject in subjects], notes
+        if subject.run and not subject.is_start:
+            rows = tables[own.data.prompt_template].rows
+            notes += warn_of_earlier_overlap(subject.run.config, None, list(rows), reporter.warn)
+    return [tables[subject.config.data.prompt_template] for subject in subjects], list(dict.fromkeys(notes))
 
 
 def _role(config: Config) -> str:

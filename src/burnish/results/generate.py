@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
+from burnish.config.prompting import prompting_of, without_defaults
 from burnish.core.rollouts import Request, RolloutEngine, Sampling, with_retries
 from burnish.core.sequences import Trajectory
 from burnish.data.prompts import Prompt, encode_prompt
@@ -28,6 +29,10 @@ def generate(
     config, tally = subject.config, Tally()
     with computing(output.path.parent):
         source = open_weights(subject)
+        if not subject.run and prompting_of(
+            config.model
+        ):  # the settings hold it now, and may have changed it
+            source.tokenizer.chat_template = without_defaults(source.tokenizer.chat_template)
         template, context = Setup(config, source, display).template, source.context_length
         sampling = Sampling(config.max_new_tokens, template.stops, temperature, *config.sampling[1:])
         prompting = [

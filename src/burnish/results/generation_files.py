@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from burnish.config.schema import DataConfig
 from burnish.data.row import Row
-from burnish.data.rows import checked_record
+from burnish.data.rows import checked_record, each_source
 from burnish.data.shapes import Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
@@ -27,10 +27,15 @@ Asked = tuple[Row, dict[str, Any]]  # the prompt, and the columns to write besid
 def read_prompts(data: DataConfig, reporter: Reporter) -> Spool[Asked]:
     """Every row of `data.eval`, in order. All are read before any is answered, so a fault costs no work."""
     rows, tally, pace = Spool[Asked](), Tally(), Pace(reporter)
-    for place, record in read_source(
-        data.eval, "eval", known_columns(data), reporter.note, reporter.warn, data.encoding
-    ):
-        reading = Reading(place, checked_record(record, place), "prompts", data, is_bare=True)
+    records = (
+        (place, record, own)
+        for own in each_source(data, "eval")
+        for place, record in read_source(
+            own.eval, "eval", known_columns(own), reporter.note, reporter.warn, own.encoding
+        )
+    )
+    for place, record, own in records:
+        reading = Reading(place, checked_record(record, place), "prompts", own, is_bare=True)
         try:
             row = reading.row()
         except Dropped as reason:

@@ -71,7 +71,7 @@ class LocalModel:
         return samples
 
     def release(self) -> None:
-        """Make room for the other model."""
+        """Free the memory for the other model."""
         if self._method:
             self._method = None
             gc.collect()

@@ -2,14 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from burnish.config.load import ConfigSource, load_config
-from burnish.config.prompting import prompting_of
+from burnish.config.prompting import prompting_of, with_sources_template
 from burnish.config.schema import ADAPTER_FILE, Config
 from burnish.config.stored import earlier_run
+from burnish.data.rows import checked_record, each_source
+from burnish.data.shapes import Reading, known_columns
+from burnish.data.sources import read_source
+from burnish.data.tally import Dropped
 from burnish.errors import InputError, require
 from burnish.recipes import recipe_files
 from burnish.results.saved_run import SavedRun, open_run, unsplit
@@ -25,6 +31,7 @@ class Subject:
     config: Config  # the task, and how this model is prompted
     run: SavedRun | None = None
     is_start: bool = False  # the model that the run began from
+    has_prompting: bool = True  # a model that is only named has none, unless Burnish exported it
 
     @property
     def is_served(self) -> bool:
@@ -66,14 +73,57 @@ def open_subject(
     if best:
         raise InputError("--best chooses a checkpoint of a run. Name the run's folder.")
     settings = unsplit(overrides) | dict(overrides)
-    if kind == "model":
-        model = str(target)
-        named = {key.split(".")[0] for key in overrides}
-        target = {"model": model, "method": "grpo" if named & {"rewards", "environment"} else "sft"}
-        target["data"] = {} if "environment" in named else {"train": []}
-        settings = prompting_of(model) | settings
-    config = load_config(target, settings, warn)
-    return Subject(config.model, config)
+    if kind == "config":
+        config = load_config(target, settings, warn)
+        return Subject(config.model, config)
+    own, named = prompting_of(str(target)), {key.split(".")[0] for key in overrides}
+    bare = {"model": str(target), "data": {} if "environment" in named else {"train": []}}
+    config = load_config(bare | {"method": "grpo" if "environment" in named else "sft"}, own | settings, warn)
+    if config.rewards and "method" not in named and not _has_only_replies(config):
+        config = load_config(bare, own | settings)
+    return Subject(config.model, config, has_prompting=bool(own))
+
+
+def _has_only_replies(config: Config) -> bool:
+    """Whether the first held-out row has a written reply, and no `answer` for rewards to compare with."""
+    data = each_source(config.data, "eval")[0]
+    records = (
+        ()
+        if data.eval is None
+        else read_source(data.eval, "eval", known_columns(data), lambda _: None, None, data.encoding)
+    )
+    for place, record in islice(records, 1):
+        with suppress(InputError, Dropped):
+            reading = Reading(place, checked_record(record, place), "replies", data)
+            return "answer" not in reading.columns and bool(reading.row().prompt)
+    return False
+
+
+def open_to_generate(
+    target: ConfigSource, rows: Any, best: bool, overrides: Mapping[str, Any], warn: Callable[[str], None]
+) -> Subject:
+    """With `rows` as its `data.eval`."""
+    subject = open_subject(target, best, {**overrides, "data.eval": rows}, warn)
+    config, given = subject.config, _keys(overrides)
+    if subject.is_served:
+        raise InputError(
+            "`burnish generate` runs the model itself. Name the run that was exported to Ollama."
+        )
+    if config.environment:
+        raise InputError(
+            "This run acts in an environment, and `burnish generate` writes single answers. `burnish eval` "
+            "plays episodes and writes them to answers.jsonl."
+        )
+    if "data.prompt_template" not in given:
+        config = with_sources_template(config, warn)
+    if subject.run and not subject.run.recorded["chat"] and "data.chat" not in given:
+        config = config.model_copy(update={"data": config.data.model_copy(update={"chat": False})})
+    return replace(subject, config=config)
+
+
+def _keys(overrides: Mapping[str, Any]) -> set[str]:
+    data = overrides.get("data")
+    return {*overrides, *(f"data.{key}" for key in (data if isinstance(data, Mapping) else ()))}
 
 
 def open_subjects(
@@ -91,7 +141,10 @@ def open_subjects(
         task = open_subject(against, best, overrides, warn)
         return task, [task, on_task(open_subject(target, False, {}, warn), task.config, overrides)]
     task = open_subject(target, best, overrides, warn)
-    return task, [on_task(open_subject(against, False, {}, warn), task.config, overrides), task]
+    other = on_task(open_subject(against, False, {}, warn), task.config, overrides)
+    if other.name == task.name:  # such as two configs that prompt one model
+        other = replace(other, name=f"{other.name} (--against)")
+    return task, [other, task]
 
 
 def start_and_end(run: Subject) -> list[Subject]:
@@ -99,10 +152,10 @@ def start_and_end(run: Subject) -> list[Subject]:
 
 
 def on_task(own: Subject, task: Config, overrides: Mapping[str, Any]) -> Subject:
-    """A model that is known to have been trained is prompted as it was then, unless an override says how."""
+    """A run, an export or a config keeps its own way of prompting, unless an override says how."""
     changes: dict[str, Any] = {"model": own.config.model, "lora": own.config.lora}
-    if own.run or prompting_of(own.config.model):
-        given = {*overrides, *(f"data.{key}" for key in overrides.get("data", ()))}
+    if own.has_prompting:
+        given = _keys(overrides)
         data = {key: getattr(own.config.data, key) for key in _PROMPTING if f"data.{key}" not in given}
         changes["data"] = task.data.model_copy(update=data)
         if not any(key.startswith("chat_template_kwargs") for key in given):

@@ -1,6 +1,7 @@
 """Trains and measures the runs of a sweep, one after another. Each resumes, and so does the whole."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from burnish.training.stages import Stages
 SWEEP = "sweep.json"
 
 _OF_THE_TASK = (*TASK_KEYS, "method", "data.eval", "data.max_eval_rows", "data.completion_template")
+_MOVES_THE_SPLIT = re.compile(r"method|data|data\.(train|eval_split|columns|prompt_template)(\..*)?")
 
 
 @dataclass
@@ -58,6 +60,11 @@ def plan_sweep(
             raise InputError(
                 "A sweep compares its runs on held-out rows. Set data.eval_split=200, or data.eval."
             )
+        if own.data.eval_split and (moving := [key for key in settings if _MOVES_THE_SPLIT.fullmatch(key)]):
+            raise InputError(
+                f"With another '{moving[0]}', data.eval_split holds out other rows, so runs would train on each "
+                "other's. Put the held-out rows in a file of their own, as data.eval."
+            )
         folder = Path(own.output if "output" in overrides else f"{own.output}-sweep")
         if (folder / "config.yaml").exists():
             raise InputError(f"{folder} holds a single run. Set output to another folder for the sweep.")
@@ -68,7 +75,20 @@ def plan_sweep(
             first = first.model_copy(update={"output": str(shared)})
             main = main.model_copy(update={"model": str(shared / FINAL)})
         trials.append(Trial(settings, Stages(first, main)))
+    if "model" in grid and not trials[0].stages.main.scores_answers:
+        _require_one_vocabulary({(trial.stages.first or trial.stages.main).model for trial in trials})
     return trials
+
+
+def _require_one_vocabulary(models: set[str]) -> None:
+    from burnish.model.loading.source import open_source  # it imports torch
+
+    first, *others = (open_source(model).tokenizer.get_vocab() for model in models)
+    if any(other != first for other in others):
+        raise InputError(
+            "These models have different tokenizers, so a loss per token does not compare them. Set 'rewards', "
+            "which score their answers."
+        )
 
 
 def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: Display) -> Sweep:
@@ -97,6 +117,8 @@ def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: D
 
     sweep = _ranked(trials, task, folder)
     notes = [failure for row in sweep.rows for failure in row.failures]
+    said = (note for trial in trials if trial.result for note in trial.result.notes)
+    notes += dict.fromkeys(note for note in said if "flatter" in note or "failed on" in note)
     if varied:
         notes.append(
             f"{', '.join(varied)} would change the measure, so every run is measured as for {task.name}."

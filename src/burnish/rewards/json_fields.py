@@ -95,8 +95,13 @@ class Json(Reward):
         return Graded(hits / fields if fields and self.gives_partial_credit else float(is_exact), parts)
 
     def _reference(self, row: Row) -> Any:
-        value = row.columns[self.column]
-        return NOT_JSON if value is None else final_json(value if isinstance(value, str) else as_json(value))
+        """An `answer` that is one bare value may be only a field of the reply."""
+        reference = _parsed(row.columns[self.column])
+        if self.column == "answer" and not isinstance(reference, dict | list):
+            reply = row.columns.get("completion")
+            if isinstance(reply, str) and isinstance(whole := _parsed(reply), dict | list):
+                return whole
+        return reference
 
     def _fits(self, value: Any) -> bool:
         return self._validator is None or bool(self._validator.is_valid(value))
@@ -124,6 +129,10 @@ class Json(Reward):
             yield from (((*path, place * self._ordered), _text(item)) for place, item in enumerate(value))
         elif value is not None and value is not NOT_JSON:
             yield path, _text(value)
+
+
+def _parsed(value: Any) -> Any:
+    return NOT_JSON if value is None else final_json(value if isinstance(value, str) else as_json(value))
 
 
 def _text(value: Any) -> str:

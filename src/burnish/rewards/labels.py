@@ -27,7 +27,7 @@ class Choice(Reward):
 
     @validate_call
     def __init__(self, column: str = "answer", choices: list[str | bool | int | float] | None = None) -> None:
-        self.column, self._is_closed = column, choices is not None
+        self.column, self.is_closed = column, choices is not None
         texts = (number_as_text(c) if isinstance(c, float) else str(c) for c in choices or ())
         self._labels = {_folded(text): text for text in texts}
 
@@ -36,7 +36,7 @@ class Choice(Reward):
         for row in rows:
             if (label := reference_answer(row, self.column)) is None or _folded(label) in self._labels:
                 continue
-            if self._is_closed:
+            if self.is_closed:
                 raise InputError(
                     f"{row.place}: '{self.column}' is {brief(label)}, which is not among the 'choices' of "
                     f"the reward '{self.name}'. {suggest(label, self._labels.values())} Add it there."

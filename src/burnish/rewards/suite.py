@@ -159,8 +159,14 @@ class RewardSuite:
         """The reward whose 0 and 1 mean wrong and right, where that is plain."""
         form = [reward.name for reward in self._rewards if isinstance(reward, _FORM)]
         named = self.task if self.task not in form and scores.is_binary(self.task) else None
-        name = named or next(iter(self.graders), None) or self._only_candidate(form)
+        graders = (name for name in self.graders if name not in self.with_partial_credit)
+        name = named or next(graders, None) or self._only_candidate(form)
         return name if scores.is_binary(name) and name not in self.with_partial_credit else None
+
+    @property
+    def learns_labels(self) -> bool:
+        """Whether a reward takes its labels from the rows that it is checked on."""
+        return any(isinstance(reward, Choice) and not reward.is_closed for reward in self._rewards)
 
     @property
     def with_partial_credit(self) -> list[str]:

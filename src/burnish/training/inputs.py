@@ -1,7 +1,7 @@
 """All that a run takes from its user, loaded and checked before any model is. It needs no torch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -99,6 +99,9 @@ def checked_rewards(config: Config, reporter: Reporter, *tables: Rows | list[Row
         for rows in tables:
             for warning in suite.check(rows):
                 reporter.warn(warning)
+        if suite.learns_labels and not any(isinstance(rows, Rows) for rows in tables):
+            with suppress(InputError):  # a model that was never trained may have no training rows
+                suite.check(load_rows(config.data, row_use(config, True), "train", Silent()))
         yield suite
 
 
