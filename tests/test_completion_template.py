@@ -15,7 +15,8 @@ import burnish
 from burnish import InputError
 from burnish.config.load import load_config, parse_overrides, split_stages
 from burnish.data.held_out import load_data
-from burnish.data.rows import RowUse, load_rows
+from burnish.data.rows import load_rows
+from burnish.results.generation_files import read_prompts
 from burnish.training.inputs import row_use
 
 TEMPLATE = '{{"intent": "{intent}", "slots": {slots}}}'
@@ -231,11 +232,20 @@ def test_rows_read_as_prompts_are_split_as_they_were_for_training():
     assert places(config, as_prompts=True) == places(config)
 
 
-@pytest.mark.parametrize("settings", [{"completion_template": TEMPLATE}, {}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"completion_template": TEMPLATE}, {}, {"columns": {"prompt": "text", "completion": "label"}}],
+)
 def test_rows_without_labels_are_bare_prompts(settings):
     data = tiny.config(data={"eval": [{"text": "Q"}, {"text": "R", "intent": None}], **settings}).data
-    rows = load_rows(data, RowUse("prompts", is_bare=True), "eval", tiny.Reporter())
-    assert [(row.prompt, "answer" in row.columns) for row in rows] == [("Q", False), ("R", False)]
+    assert [row.prompt for row, _ in read_prompts(data, tiny.Reporter())] == ["Q", "R"]
+
+
+def test_a_parquet_map_is_written_as_an_object(tmp_path):
+    slots = pyarrow.array([[("artist", "Toyan")], []], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    parquet.write_table(pyarrow.table({"text": ["Q", "R"], "slots": slots}), tmp_path / "rows.parquet")
+    rows = tiny.rows(str(tmp_path / "rows.parquet"), "sft", completion_template="{slots}")
+    assert [row.replies for row in rows] == [('{"artist": "Toyan"}',), ("{}",)]
 
 
 @pytest.mark.parametrize("run", [{}, {"environment": "sysadmin"}])

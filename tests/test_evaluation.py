@@ -8,12 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import yaml
 
 import burnish
+from burnish.config.load import split_stages
+from burnish.data.held_out import load_data
 from burnish.logs import progress
 from burnish.methods.intervals import ratio_of
 from burnish.rollout.builtin import BuiltInEngine
+from burnish.training.earlier_stage import warn_of_earlier_overlap
+from burnish.training.inputs import checked_inputs, row_use
 
 ROWS = [{"prompt": f"{n} {word}", "completion": json.dumps({"a": word})} for n in range(20) for word in "xy"]
 
@@ -110,6 +115,30 @@ def test_rewards_without_held_out_rows_are_not_passed_over_in_silence(supervised
     assert "'rewards' only score answers to held-out rows, and there are none" in capsys.readouterr().out
 
 
+def test_a_file_that_is_listed_twice_brings_no_training_row_into_the_evaluation(tmp_path):
+    (tmp_path / "rows.json").write_text("".join(map(json.dumps, ROWS)))  # all on one line
+    sources = [{"path": tmp_path / "rows.json", "prompt_template": f"{word} {{prompt}}"} for word in "AB"]
+    config = tiny.config(method="sft", data={"train": sources, "eval_split": 7}, rewards=["json"])
+    with checked_inputs(config, tiny.Reporter()) as inputs:
+        assert [row.prompt for row in inputs.questions] == [row.prompt for row in inputs.eval_rows]
+        assert len(inputs.questions) == 7
+
+
+def test_rows_that_an_earlier_stage_trains_on_are_noticed(taught):
+    config, run = taught
+    rows = str(config.parent / "rows.jsonl")
+    for changes, count in (
+        ({"sft_first": {}}, None),
+        ({"sft_first": {"data": {"train": rows}}}, 20),
+        ({"sft_first": {"data": {"train": rows, "prompt_template": "Q: {prompt}"}}}, 20),
+        ({"model": run.final}, 8),
+    ):
+        first, main = split_stages(tiny.config(data={"train": rows, "eval_split": 20}, **changes))
+        held_out = load_data(main.data, row_use(main), tiny.Reporter())[1]
+        notes = warn_of_earlier_overlap(main, first, held_out, lambda _: None)
+        assert [f"trains on {count} of the 20 " in note for note in notes] == [True] * bool(count)
+
+
 def test_a_model_that_was_never_trained_is_measured_alone(taught, model_folder, tmp_path, monkeypatch):
     config, run = taught
     monkeypatch.chdir(tmp_path)
@@ -121,6 +150,8 @@ def test_a_model_that_was_never_trained_is_measured_alone(taught, model_folder, 
     rows = [{"prompt": "1", "answer": "7"}]
     bare = burnish.evaluate(model_folder(), data={"eval": rows}, rewards=["exact"], max_new_tokens=3)
     assert (bare.measures["greedy accuracy"].after, bare.answers.parents[1]) == (0, tmp_path / "runs")
+    replies = burnish.evaluate(model_folder(), data={"eval": ROWS[:2]}, rewards=["json"], max_new_tokens=3)
+    assert [row["reference"] for row in lines(replies.answers)] == [row["completion"] for row in ROWS[:2]]
     with pytest.raises(burnish.InputError, match="not a Burnish run, and as a model it has no held-out rows"):
         burnish.evaluate("no-such-run")
 

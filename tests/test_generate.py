@@ -26,7 +26,8 @@ def lines(path):
 @pytest.fixture(scope="module")
 def run(chatty_folder, tmp_path_factory):
     rows = [row | {"completion": "Yes"} for row in ROWS]
-    data = {"train": rows, "prompt_template": "Q: {text}", "system_prompt": "Be brief."}
+    (path := tmp_path_factory.mktemp("rows") / "rows.json").write_text(json.dumps(rows))
+    data = {"train": [{"path": path, "prompt_template": "Q: {text}"}], "system_prompt": "Be brief."}
     settings = {"method": "sft", "model": chatty_folder(), "data": data, "steps": 1, "max_new_tokens": 9}
     return burnish.train(settings, output=tmp_path_factory.mktemp("generate") / "run", device="cpu")
 
@@ -48,6 +49,8 @@ def test_rows_come_back_in_order_with_the_greedy_text_of_transformers(run, tmp_p
         expected.append(row | {"completion": tokenizer.decode(words, skip_special_tokens=True)})
     assert len({len(row["completion"]) for row in expected}) > 1  # so they end out of order
     assert lines(burnish.generate(run.output, ROWS, tmp_path / "new/out.jsonl")) == expected
+    exported = burnish.export(run.output, tmp_path / "export")
+    assert lines(burnish.generate(exported, ROWS, tmp_path / "two.jsonl", max_new_tokens=9)) == expected
 
 
 def test_a_file_that_was_cut_short_is_carried_on_and_no_other_is_touched(run, tmp_path, monkeypatch):

@@ -7,9 +7,11 @@ import pytest
 import tiny
 
 from burnish.config.components import RewardConfig
+from burnish.data.rows import load_rows
 from burnish.errors import InputError
 from burnish.rewards.base import Batch, Completion
 from burnish.rewards.suite import RewardSuite
+from burnish.training.inputs import checked_inputs, row_use
 
 BOOKING = {"intent": "Book", "slots": {"city": "Oslo", "people": 5}}
 PEOPLE = [{"text": "Ann", "type": "PER"}, {"text": "Oslo", "type": "LOC"}]
@@ -125,3 +127,20 @@ def test_choice_logs_each_label_and_checks_the_rows():
     assert scored("choice", [("cat", "cat or dog")], choices=["cat", "dog"])[0].totals == [0]
     with pytest.raises(InputError, match=r"row 1: 'answer' is 'cta'.*'choices'"):
         scored("choice", [("cta", "")], choices=["cat", "dog"])
+
+
+@pytest.mark.parametrize("method", ["grpo", "sft"])
+def test_a_template_around_the_answer_is_the_reference_of_json(method):
+    data = {"train": [{"prompt": "Q", "answer": 42}], "completion_template": '{{"total": {answer}}}'}
+    config = tiny.config(method=method, data=data, rewards=["json", "exact"])
+    (row,) = load_rows(config.data, row_use(config, True), "train", tiny.Reporter())
+    suite = RewardSuite(config.rewards)
+    scores = suite.score(Batch([Completion(row, '{"total": 42}'), Completion(row, "42")]))
+    assert (scores.by_reward, suite.accuracy_reward(scores)) == ({"json": [1, 0], "exact": [0, 1]}, "exact")
+
+
+def test_choice_knows_the_labels_that_only_training_rows_have():
+    rows = [{"text": "Q", "label": "very good"}], [{"text": "R", "label": "good"}]
+    data = {"train": rows[0], "eval": rows[1], "completion_template": "{label}"}
+    with checked_inputs(tiny.config(method="sft", data=data, rewards=["choice"]), tiny.Reporter()) as inputs:
+        assert inputs.code.rewards.score(Batch([Completion(inputs.questions[0], "very good")])).totals == [0]

@@ -90,7 +90,8 @@ def test_a_sweep_is_checked_before_it_trains(supervised, tmp_path):
         ({"seed": [1, 1]}, "a value twice"),
         ({"seed": 3}, "a list of values"),
         ({"seed": [0, 1]}, "held-out rows"),
-        ({"data.eval_split": [2], "optimizer.lr": [1e-4, -1]}, "optimizer.lr"),
+        ({"data.eval_split": [2, 3]}, "holds out other rows"),
+        ({"data.eval": ["rows.jsonl"], "optimizer.lr": [1e-4, -1]}, "optimizer.lr"),
     ):
         with pytest.raises(burnish.InputError, match=message):
             burnish.sweep(supervised, grid)

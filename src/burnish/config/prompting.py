@@ -53,8 +53,8 @@ def with_sources_template(config: Config, warn: Callable[[str], None]) -> Config
         )
     if templates:
         warn(
-            "The run's sources have different prompt templates, and none of theirs is applied here. Write each "
-            "prompt in the form of the source that it is like."
+            "The run's sources have different prompt templates, and none of theirs is applied here. Write "
+            "each prompt in the form of the source that it is like."
         )
     return config
 

@@ -28,8 +28,9 @@ def read_parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         about = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        maps = [field.name for field in table.schema_arrow if pyarrow.types.is_map(field.type)]
         rows = (row for batch in table.iter_batches(_BATCH) for row in batch.to_pylist())
-        yield from _records(rows, name, about.get("info", {}).get("features") or {})
+        yield from _records(rows, name, about.get("info", {}).get("features") or {}, maps)
     except (pyarrow.ArrowException, ValueError) as error:
         raise InputError(f"{name} is not a whole Parquet file ({describe(error)}). Copy it again.") from None
 
@@ -40,12 +41,13 @@ def read_table(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _records(
-    rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any]
+    rows: Iterable[dict[str, Any]], name: str, features: Mapping[str, Any], maps: Iterable[str] = ()
 ) -> Iterator[tuple[str, Any]]:
     classes = {column: feature for column, feature in features.items() if "ClassLabel" in str(feature)}
     for number, row in enumerate(rows, 1):
         record = LabelledRecord((column, without_nulls(_as_written(value))) for column, value in row.items())
         record.class_names = {c: _with_names(record[c], classes[c]) for c in classes if c in record}
+        record.class_names |= {c: dict(record[c]) for c in maps if record[c] is not None}  # and not pairs
         yield f"{name}, row {number}", record
 
 

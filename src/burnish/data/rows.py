@@ -129,7 +129,7 @@ def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> R
 
 
 def each_source(data: DataConfig, role: str) -> list[DataConfig]:
-    """The settings as they apply to each source of `data.train` or `data.eval`, which each then names alone."""
+    """For each source of `data.train` or `data.eval`, the settings that name it alone and apply to it."""
     if not isinstance(sources := getattr(data, role), tuple):
         return [data]
     hubs = (s.hub and HubSource(**s.model_dump(include=set(HubSource.model_fields))) for s in sources)

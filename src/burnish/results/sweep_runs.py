@@ -62,8 +62,8 @@ def plan_sweep(
             )
         if own.data.eval_split and (moving := [key for key in settings if _MOVES_THE_SPLIT.fullmatch(key)]):
             raise InputError(
-                f"With another '{moving[0]}', data.eval_split holds out other rows, so runs would train on each "
-                "other's. Put the held-out rows in a file of their own, as data.eval."
+                f"With another '{moving[0]}', data.eval_split holds out other rows, so runs would train "
+                "on each other's. Put the held-out rows in a file of their own, as data.eval."
             )
         folder = Path(own.output if "output" in overrides else f"{own.output}-sweep")
         if (folder / "config.yaml").exists():
@@ -86,8 +86,8 @@ def _require_one_vocabulary(models: set[str]) -> None:
     first, *others = (open_source(model).tokenizer.get_vocab() for model in models)
     if any(other != first for other in others):
         raise InputError(
-            "These models have different tokenizers, so a loss per token does not compare them. Set 'rewards', "
-            "which score their answers."
+            "These models have different tokenizers, so a loss per token does not compare them. Set "
+            "'rewards', which score their answers."
         )
 
 
