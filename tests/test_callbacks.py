@@ -11,6 +11,7 @@ from plugin_runs import weights
 import burnish
 from burnish import InputError, RunFailed
 from burnish.plugins.hooks import Hooks
+from burnish.training import loop
 
 
 class Recorder:
@@ -133,6 +134,16 @@ def test_any_hook_can_stop_the_run(evaluated, read_log, hook, step):
         assert steps(read_log()) == [step] * bool(step)
     assert burnish.train(evaluated, **changes).steps == 4
     assert steps(read_log()) == [step] * bool(step) + [3, 4]
+
+
+@pytest.mark.parametrize(("total", "last"), [(3, 1), (4, 2)], ids=["other steps", "edited"])
+def test_a_reopened_run_stays_open_if_it_fails_before_it_saves(supervised, monkeypatch, total, last):
+    burnish.train(supervised, callbacks=[at("on_step", 1, stop)])
+    again = partial(burnish.train, supervised, steps=total, callbacks=[at("on_step", last, stop)])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop, "train", lambda *_: 1 / 0)
+        again()
+    assert again().steps == (total if last == 1 else last)
 
 
 def test_stop_and_save_wait_for_the_last_update_on_a_rollout(settings):

@@ -102,6 +102,10 @@ class RunFolder:
         """Whether a setting whose key begins so differs from that of the run that is being carried on."""
         return any(change.startswith(prefixes) for change in self.changes)
 
+    def has_edited(self, kind: str) -> bool:
+        """Whether a plug-in of a kind, such as "callback", has been edited since the run last began."""
+        return any(label.startswith(kind) for label in edited(self.recorded.get("code", {}), self._code))
+
     def compare_code(self, step: int, warn: Callable[[str], None]) -> bool:
         """Whether a plug-in has been edited since the steps up to `step` were taken."""
         # An edit that no checkpoint has outlived never happened, so what it replaced still counts.

@@ -111,7 +111,11 @@ class _Job:
             for each in (self._progress, self._final)
             if each and each.is_stopped and each.step == reached
         ]
-        self._is_stopped = bool(stops) and not folder.has_changed("steps", "epochs", "callbacks")
+        # It is recorded, since the next start finds no change, and may find no later checkpoint either.
+        self._reopened_at = folder.recorded.get("reopened_at")
+        if stops and (folder.has_changed("steps", "epochs", "callbacks") or folder.has_edited("callback")):
+            self._reopened_at = reached
+        self._is_stopped = bool(stops) and self._reopened_at != reached
 
     def finished(self) -> Progress | None:
         """Where the run ended, if there is nothing left to do."""
@@ -225,6 +229,7 @@ class _Job:
             or template.is_preformatted(first),
             "eval_split": self._config.data.eval_split,
             "own_tokenizer": self._has_own_tokenizer,
+            **({} if self._reopened_at is None else {"reopened_at": self._reopened_at}),
             **facts,
         }
         if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's
