@@ -146,12 +146,15 @@ def test_a_reopened_run_stays_open_if_it_fails_before_it_saves(supervised, monke
     assert again().steps == (total if last == 1 else last)
 
 
-def test_stop_and_save_wait_for_the_last_update_on_a_rollout(settings):
-    callbacks = [at("on_step", 1, lambda run: run.save()), at("on_step", 5, stop)]
+def test_stop_and_save_wait_for_the_last_update_on_a_rollout(settings, read_log):
+    callbacks, seen = [at("on_step", 1, lambda run: run.save()), at("on_step", 5, stop)], []
+    callbacks.append(lambda record: seen.append(record["reward"]))
     result = burnish.train(
         settings, steps=8, updates_per_rollout=2, keep_checkpoints=None, callbacks=callbacks
     )
     assert (result.steps, checkpoints(result)) == (6, ["checkpoint-2", "checkpoint-6"])
+    assert seen[::2] == seen[1::2] == [record["reward"] for record in read_log()[::2]]
+    assert not any("reward" in record for record in read_log()[1::2])
 
 
 @pytest.fixture
@@ -169,6 +172,7 @@ def test_a_callback_that_raises_is_named_and_loses_nothing(evaluated, unbroken, 
     with pytest.raises(RunFailed, match=message) as caught:
         burnish.train(evaluated, callbacks=[at(hook, step, lambda run: 1 / 0)])
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert ("Fix it and run again" in str(caught.value)) == (hook != "on_end")
     events = []
     result = burnish.train(evaluated, callbacks=[Recorder(events)])
     assert events[:1] == [f"start {step}"] * (hook != "on_end")

@@ -26,6 +26,7 @@ class Progress:
     owes_eval: bool = False  # the step's evaluation was broken off, so the step is not yet logged
     budget: dict[str, int] = field(default_factory=dict)  # it may have shrunk since the run began
     is_stopped: bool = False  # a callback has ended the run here
+    batch_metrics: Record = field(default_factory=dict)  # the last batch's. Saved only with `owes_eval`
 
 
 @contextmanager

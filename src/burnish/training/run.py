@@ -150,6 +150,7 @@ class Run:
         record = own | (batch.metrics if is_first else {}) | metrics | own
         self.samples = batch.samples if is_first else []
         self.update(step=step, num_tokens=record["num_tokens"], unlogged=[*self.progress.unlogged, record])
+        self.update(batch_metrics=batch.metrics)
         return record
 
     def update(self, **changes: Any) -> None:

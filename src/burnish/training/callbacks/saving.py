@@ -61,7 +61,11 @@ class Saver(Callback):
         if (run.step, run.progress.owes_eval) == (self.saved.step, self.saved.owes_eval):
             self.saved = replace(self.saved, is_stopped=run.progress.is_stopped)
             return
-        progress = replace(run.progress, budget=self._learner.policy.memory.budget.sizes)
+        progress = replace(
+            run.progress,
+            budget=self._learner.policy.memory.budget.sizes,
+            batch_metrics=run.progress.batch_metrics if run.progress.owes_eval else {},
+        )
         self._snapshot(run, path := checkpoint_path(run.output, run.step), progress, write)
         self.saved = progress
         self._tidy(run)

@@ -9,6 +9,8 @@ from burnish.plugins import locate
 from burnish.plugins.hooks import Hooks
 from burnish.training.run import Callback, Run
 
+_FINISHED = "The run has finished and is saved, so running it again will not call on_end."
+
 
 class UserCallback(Callback):
     """An error in one is raised only once the step is logged and can be saved, so nothing is lost."""
@@ -20,9 +22,10 @@ class UserCallback(Callback):
         self._call("on_start", run)
 
     def on_step(self, run: Run, record: Record) -> None:
-        """Numbers that it adds to the record are logged."""
-        self._call("on_step", run, copy := dict(record))
-        for key in [key for key in copy if key not in record]:
+        """It sees the batch's metrics at each update. Numbers that it adds to the record are logged."""
+        given = record | run.progress.batch_metrics | record
+        self._call("on_step", run, copy := dict(given))
+        for key in [key for key in copy if key not in given]:
             try:
                 record[str(key)] = None if copy[key] is None else float(copy[key])
             except (TypeError, ValueError, RuntimeError):
@@ -46,9 +49,8 @@ class UserCallback(Callback):
             except (BurnishError, KeyboardInterrupt, SystemExit) as error:
                 run.fail(error)
             except Exception as error:
-                failure = RunFailed(
-                    f"{self._hooks.label} failed in {hook}: {locate(error)}. Fix it and run again."
-                )
+                advice = _FINISHED if hook == "on_end" else "Fix it and run again."
+                failure = RunFailed(f"{self._hooks.label} failed in {hook}: {locate(error)}. {advice}")
                 failure.__cause__ = error
                 run.fail(failure)
             run.model.eval()  # code that samples often ends with model.train(), which turns dropout on
