@@ -136,6 +136,13 @@ def test_any_hook_can_stop_the_run(evaluated, read_log, hook, step):
     assert steps(read_log()) == [step] * bool(step) + [3, 4]
 
 
+def test_the_step_that_on_step_stops_at_can_be_the_best(evaluated, read_log):
+    events = []
+    result = burnish.train(evaluated, eval_every=2, callbacks=[at("on_step", 1, stop), Recorder(events)])
+    assert result.best.name == "checkpoint-1" and read_log()[0]["eval_loss"] == result.after["loss"]
+    assert events == ["start 0", "step 1", "eval 1", "save checkpoint-1", "end 1"]
+
+
 @pytest.mark.parametrize(("total", "last"), [(3, 1), (4, 2)], ids=["other steps", "edited"])
 def test_a_reopened_run_stays_open_if_it_fails_before_it_saves(supervised, monkeypatch, total, last):
     burnish.train(supervised, callbacks=[at("on_step", 1, stop)])

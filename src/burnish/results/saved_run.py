@@ -73,7 +73,8 @@ def _choose(folder: Path, best: bool, total: int, warn: Callable[[str], None]) -
         chosen = (final if final and is_finished else latest).best
         if chosen is None:
             raise InputError(
-                f"{folder} has no best checkpoint, since it ran without eval_every. Drop --best."
+                f"{folder} has no best checkpoint, since it ran without eval_every or ended before an "
+                "evaluation was due. Drop --best."
             )
         return checkpoint_path(folder, chosen["step"])
     if is_finished:

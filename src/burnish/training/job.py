@@ -24,7 +24,7 @@ from burnish.model.loading.source import open_source
 from burnish.ranks import Ranks
 from burnish.training import loop
 from burnish.training.build import Setup, check_start, computing
-from burnish.training.callbacks.evaluation import Evaluator
+from burnish.training.callbacks.evaluation import Evaluator, StopEvaluator
 from burnish.training.callbacks.logs import MetricLogger, SampleLogger, StepClock
 from burnish.training.callbacks.monitor import Monitor
 from burnish.training.callbacks.saving import Saver
@@ -214,7 +214,16 @@ class _Job:
         logger = MetricLogger(logs, config.log_every, display)
         monitor = Monitor(self._folder.settings, self._plan.steps, "loss" in self._code.plugins, display.warn)
         return saver, Callbacks(
-            [SampleLogger(logs), evaluator, *users, logger, monitor, saver, StepClock()],
+            [
+                SampleLogger(logs),
+                evaluator,
+                *users,
+                StopEvaluator(evaluator),
+                logger,
+                monitor,
+                saver,
+                StepClock(),
+            ],
             at_end=[logger, saver, evaluator, *users],
         )
 

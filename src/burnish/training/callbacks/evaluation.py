@@ -31,9 +31,20 @@ class Evaluator(Callback):
         run.release_interrupts()
         metrics = self._measure(run)
         run.hold_interrupts()
-        record |= metrics
-        self._note_if_best(run, record)
-        run.callbacks.on_eval(run, {"step": run.step} | metrics)
+        self._report(run, record, metrics)
+
+    def after_stop(self, run: Run, record: Record) -> None:
+        """Signals and errors wait for this evaluation, or a resume would call the user's on_step twice."""
+        if self._every is None or not run.is_over or not self._held_out.needs("after", run.step):
+            return
+        try:
+            metrics = self._measure(run)
+        except Exception as error:
+            if not run.ranks.agree_on(error):
+                raise
+            run.fail(error)
+        else:
+            self._report(run, record, metrics)
 
     def on_end(self, run: Run) -> None:
         if self._held_out.needs("after", run.step):
@@ -48,6 +59,11 @@ class Evaluator(Callback):
         named = {f"eval_{key}": value for key, value in metrics.items()}
         return named | {"eval_runtime": time.perf_counter() - started}
 
+    def _report(self, run: Run, record: Record, metrics: Record) -> None:
+        record |= metrics
+        self._note_if_best(run, record)
+        run.callbacks.on_eval(run, {"step": run.step} | metrics)
+
     def _note_if_best(self, run: Run, record: Record) -> None:
         key, sign = self._best_metric
         value, best = record[key], run.progress.best
@@ -56,3 +72,13 @@ class Evaluator(Callback):
         if value is not None and math.isfinite(value) and (not best or sign * value > sign * best["value"]):
             best = {"step": run.step, "value": value, "data": self._held_out.data}
         run.update(best=best)
+
+
+class StopEvaluator(Callback):
+    """It follows the user's callbacks. A step that they stop at is evaluated before it is saved."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def on_step(self, run: Run, record: Record) -> None:
+        self._evaluator.after_stop(run, record)
