@@ -209,11 +209,14 @@ def test_a_hook_takes_its_arguments_by_name_or_in_order():
         lambda record, run: seen.append((record, run)),
         lambda trainer, logs: seen.append((trainer, logs)),
         lambda run, metrics: seen.append((run, metrics)),
+        lambda run, logs=None: seen.append((run, logs)),
+        lambda trainer, record=None: seen.append((trainer, record)),
         lambda *values: seen.append(values),
         lambda **values: seen.append(tuple(values.values())),
+        lambda run, every=10: seen.append((run, every)),
     ):
         Hooks(function, {}).call("on_step", "run", "record")
-    assert seen == [(), ("record",), ("record", "run"), *[("run", "record")] * 4]
+    assert seen == [(), ("record",), ("record", "run"), *[("run", "record")] * 6, ("run", 10)]
 
 
 async def later(run): ...
@@ -226,6 +229,7 @@ async def later(run): ...
         (object(), "has no hook. Give it one of on_start, on_step"),
         (lambda args, state, control: None, r"cannot be called as on_step\(run, record\)"),
         (lambda metrics: None, "its 'metrics' would be given the run"),
+        ([].append, "its one argument could mean either"),
         (later, "since it is async"),
         ({"use": stop, "step": 3}, "Check its options"),
         ("early_stopping", "Name one of your own as file.py:name"),

@@ -32,6 +32,7 @@ class Hooks:
         if not names and not callable(target):
             raise InputError(f"{self.label} has no hook. Give it one of {', '.join(HOOKS)}.")
         methods = {name: getattr(target, name) for name in names} or {"on_step": target}
+        self._is_function = not names
         self._calls = {
             name: self._bound(name, partial(method, **options)) for name, method in methods.items()
         }
@@ -57,12 +58,19 @@ class Hooks:
         ]
         kinds = {parameter.kind for parameter in parameters}
         by_name = not kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}
-        if by_name and all(parameter.name in offered for parameter in required):
+        places = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        # As in on_step(run, logs=None). Any other default is taken for a setting of the callback's own.
+        takes_both = (
+            min(len(offered), len(places)) > 1
+            and places[1].default is None
+            and offered[1] not in signature.parameters.keys() - {places[1].name}
+        )
+        if by_name and not takes_both and all(parameter.name in offered for parameter in required):
             wanted = offered if inspect.Parameter.VAR_KEYWORD in kinds else signature.parameters
             return lambda *values: method(
                 **{n: v for n, v in zip(offered, values, strict=True) if n in wanted}
             )
-        count = len(offered) if inspect.Parameter.VAR_POSITIONAL in kinds else len(required)
+        count = len(offered) if takes_both or inspect.Parameter.VAR_POSITIONAL in kinds else len(required)
         try:
             given = signature.bind(*offered[:count]).arguments
         except TypeError as error:
@@ -70,4 +78,9 @@ class Hooks:
         for name, value in given.items():
             if name in _NAMES and (name == "run") != (value == "run"):
                 raise InputError(f"{usage}: its '{name}' would be given the {value}. Use those names.")
+        if self._is_function and count == 1 and "run" not in given:  # such as records.append
+            raise InputError(
+                f"{usage}: its one argument could mean either. Name it 'run' or 'record', as in "
+                "lambda record: records.append(record)."
+            )
         return lambda *values: method(*values[:count])
