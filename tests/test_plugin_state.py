@@ -1,5 +1,6 @@
 """Resuming a run whose plug-ins keep state, or were Python objects that its folder cannot hold."""
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -96,6 +97,35 @@ def test_a_state_that_cannot_be_saved_is_named_and_costs_no_weights(supervised):
         burnish.train(supervised, callbacks=[Keeper()])
     assert burnish.train(supervised, steps=2, callbacks=[keeper := Keeper()]).steps == 2
     assert keeper.state == 1
+
+
+def test_check_and_held_out_evaluation_leave_a_state_as_it_was(supervised):
+    class Counting(Stateful):
+        def __call__(self, chosen, rejected):
+            self.state["calls"] += 1
+            self.state["last"] = chosen.mean()  # it has a gradient function
+            return rejected - chosen
+
+    supervised |= {"method": "dpo", "steps": 2, "eval_every": 1, "loss": (loss := Counting(Counter()))}
+    supervised["data"]["eval_split"] = 2
+    burnish.check(supervised)
+    assert loss.state == {}
+    burnish.train(supervised, batch_size=1)
+    assert loss.state["calls"] == 2 and isinstance(loss.state, Counter)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_modules_buffers_are_saved_and_no_weights_of_any_kind(model_folder, tmp_path):
+    module = Annealed()
+    module.head = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 1)))
+    module.judge = transformers.AutoModelForCausalLM.from_pretrained(model_folder())
+    module.judge.register_buffer("qweight", torch.zeros(9))
+    snapshot = (state := PluginState({"it": module.forward})).snapshot()
+    assert len(snapshot.tensors) == 1
+    snapshot.save(tmp_path, 0)
+    module.calls += 1
+    state.load(tmp_path, 0)
+    assert module.calls == 0
 
 
 def test_half_of_the_pair_of_methods_is_refused():

@@ -13,6 +13,7 @@ from burnish.logs.files import read_json, to_json, write_text
 from burnish.logs.records import reward_names
 from burnish.methods.base import Evaluation, Method
 from burnish.rewards.base import TrainerState
+from burnish.training.plugin_state import PluginState
 
 _SHOWN = {
     "loss": ("loss", ".4f"),
@@ -27,13 +28,21 @@ _SHOWN = {
 
 class HeldOut:
     def __init__(
-        self, run: Path, rows: Sequence[Any], questions: Sequence[Prompt], scoring: object, display: Display
+        self,
+        run: Path,
+        rows: Sequence[Any],
+        questions: Sequence[Prompt],
+        scoring: object,
+        display: Display,
+        plugins: PluginState,
     ) -> None:
         """`rows` are as the method takes them. If it does not answer them itself, it answers `questions`.
 
         `scoring` stands for the settings that score those answers, since a resumed run may change them.
+        Measuring leaves the state of `plugins` as it was, or it would change what is trained.
         """
         self._path, self.rows, self._questions, self._display = run / "eval.json", rows, questions, display
+        self._plugins = plugins
         self.data = fingerprint(encoded.row for encoded in rows)
         if scoring:
             self.data += hashlib.sha256(to_json(scoring).encode()).hexdigest()[:8]
@@ -55,8 +64,9 @@ class HeldOut:
         """`when` is "before" or "after". Nothing is written until `save`."""
         time = f"after step {state.global_step}" if state.global_step else "before training"
         self._display.note(f"Evaluating on {len(self.rows):,} held-out rows {time}.", "dim")
-        result = method.evaluate(self.rows, state)
-        answers = method.answer(self._questions, state) if self._questions else Evaluation({}, [])
+        with self._plugins.preserved():
+            result = method.evaluate(self.rows, state)
+            answers = method.answer(self._questions, state) if self._questions else Evaluation({}, [])
         for warning in result.warnings + answers.warnings:
             self._display.warn(warning)
         metrics = result.metrics | answers.metrics

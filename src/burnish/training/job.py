@@ -91,6 +91,7 @@ class _Job:
             setup.questions(inputs.questions),
             inputs.questions and config.rewards and [folder.settings.get(key) for key in TASK_KEYS],
             display,
+            PluginState(replace(inputs.code, callbacks=[]).objects()),
         )
         total = config.total_steps(self._batches.size)
         if folder.recorded and not folder.has_changed("steps", "epochs"):

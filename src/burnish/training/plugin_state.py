@@ -1,7 +1,9 @@
 """The state of plug-ins that have `state_dict` and `load_state_dict`, in a checkpoint. Nothing is pickled."""
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
@@ -11,11 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from burnish.errors import InputError
 from burnish.plugins import locate
 
 _COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+_EXTRA = "_extra_state"  # torch's key for what a module's get_extra_state gives
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,24 @@ class PluginState:
         tensors: dict[str, torch.Tensor] = {}
         states = {}
         for label, owner in self._owners.items():
-            try:
+            with _saving(label):
                 states[label] = _encoded(_state(owner), tensors)
-            except Exception as error:
-                raise InputError(f"{label} has a state that cannot be saved: {locate(error)}.") from error
         return Snapshot(states, tensors)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """For work that is not training. Unlike a snapshot, these copies keep their types and devices."""
+        states = {}
+        for label, owner in self._owners.items():
+            with _saving(label):
+                state = _state(owner)
+                # deepcopy refuses a tensor that has a gradient function.
+                states[label] = copy.deepcopy(state, {id(t): t.detach().clone() for t in _tensors(state)})
+        try:
+            yield
+        finally:
+            for label, state in states.items():
+                self._restore(label, state)
 
     def load(self, folder: Path, rank: int) -> None:
         """Each rank takes its own, and a new rank the first one's."""
@@ -60,11 +77,21 @@ class PluginState:
             load_file(stem.with_suffix(".safetensors")),
         )
         for label in states.keys() & self._owners.keys():
-            owner, state = self._owners[label], _decoded(states[label], tensors)
-            try:
-                owner.load_state_dict(state, **({"strict": False} if _has_weights(owner) else {}))
-            except Exception as error:
-                raise InputError(f"{label} could not take up its saved state: {locate(error)}.") from error
+            self._restore(label, _decoded(states[label], tensors))
+
+    def _restore(self, label: str, state: Any) -> None:
+        try:
+            _set_state(self._owners[label], state)
+        except Exception as error:
+            raise InputError(f"{label} could not take up its saved state: {locate(error)}.") from error
+
+
+@contextmanager
+def _saving(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{label} has a state that cannot be saved: {locate(error)}.") from error
 
 
 def _owner(target: Any) -> Any:
@@ -73,15 +100,58 @@ def _owner(target: Any) -> Any:
     return getattr(target, "__self__", target)
 
 
-def _has_weights(owner: Any) -> bool:
-    return isinstance(owner, torch.nn.Module) and any(True for _ in owner.parameters())
+def _is_plain_module(owner: Any) -> bool:
+    """Whether both of its methods are torch's own."""
+    return isinstance(owner, torch.nn.Module) and all(
+        getattr(type(owner), name) is getattr(torch.nn.Module, name)
+        for name in ("state_dict", "load_state_dict")
+    )
+
+
+def _weight_keys(owner: Any, state: Any) -> set[str]:
+    """The keys of a torch module's parameters, which are never trained here and may be a whole model's."""
+    if not isinstance(owner, torch.nn.Module) or not isinstance(state, Mapping):
+        return set()
+    return {name for name, _ in owner.named_parameters(remove_duplicate=False) if name in state}
 
 
 def _state(owner: Any) -> Any:
-    """Without a torch module's parameters, which are never trained here and may be a whole model's."""
     state = owner.state_dict()
-    weights = dict(owner.named_parameters(remove_duplicate=False)) if _has_weights(owner) else {}
-    return {key: value for key, value in state.items() if key not in weights} if weights else state
+    if not _is_plain_module(owner):
+        weights = _weight_keys(owner, state)
+        return {key: value for key, value in state.items() if key not in weights} if weights else state
+    # Quantised weights are not parameters. They are packed objects, or the buffers of a whole model.
+    buffers = dict(owner.named_buffers(remove_duplicate=False))
+    models = tuple(
+        f"{path}." if path else ""
+        for path, module in owner.named_modules()
+        if isinstance(module, PreTrainedModel)
+    )
+    return {
+        key: value
+        for key, value in state.items()
+        if (key in buffers or key.endswith(_EXTRA)) and not key.startswith(models)
+    }
+
+
+def _set_state(owner: Any, state: Any) -> None:
+    if not _is_plain_module(owner):
+        owner.load_state_dict(state, **({"strict": False} if _weight_keys(owner, owner.state_dict()) else {}))
+        return
+    for key, value in state.items():  # a quantised layer's load_state_dict insists on its weights
+        if key.endswith(_EXTRA):
+            owner.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
+        else:
+            with torch.inference_mode(owner.get_buffer(key).is_inference()), torch.no_grad():
+                owner.get_buffer(key).copy_(value)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
 
 
 def _encoded(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

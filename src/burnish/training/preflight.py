@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from burnish.training.callbacks.monitor import Monitor
 from burnish.training.inputs import Inputs
 from burnish.training.introduction import introduce, marked
 from burnish.training.memory import memory_metrics
+from burnish.training.plugin_state import PluginState
 
 _ROWS = 12  # with 8 completions each, a reward that fires one time in 20 is then missed one time in 100
 _PATIENCE = 120  # seconds, after which no further batch is begun
@@ -40,7 +42,8 @@ def try_first_batches(
     loaded: LoadedModel | None,
     tokenizer: Any,
 ) -> Preflight:
-    with computing(folder.path):
+    plugins = PluginState(replace(inputs.code, callbacks=[]).objects())
+    with computing(folder.path), plugins.preserved():
         source = loaded.source() if loaded else open_source(config.model, tokenizer=tokenizer)
         setup = Setup(config, source, display, inputs.rows)
         batches = Batches(inputs.rows, setup.encoder, config.seed, None, display)
