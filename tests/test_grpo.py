@@ -223,6 +223,7 @@ def test_a_batch_that_is_all_masked_has_no_kl_and_no_nan(make_step):
 def test_the_gap_between_sampler_and_trainer_is_logged_per_token(make_step):
     step, requests = make_step(), [Request((9, 8), (n,)) for n in range(2)]
     trajectories = step.method.parts.rollouts.submit(requests, Sampling(10, frozenset()))
+    step.learner.adopt(trajectories)
     for trajectory in trajectories:
         trajectory.logprobs = [logprob + 0.002 for logprob in trajectory.logprobs]
     metrics = step.learner.forward_backward(trajectories, step.method.loss, advantage=[1.0, -1.0])

@@ -182,6 +182,19 @@ def test_each_argument_of_a_token_loss_has_its_value(make):
     assert seen["scale"] == "any constant"
 
 
+def test_a_trajectory_from_elsewhere_has_the_samplers_old_logprobs_whatever_its_version(learner):
+    own = sampled(learner)[0]
+    other = replace(own, logprobs=[value - 1 for value in own.logprobs])
+    metrics = learner.forward_backward([other], lambda logprobs, old_logprobs: logprobs - old_logprobs)
+    assert metrics["loss"] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_pair_of_trajectories_keeps_its_temperature(learner):
+    pair = tuple(sampled(learner, temperature=0.5)[:2])
+    metrics = learner.forward_backward([pair], lambda chosen: chosen)
+    assert metrics["loss"] == pytest.approx(sum(pair[0].logprobs), abs=1e-3)
+
+
 def test_a_pair_loss_has_the_values_and_the_gradient_of_the_plain_one(learner):
     def loss(chosen, rejected, ref_chosen, ref_rejected, chosen_length, rejected_length, beta):
         gap = (chosen - ref_chosen) / chosen_length - 2 * (rejected - ref_rejected) / rejected_length

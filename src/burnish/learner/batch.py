@@ -37,15 +37,16 @@ def read_batch(given: Iterable[Trainable]) -> TokenBatch:
         raise InputError("The batch mixes pairs with single sequences. Give each kind a call of its own.")
     trajectories = [each for each in given if isinstance(each, Trajectory)]
     temperatures = {
-        each.temperature if isinstance(each, Trajectory) else 1.0
+        side.temperature if isinstance(side, Trajectory) else 1.0
         for each, item in zip(given, items, strict=True)
         if any(item)
+        for side in (each if isinstance(each, tuple) else (each,))
     }
     truncated = {not sequence.candidates for item in items for reply in item for sequence in reply}
     if len(temperatures) > 1 or len(truncated) > 1:
         raise InputError(
             "The batch mixes sequences that were drawn with different temperatures, or with and without "
-            "top_k or top_p. Give each kind a call of its own."
+            "top_k or top_p. Give each kind a call of its own. A trajectory's .sequence has temperature 1."
         )
     lengths = [reply_lengths(item) for item in items]
     sampled = trajectories if len(trajectories) == len(given) else []

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -31,9 +31,14 @@ class TokenLearner:
         self.policy, self.optimizer, self._schedule = policy, optimizer, schedule
         self.version = 0  # optimizer steps taken
         self._is_finite = True
+        self._own: WeakSet[Trajectory] = WeakSet()
         # Kept for as long as a trajectory is, since it may be trained on again.
         self._old: WeakKeyDictionary[Trajectory, Tensor] = WeakKeyDictionary()
         self._reference: WeakKeyDictionary[Trajectory, Tensor] = WeakKeyDictionary()
+
+    def adopt(self, trajectories: Iterable[Trajectory]) -> None:
+        """Its own weights drew these. Another model's may have the same version."""
+        self._own.update(trajectories)
 
     @torch.no_grad()
     def score(
@@ -115,15 +120,19 @@ class TokenLearner:
             live = [item for item in items if all(batch.lengths[item])]
             return in_batch_order(self._run(batch, live, wanted, Scores.detached))
 
+    def _is_fresh(self, trajectory: Trajectory) -> bool:
+        return trajectory in self._own and trajectory.version == self.version
+
     def _of_sampling(self, batch: TokenBatch) -> dict[str, list[Any]]:
         """`old_logprobs` are the learner's own, under the weights that sampled, so that the ratio starts at
-        exactly 1. If those weights never scored a trajectory, the sampler's stand in.
+        exactly 1. If those weights never scored a trajectory, or were another model's, the sampler's
+        stand in.
         """
         if not batch.trajectories:
             return {}
         drawn = [torch.tensor(trajectory.logprobs) for trajectory in batch.trajectories]
         old = [
-            None if trajectory.version == self.version else self._old.get(trajectory, own)
+            None if self._is_fresh(trajectory) else self._old.get(trajectory, own)
             for trajectory, own in zip(batch.trajectories, drawn, strict=True)
         ]
         return {"sampler_logprobs": drawn, "old_logprobs": old}
@@ -152,7 +161,7 @@ class TokenLearner:
         """On the trajectories that these very weights drew. Their scores are kept as `old_logprobs`."""
         gaps = []
         for item, logprobs in zip(scores.items, scores.by_item(scores.tokens.logprobs), strict=False):
-            if batch.trajectories and (trajectory := batch.trajectories[item]).version == self.version:
+            if batch.trajectories and self._is_fresh(trajectory := batch.trajectories[item]):
                 self._old[trajectory] = logprobs
                 gaps.append((logprobs - torch.tensor(trajectory.logprobs)).abs())
         if not gaps:

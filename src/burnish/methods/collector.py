@@ -73,6 +73,8 @@ class Collector:
         assert not self._learner or versions <= {self._learner.version}, (
             "the rollout engine sampled from other weights"
         )
+        if self._learner:
+            self._learner.adopt(trajectories)
         scores = {name: [score for part in given for score in part[name]] for name in given[0]}
         return ScoredRollouts(
             trajectories, batch, self.rewards.combine(batch.completions, scores), group_size, clock.seconds

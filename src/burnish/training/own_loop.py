@@ -152,6 +152,7 @@ class Learner:
             )
             with self._rollouts.serving():
                 trajectories = list(chain(*self._ranks.gather(submit)))
+        self._learner.adopt(trajectories)
         for prompt, trajectory in zip(repeated, trajectories, strict=True):
             trajectory.text = as_completion(prompt, trajectory, self._template).text
         return [trajectories[start : start + n] for start in range(0, len(trajectories), n)]
