@@ -97,8 +97,7 @@ class Step:
                 Trajectory(request.prompt, ids, [0.0] * len(ids), finished, version=version)
                 for request, ids in zip(requests, ANSWERS, strict=False)
             ]
-            for request, trajectory in zip(requests, trajectories, strict=True):
-                request.on_end(trajectory)
+            requests[0].on_end(trajectories[0])  # the others are only returned
             return trajectories
 
         prompts = [

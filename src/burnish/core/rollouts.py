@@ -41,7 +41,7 @@ class Request:
     dialogue: Dialogue | None = None
     token_budget: int | None = None  # for the sampled tokens and the observations together
     on_token: Callable[[Trajectory], None] | None = None
-    on_end: Callable[[Trajectory], None] | None = None  # for a single turn, as soon as it has ended
+    on_end: Callable[[Trajectory], None] | None = None  # if the engine can, as soon as a single turn ends
 
 
 class WeightSource(Protocol):
@@ -56,6 +56,9 @@ class WeightSource(Protocol):
 
 class RolloutEngine(Protocol):
     """Token ids in, trajectories out. It knows nothing of text, rewards or losses."""
+
+    def prepare(self) -> None:
+        """Get ready ahead of the first step, if that takes time. `submit` must work without it."""
 
     def serving(self) -> AbstractContextManager[None]:
         """All ranks enter this together. Inside it, each may submit at its own pace."""

@@ -115,7 +115,9 @@ class Collector:
             requests = [
                 Request(p.ids, seeds[i][1], on_end=partial(turn_ended, i)) for i, p in enumerate(prompts)
             ]
-            self._engine.submit(requests, sampling)
+            for index, trajectory in enumerate(self._engine.submit(requests, sampling)):
+                if index not in rollouts:  # an engine need not call on_end
+                    turn_ended(index, trajectory)
         return [rollouts[index] for index in range(len(prompts))]
 
 

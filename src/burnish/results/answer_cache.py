@@ -53,6 +53,8 @@ class CachedEngine:
         self._engine, self._cache, self._progress = engine, cache, progress
         self._replays_episodes = True
 
+    def prepare(self) -> None: ...
+
     def serving(self) -> AbstractContextManager[None]:
         return nullcontext()
 
