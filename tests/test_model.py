@@ -329,6 +329,8 @@ def test_the_reference_stays_the_starting_policy(model_folder, lora):
     policy, sequences = tiny.policy(model_folder(), lora), forest(prompts=1)
     start = policy.engine.score(sequences, 1.0).logprobs
     policy.weights.freeze_reference()
+    for parameter in policy.weights.parameters.values():
+        parameter.data = parameter.data.clone()  # as a callback may replace them
     tiny.jolt(policy.weights.parameters.values(), 0.05, seed=1)
     with policy.weights.as_reference():
         assert torch.equal(policy.engine.score(sequences, 1.0).logprobs, start)

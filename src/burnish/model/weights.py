@@ -22,7 +22,7 @@ class Weights:
         self.has_lora = isinstance(model, peft.PeftModel)
         self._causal_lm = model.get_base_model() if self.has_lora else model
         self.parameters: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        self._trained = [parameter.data for parameter in self.parameters.values()]
+        self._trained: list[Tensor] = []  # set aside while the reference is in use
         self._reference: list[Tensor] | None = None
         self.is_reference = False
 
@@ -45,6 +45,8 @@ class Weights:
         if self._shards:  # FSDP reads the memory that it was given, so the contents change places
             enter = leave = partial(_exchange, list(map(local, self.parameters.values())), self._reference)
         else:
+            self.leave_reference()
+            self._trained = [p.data for p in self.parameters.values()]  # a callback may have replaced them
             enter, leave = partial(self._use, self._reference), partial(self._use, self._trained)
         with torch.no_grad():
             enter()
@@ -69,7 +71,7 @@ class Weights:
     def leave_reference(self) -> None:
         """A signal may have broken into `as_reference` just as it put the trained weights back."""
         pairs = zip(self.parameters.values(), self._reference or (), strict=False)
-        if not self._shards and any(parameter.data_ptr() == frozen.data_ptr() for parameter, frozen in pairs):
+        if self._trained and any(parameter.data_ptr() == frozen.data_ptr() for parameter, frozen in pairs):
             self._use(self._trained)
 
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
