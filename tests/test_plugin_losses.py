@@ -239,6 +239,14 @@ def test_an_entropy_that_is_not_declared_is_not_handed_over_without_its_gradient
         train("sft", loss=lambda **given: -given["logprobs"] - given["entropy"])
 
 
+def test_kwargs_is_not_given_what_would_add_a_second_kl_penalty(train):
+    def loss(**given):
+        assert "clip_low" in given and not given.keys() & {"beta", "ref_logprobs"}
+        return -given["advantage"] * given["logprobs"]
+
+    assert "kl" in log(train("grpo", loss=loss, beta=0.5, steps=1))[0]
+
+
 def test_an_own_loss_is_not_skipped_where_the_advantage_is_0(train):
     run = train("grpo", rewards=[tied], loss=lambda logprobs, advantage: advantage + 1 + 0 * logprobs)
     assert [record["loss"] for record in log(run)] == pytest.approx([1, 1])

@@ -40,9 +40,11 @@ class Grpo(Method[GrpoConfig, Prompt]):
 
     def _make_loss(self) -> Loss:
         config, main = self._config, self._plugin("loss", LOSSES)
-        terms = [main]
-        if config.beta and not main.parameters & {"beta", "ref_logprobs"}:  # or the KL is the loss's affair
-            terms.append(term(grpo.kl_penalty))
+        terms, of_kl = [main], {"beta", "ref_logprobs"}
+        if not main.parameters & of_kl:  # or the KL is the loss's affair
+            main.withheld = of_kl  # so that it cannot add the penalty a second time
+            if config.beta:
+                terms.append(term(grpo.kl_penalty))
         if config.entropy_bonus:
             terms.append(term(grpo.entropy_term, entropy_bonus=config.entropy_bonus))
         named: dict[str | None, averages.Average] = {

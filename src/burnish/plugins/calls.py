@@ -36,6 +36,7 @@ class Plugin:
         self.parameters = set(self._names) - options.keys()  # what it asks for
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared)
+        self.withheld: set[str] = set()  # what `**kwargs` is not given
 
     def check(self, offered: Collection[str]) -> None:
         """Raise InputError unless it can be called with these arguments and its options.
@@ -52,9 +53,8 @@ class Plugin:
         self.parameters &= set(offered)
 
     def __call__(self, offered: Mapping[str, Any]) -> Any:
-        arguments = {
-            name: value for name, value in offered.items() if self.takes_all or name in self.parameters
-        }
+        wanted = offered.keys() - self.withheld if self.takes_all else self.parameters
+        arguments = {name: value for name, value in offered.items() if name in wanted}
         try:
             return self.function(**arguments | self.options)
         except Exception as error:
