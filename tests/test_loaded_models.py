@@ -510,6 +510,14 @@ def test_a_learner_trains_the_model_in_place(load, tmp_path, change):
             assert torch.equal(logits(again.model), trained)
 
 
+def test_a_learners_adapter_names_no_base_that_it_was_not_trained_on(load, tmp_path, capsys):
+    with burnish.Learner(with_rows_swapped(load()), lora=LORA, device="cpu") as learner:
+        folder = learner.save(tmp_path / "adapter")
+    assert "names no base model" in " ".join("".join(capsys.readouterr()).split())
+    with pytest.raises(InputError, match="names no base model"):
+        burnish.Learner(folder, device="cpu")
+
+
 def quantised(model):
     model.is_quantized = True  # what transformers sets. Its quantisers need a GPU or other packages
     return model

@@ -29,6 +29,7 @@ from burnish.learner.objective import Loss
 from burnish.logs.display import Display
 from burnish.logs.files import as_os_error, replacing_files
 from burnish.methods.rollouts import as_completion
+from burnish.model.loading.checksums import matches_its_files
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.source import open_source
 from burnish.plugins.calls import Plugin
@@ -60,13 +61,16 @@ class Learner:
         with ExitStack() as stack, computing(None):
             self._ranks = stack.enter_context(joined_ranks())
             self._display = Display("silent" if self._ranks.rank else "none")
-            self._loaded = None
+            self._loaded, self._lacks_base = None, False
             if isinstance(model, str | os.PathLike):
                 source = open_source(os.path.expanduser(model), tokenizer=tokenizer)  # noqa: PTH111
             else:
                 self._loaded = loaded = LoadedModel(model, tokenizer)
                 stack.callback(loaded.hand_back)
                 source, config = loaded.source(), loaded.adapt(config, self._ranks.size > 1)
+                self._lacks_base = bool(config.lora) and not matches_its_files(
+                    loaded.model, may_be_rounded=True, may_be_resized=True
+                )
             self.tokenizer, self._source, self._seed = source.tokenizer, source, config.seed
             self._make_template = partial(
                 Template,
@@ -89,6 +93,8 @@ class Learner:
                 weights.freeze_reference()
             self.model = self._learner.policy.model
             """The transformers or peft model. Between calls, its own `forward` and `generate` work."""
+            if self._lacks_base:  # or the adapter would load on other weights without a word
+                self.model.peft_config["default"].base_model_name_or_path = None
             self._total, self._drawn, self._tally = config.steps, 0, Tally()
             self._version, self._has_gradient = 0, False
             self._stack: ExitStack | None = stack.pop_all()
@@ -238,6 +244,12 @@ class Learner:
                 raise InputError(f"{folder} holds {other}. Save to another folder.")
             collected = weights.collect()
             self._ranks.on_main(write)
+        if self._lacks_base:
+            self._display.warn(
+                f"The adapter in {folder} names no base model, since no files are known to hold the weights "
+                "that it was trained on. Save the model as you passed it, without an adapter, and set "
+                f"base_model_name_or_path in {ADAPTER_FILE} to that folder."
+            )
         return path
 
     @contextmanager

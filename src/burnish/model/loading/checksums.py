@@ -50,14 +50,21 @@ def published_config(name: str) -> Any:
         return None
 
 
-def matches_its_files(model: Any, may_be_rounded: bool) -> str | None:
+def matches_its_files(model: Any, may_be_rounded: bool, may_be_resized: bool = False) -> str | None:
     """The name that the model was loaded by, if loading that again would give the same base model.
 
     With `may_be_rounded`, it is enough that loading it in the model's precision would.
+    With `may_be_resized`, embeddings of another size are passed over, since a saved adapter brings them.
     """
     name = model.name_or_path
     published = published_config(name)
-    if published is None or _settings(published) != _settings(model.config):
+    if published is None:
+        return None
+    theirs, ours, resized = _settings(published), _settings(model.config), set[int]()
+    if may_be_resized and theirs.pop("vocab_size", None) != ours.pop("vocab_size", None):
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        resized = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    if theirs != ours:
         return None
     folder = Path(cached_file(name, "config.json", local_files_only=True)).parent
     own = {base_name(key): p for key, p in model.named_parameters() if not is_adapter_weight(key)}
@@ -68,7 +75,7 @@ def matches_its_files(model: Any, may_be_rounded: bool) -> str | None:
             for key in file.keys():  # noqa: SIM118
                 stored[key] = {_checksum(file.get_tensor(key).to(dtype)) for dtype in dtypes}
     renamed = set().union(*(sums for key, sums in stored.items() if key not in own))  # by transformers
-    if not all(_checksum(parameter) in stored.get(key, renamed) for key, parameter in own.items()):
+    if not all(id(p) in resized or _checksum(p) in stored.get(key, renamed) for key, p in own.items()):
         return None
     return str(folder.resolve()) if Path(name).is_dir() else str(name)
 
