@@ -10,6 +10,8 @@ import tiny
 import burnish
 from burnish.doctor.diagnosis import diagnose_log
 from burnish.doctor.rules import RULES
+from burnish.doctor.run_log import RunLog
+from burnish.logs.log import Log, Series
 from burnish.logs.reading.table import Table
 from burnish.logs.reading.tidy import tidy
 from burnish.model.weights import Weights
@@ -324,3 +326,10 @@ def test_nothing_but_cut_off_completions_stops_a_run_unless_that_is_turned_off(s
         burnish.train(settings, max_wasted_steps=3)
     assert (settings["output"] / "checkpoint-3").is_dir() and (settings["output"] / "report.html").is_file()
     assert burnish.train(settings, max_wasted_steps=None).steps == 5
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("reward", 1), ("loss", -1)])
+def test_a_new_method_is_judged_by_what_its_log_holds(metric, sign):
+    series = Series(np.arange(1, 4), np.ones(3))
+    run = RunLog(Log("", "new", series.steps, {"loss": series, metric: series}))
+    assert (run.lead, run.sign) == (metric, sign)

@@ -129,7 +129,7 @@ def _held_out(run: RunLog, change: Change) -> str:
 def _no_signal_share(run: RunLog) -> float | None:
     """Tied groups, and steps with no gradient, each weighed by its time where that is known."""
     log, norm = run.log, run.log["grad_norm"]
-    if not run.ties and (not norm or log.method == "grpo") and not (norm.values == 0).any():
+    if not run.ties and (not norm or run.method == "grpo") and not (norm.values == 0).any():
         return None
     steps = run.ties[1].steps if run.ties else norm.steps
     tied = run.ties[1].values.clip(0, 1) if run.ties and not run.learns_from_ties else 0

@@ -44,7 +44,7 @@ def apply_rules(run: RunLog) -> tuple[list[Finding], dict[str, str]]:
     findings: list[Finding] = []
     skipped = {}
     for rule in RULES:
-        if not rule.methods or run.log.method in rule.methods:
+        if not rule.methods or run.method in rule.methods:
             try:
                 with np.errstate(all="ignore"):
                     findings += list(rule.check(run))

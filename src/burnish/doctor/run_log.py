@@ -63,14 +63,20 @@ class RunLog:
         )
 
     @cached_property
+    def method(self) -> str:
+        """Whose rules apply. A method with none of its own gets GRPO's if its steps have a reward."""
+        is_new = self.log.method not in ("grpo", "dpo", "sft", "unknown")
+        return "grpo" if is_new and self.log["reward"] else self.log.method
+
+    @cached_property
     def sign(self) -> int:
         """1 if more of the lead metric is better."""
-        return 1 if self.log.method == "grpo" else -1
+        return 1 if self.method == "grpo" else -1
 
     @cached_property
     def trained(self) -> str:
         """The metric that training drives."""
-        if self.log.method != "grpo":
+        if self.method != "grpo":
             return "loss"
         is_alone = not self.log["reward"] and len(self.log.rewards) == 1
         return f"rewards/{self.log.rewards[0]}/mean" if is_alone else "reward"
