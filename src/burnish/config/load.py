@@ -25,7 +25,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FREE_TEXT = re.compile(
     r"model|output|task_reward|rewards\.\d+\.name"
-    r"|(sft_first\.)?data\.((train|eval)\.\d+\.)?(system_prompt|(prompt|completion)_template|encoding|delimiter)"
+    r"|(sft_first\.)?data\.((train|eval)\.\d+\.)?(system_prompt|(prompt|completion)_template|encoding)"
 )
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "reasoning_content")
 _REPLACES_REWARD = re.compile(r"rewards(\.\d+(\.use|\.name)?)?")

@@ -150,7 +150,7 @@ class OptimizerConfig(Section):
 
 
 class EngineConfig(Section):
-    """How the work is cut up and computed. None of this changes a result beyond rounding."""
+    """How a step is split and computed. None of this changes a result beyond rounding."""
 
     fast: bool = True
     matmul: Literal["auto", "onednn", "torch"] = "auto"

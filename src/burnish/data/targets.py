@@ -92,12 +92,12 @@ def _example(
     if start == 0 and row.prompt:
         raise Dropped("the prompt has no token of its own")
     whole = [_join([_Turn(turns[0].ids, max(start, 1)), *turns[1:]]) for turns in sides]
-    replies = tuple(_cut(targets, max_length) for targets in whole)
+    replies = tuple(_truncated(sequences, max_length) for sequences in whole)
     if not all(replies):
         raise Dropped(f"the prompt leaves no room for a reply within max_length={max_length}")
     if len(replies) == 2 and replies[0] == replies[1]:
         raise Dropped(f"the two replies are the same within max_length={max_length}")
-    if any(len(target.ids) > max_length for targets in whole for target in targets):
+    if any(len(sequence.ids) > max_length for sequences in whole for sequence in sequences):
         events.add(f"are cut at max_length={max_length}, and lose their end and its stop token", row.place)
     for event in events.events():
         tally.add(event, row.place)
@@ -252,17 +252,17 @@ def _turn(
 
 def _join(turns: list[_Turn]) -> list[TokenSequence]:
     """A turn whose context begins with the turn before it carries on the same sequence."""
-    targets: list[TokenSequence] = []
+    sequences: list[TokenSequence] = []
     for turn in turns:
         trained = tuple(range(turn.start, len(turn.ids)))
-        if targets and turn.ids[: turn.start][: len(targets[-1].ids)] == targets[-1].ids:
-            trained = (*targets.pop().trained, *trained)
-        targets.append(TokenSequence(turn.ids, trained))
-    return targets
+        if sequences and turn.ids[: turn.start][: len(sequences[-1].ids)] == sequences[-1].ids:
+            trained = (*sequences.pop().trained, *trained)
+        sequences.append(TokenSequence(turn.ids, trained))
+    return sequences
 
 
-def _cut(targets: list[TokenSequence], max_length: int) -> tuple[TokenSequence, ...]:
-    kept = [(target.ids, tuple(p for p in target.trained if p < max_length)) for target in targets]
+def _truncated(sequences: list[TokenSequence], max_length: int) -> tuple[TokenSequence, ...]:
+    kept = [(sequence.ids, tuple(p for p in sequence.trained if p < max_length)) for sequence in sequences]
     return tuple(TokenSequence(ids[: trained[-1] + 1], trained) for ids, trained in kept if trained)
 
 

@@ -31,7 +31,7 @@ START, START_BASE = "start", "start-base"  # the starting weights of a model tha
 # Settings that leave the steps already taken as they are. The data is compared by content.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|output|eval_every|log_every|save_every|keep_checkpoints|max_wasted_steps|display"
-    r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows|encoding|delimiter)(\..*)?"
+    r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows|encoding)(\..*)?"
     r"|task_reward|reward_timeout|callbacks(\..*)?"
     r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
     r"|environment\.(url|concurrency|timeout)"

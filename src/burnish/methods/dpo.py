@@ -134,7 +134,7 @@ class Dpo(SupervisedMethod[DpoConfig]):
         reference = torch.stack([given.get(f"ref_{side}", torch.zeros(len(logprobs))) for side in _SIDES], 1)
         gains = logprobs - reference
         margins = beta * (gains[:, 0] - gains[:, 1])
-        rounding = 1e-6 * beta * reference.abs().sum(1)  # or the cut of the batch would decide a tie
+        rounding = 1e-6 * beta * reference.abs().sum(1)  # or the micro-batches would decide a tie
 
         def per_token(sums: Tensor, side: int) -> float:
             return (sums[:, side].double().sum() / lengths[:, side].sum()).item()

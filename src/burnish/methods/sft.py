@@ -1,4 +1,4 @@
-"""SFT: make the written replies likely. Every token of a batch weighs the same, however it is cut."""
+"""SFT: make the written replies likely. Every token of a batch weighs the same, in any micro-batch."""
 
 from collections.abc import Sequence
 
