@@ -61,7 +61,8 @@ class Learner:
         with ExitStack() as stack, computing(None):
             self._ranks = stack.enter_context(joined_ranks())
             self._display = Display("silent" if self._ranks.rank else "none")
-            self._loaded, self._lacks_base = None, False
+            self._loaded = None
+            self._lacks_base = False
             if isinstance(model, str | os.PathLike):
                 source = open_source(os.path.expanduser(model), tokenizer=tokenizer)  # noqa: PTH111
             else:

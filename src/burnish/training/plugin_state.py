@@ -138,12 +138,13 @@ def _set_state(owner: Any, state: Any) -> None:
     if not _is_plain_module(owner):
         owner.load_state_dict(state, **({"strict": False} if _weight_keys(owner, owner.state_dict()) else {}))
         return
+    buffers = dict(owner.named_buffers(remove_duplicate=False))
     for key, value in state.items():  # a quantised layer's load_state_dict insists on its weights
         if key.endswith(_EXTRA):
             owner.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
         else:
-            with torch.inference_mode(owner.get_buffer(key).is_inference()), torch.no_grad():
-                owner.get_buffer(key).copy_(value)
+            with torch.inference_mode(buffers[key].is_inference()), torch.no_grad():
+                buffers[key].copy_(value)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
