@@ -127,7 +127,10 @@ def _inherited(config: Config, stage: Mapping[str, Any]) -> dict[str, Any]:
     keys = set() if config.environment else set(TASK_KEYS) - foreign_keys("sft") - stage.keys()
     if "rewards" in stage:
         keys.discard("task_reward")
-    return {"data": data} | {key: getattr(config, key) for key in keys}
+    # With the run's own seed, the run would begin on the very rows that this stage has just learned.
+    return {"data": data, "seed": stage.get("seed", config.seed ^ 1)} | {
+        key: getattr(config, key) for key in keys
+    }
 
 
 def _check_same_split(run: Mapping[str, Any], stage: Mapping[str, Any]) -> None:
