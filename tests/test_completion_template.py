@@ -251,6 +251,7 @@ def test_a_parquet_map_is_written_as_an_object(tmp_path):
 @pytest.mark.parametrize("run", [{}, {"environment": "sysadmin"}])
 def test_both_stages_hold_out_the_same_rows(run):
     first, main = split_stages(tiny.config(data={"train": UNEVEN, "eval_split": 12}, sft_first={}, **run))
+    assert first.seed != main.seed
     (_, trained, measured), (_, _, held_out) = places(first), places(main)
     usable = {row.place for row in tiny.rows(UNEVEN, "sft")}
     assert len(held_out) == 12
