@@ -124,13 +124,13 @@ def test_a_secret_among_the_options_is_refused_and_not_shown():
 def test_each_method_has_its_defaults_and_says_what_it_ignores(file):
     warnings = []
     config = load_config(file, {"method": "dpo", "updates_per_rollout": 2}, warnings.append)
-    assert (config.loss, config.beta, config.rewards, config.updates_per_batch) == ("sigmoid", 0.1, [], 1)
-    assert warnings[0] == "'rewards' is not a setting of dpo, and is ignored."
+    assert (config.loss, config.beta, config.updates_per_batch) == ("sigmoid", 0.1, 1)
+    assert warnings == ["'updates_per_rollout' is not a setting of dpo, and is ignored."]
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{"advantage": len}, {"advantage": "mine.py:rank"}, {"rewards": [{"use": len}]}, {"environment": dict}],
+    [{"advantage": len}, {"advantage": "mine.py:rank"}, {"advantage": {"use": len}}, {"environment": dict}],
 )
 def test_a_function_that_the_method_would_ignore_is_refused(file, changes):
     with pytest.raises(InputError, match=f"'{next(iter(changes))}' is not a setting of sft, so its function"):

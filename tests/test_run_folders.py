@@ -134,8 +134,8 @@ def test_an_unclear_comparison_is_shown_and_a_smaller_one_does_not_replace_it(pr
     assert larger.verdict == "unclear" and f"on 3 rows. {larger.summary}" in diagnosis.summary
     assert json.dumps(diagnosis.summary) in (run / "report.html").read_text()
 
-    assert not keep_comparison(run, larger.as_dict() | {"step": 1, "rows": 2}, lambda _: None)
-    assert keep_comparison(run, larger.as_dict() | {"step": 3, "rows": 2}, pytest.fail)
+    assert not keep_comparison(run, larger.as_dict() | {"step": 1, "rows": 2}, [], lambda _: None)[1]
+    assert keep_comparison(run, larger.as_dict() | {"step": 3, "rows": 2}, [], pytest.fail)[1]
     assert read_comparison(run)["step"] == 3
     assert "compared step 3 on 2 rows" in burnish.diagnose(run)[0].notes[0]
 

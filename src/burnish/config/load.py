@@ -187,7 +187,7 @@ def _drop_foreign(settings: dict[str, Any], method: str, warn: Callable[[str], N
         warn(f"'loss' is ignored: {method} has no built-in loss {brief(settings.pop('loss'))}.")
     for key in sorted(settings.keys() & foreign_keys(method)):
         value = settings.pop(key)
-        names_code = key not in ("rewards", "environment") and split_reference(str(value))
+        names_code = key != "environment" and split_reference(str(value))
         if names_code or _holds_function(value):
             raise InputError(
                 f"'{key}' is not a setting of {method}, so its function would never be called. Remove it, "
