@@ -1,4 +1,5 @@
 import json
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -6,6 +7,13 @@ import pytest
 import tiny
 
 from burnish.recipes import word_problems
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell starts a background job with Ctrl-C ignored, and several tests press it."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

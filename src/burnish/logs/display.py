@@ -112,7 +112,7 @@ class Display:
         if with_prompt:
             self.note(f"  prompt: {_one_line(prompt)}", "dim")
         facts = [f"reward {number(sample['reward'])}"] * bool(
-            sample["rewards"] or sample["reward"] is not None
+            sample.get("rewards") or sample["reward"] is not None
         )
         facts += ["cut off"] * (not sample["finished"])
         turns = [turn["content"] + _calls(turn) for turn in sample.get("transcript", ())]
