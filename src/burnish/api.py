@@ -166,7 +166,7 @@ def evaluate(
     display = _display(task.config.display if "display" in overrides else "auto", warnings)
     folder = Path(output).expanduser().resolve() if output else result_folder(task, subjects)
     check_folder(folder, subjects)
-    if not task.run and kind_of(run) == "config" and (Path(task.config.output) / FINAL).is_dir():
+    if kind_of(run) == "config" and "model" not in overrides and (Path(task.config.output) / FINAL).is_dir():
         display.note(
             f"This is {task.config.model}, untrained. For the run: burnish eval {task.config.output}"
         )
