@@ -100,3 +100,28 @@ def test_the_tutorials_rows_are_made_from_the_benchmarks_files(tmp_path, monkeyp
         {"text": "Play \U0001f355", "intent": "Play", "slots": {}},
         {"text": "Play Toyan", "intent": "Play", "slots": {"artist": "Toyan"}},
     ]
+
+
+def test_the_tutorials_config_trains_both_stages(chatty_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("snips.yaml").write_text(
+        re.search("```yaml(.*?)```", (EXAMPLES.parent / "docs/tutorial.md").read_text(), re.S)[1]
+    )
+    rows = [{"text": f"Play {n}", "intent": "Play", "slots": {"track": str(n)}} for n in range(9)]
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    small = {
+        "data.eval_split": 2,
+        "sft_first.steps": 11,
+        "steps": 1,
+        "prompts_per_step": 1,
+        "max_new_tokens": 4,
+    }
+    result = burnish.train("snips.yaml", model=chatty_folder(), **small)
+    answers = [
+        json.loads(line)
+        for line in burnish.evaluate(result.output, samples=0).answers.read_text().splitlines()
+    ]
+    assert [json.loads(row["reference"])["slots"]["track"] for row in answers] == [
+        row["prompt"][-1] for row in answers
+    ]
+    assert len(answers) == 2 and "rewards/json/slots_f1" in result.after

@@ -9,6 +9,7 @@ import transformers
 from peft import AutoPeftModelForCausalLM
 
 import burnish
+from burnish.model.memory.budget import Budget, widened
 from burnish.recipes import word_problems
 from burnish.results import generate
 from burnish.rollout.builtin import BuiltInEngine
@@ -81,3 +82,13 @@ def test_no_row_and_no_column_is_lost(model_folder, tmp_path, capsys):
     assert (long["completion"], short["prompt"], short["original_completion"]) == (None, "Hi", "007")
     said = capsys.readouterr().out
     assert all(words in said for words in ("completion is null", "1 of 2 rows were cut off", "kept as"))
+
+
+def test_the_decode_batch_grows_only_as_far_as_memory_allows():
+    budgets = [widened(Budget(1024, 64), free, 1000) for free in (0, 200_000, 300_000, 1e12)]
+    assert [(b.tokens_per_pass, b.decode_rows) for b in budgets] == [
+        (1024, 64),
+        (1024, 64),
+        (2048, 128),
+        (4096, 256),
+    ]

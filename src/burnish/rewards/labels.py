@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pydantic import validate_call
 
-from burnish.data.cells import number_as_text
+from burnish.data.completion_template import number_as_text
 from burnish.data.row import Row
 from burnish.errors import InputError, brief, suggest
 from burnish.rewards.base import Batch, Completion, Graded, Ratio, Reward, Score

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 
-from burnish.data.cells import number_as_text
+from burnish.data.completion_template import number_as_text
 from burnish.data.row import Row, require_column
 from burnish.errors import InputError, brief
 from burnish.rewards.reasoning import final_answer

@@ -86,7 +86,9 @@ def build_sampler(
     max_new_tokens: int,
 ) -> BuiltInEngine:
     """For a model that is run and not trained."""
-    return BuiltInEngine(_policy(config, load, warn, max_new_tokens, {}, ALONE), config.engine.graphs)
+    policy = _policy(config, load, warn, max_new_tokens, {}, ALONE)
+    policy.memory.widen(max_new_tokens + _PROMPT_SHARE)
+    return BuiltInEngine(policy, config.engine.graphs)
 
 
 def _policy(

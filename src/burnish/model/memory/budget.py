@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,15 @@ def fitted(device: torch.device, free: float, bytes_per_token: float, bytes_per_
         min(max(1 << int(math.log2(tokens)), least), largest.tokens_per_pass),
         min(1 << int(math.log2(rows)), largest.decode_rows),
         tokens,
+    )
+
+
+def widened(budget: Budget, free: float, bytes_per_row: float) -> Budget:
+    """For a model that only decodes, over many prompts: as large a batch as on a GPU, if it fits."""
+    rows = min(1 << int(math.log2(max(_USABLE * free / max(bytes_per_row, 1), 1))), _ROWS_ELSEWHERE)
+    factor = max(rows // budget.decode_rows, 1)  # more rows bring more prompts to read together
+    return replace(
+        budget, tokens_per_pass=budget.tokens_per_pass * factor, decode_rows=budget.decode_rows * factor
     )
 
 

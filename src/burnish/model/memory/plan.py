@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from burnish.config.schema import EngineConfig
-from burnish.model.memory.budget import Budget, fitted, free_bytes, most
+from burnish.model.memory.budget import Budget, fitted, free_bytes, most, widened
 from burnish.model.memory.recompute import recomputed
 from burnish.model.mixers.attention import block_size
 from burnish.ranks import Ranks
@@ -56,6 +56,12 @@ class MemoryPlan:
         if "tokens_per_pass" in recorded and recorded["device"].startswith(device.type):
             budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
         self.budget = self._as_set(budget)
+
+    def widen(self, sampled_tokens: int) -> None:
+        """After `fit`, if nothing will be trained."""
+        free = free_bytes(self._device, 1) - self._footprint.sampler_copy * self.budget.sampler_copy
+        if not self._settings.decode_rows:
+            self.budget = self._as_set(widened(self.budget, free, self._footprint.cache * sampled_tokens))
 
     @property
     def longest_prefix(self) -> int:
