@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from burnish.config.plugin_code import code_fingerprints, edited
-from burnish.config.schema import TASK_KEYS, Config
+from burnish.config.schema import TASK_KEYS
 from burnish.data.held_out import choose, split, warn_of_overlap
 from burnish.data.row import Row
 from burnish.data.rows import Rows, load_rows
@@ -16,7 +16,7 @@ from burnish.plugins import is_placeholder
 from burnish.results.saved_run import SavedRun
 from burnish.results.subjects import Subject
 from burnish.training.earlier_stage import warn_of_earlier_overlap
-from burnish.training.inputs import questions_of, row_use
+from burnish.training.inputs import held_out_role, questions_of, row_use, trained_rows
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def rows_to_compare(
         if own.data.prompt_template not in tables:
             rows = held_out
             if own.data.prompt_template != config.data.prompt_template:
-                rows = load_rows(own.data, row_use(own), _role(own), Silent())
+                rows = load_rows(own.data, row_use(own), held_out_role(own), Silent())
             rows = rows.where(np.array([row.place in places for row in rows]))
             tables[own.data.prompt_template] = EvalRows(rows, questions_of(own, list(rows)))
         if subject.run and subject.run is not task.run:
@@ -49,10 +49,6 @@ def rows_to_compare(
             rows = tables[own.data.prompt_template].rows
             notes += warn_of_earlier_overlap(subject.run.config, None, list(rows), reporter.warn)
     return [tables[subject.config.data.prompt_template] for subject in subjects], list(dict.fromkeys(notes))
-
-
-def _role(config: Config) -> str:
-    return "train" if config.data.eval_split else "eval"
 
 
 def _require_inputs(task: Subject, reporter: Reporter) -> None:
@@ -65,7 +61,7 @@ def _require_inputs(task: Subject, reporter: Reporter) -> None:
     code = [("rewards", reward.use) for reward in config.rewards]
     if environment := config.environment:
         code += [("environment", use) for use in (environment.use, *environment.options.get("functions", ()))]
-    for key, value in ((f"data.{_role(config)}", getattr(data, _role(config))), *code):
+    for key, value in ((f"data.{held_out_role(config)}", getattr(data, held_out_role(config))), *code):
         if is_placeholder(value):
             raise InputError(
                 f"The run's '{key}' came from Python, so it was not stored. Give it again, as an argument of "
@@ -80,7 +76,7 @@ def _require_inputs(task: Subject, reporter: Reporter) -> None:
 
 def _held_out(task: Subject, reporter: Reporter) -> tuple[Rows, list[str]]:
     data, run = task.config.data, task.run
-    rows = load_rows(data, row_use(task.config), _role(task.config), reporter)
+    rows = load_rows(data, row_use(task.config), held_out_role(task.config), reporter)
     if not data.eval_split:
         return rows, _overlap(run, rows, reporter) if run else []
     train, held_out = split(rows, data.eval_split)
@@ -94,9 +90,7 @@ def _held_out(task: Subject, reporter: Reporter) -> tuple[Rows, list[str]]:
 
 def _overlap(run: SavedRun, held_out: Rows, reporter: Reporter) -> list[str]:
     try:
-        train = load_rows(run.config.data, row_use(run.config), "train", Silent())
-        if share := run.recorded.get("eval_split"):
-            train = split(train, share)[0]
+        train = trained_rows(run.config, run.recorded.get("eval_split"))
     except InputError:
         return ["The training rows are not at hand, so overlap with them was not checked."]
     notes = warn_of_overlap(train, held_out, reporter)

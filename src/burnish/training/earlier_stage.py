@@ -6,12 +6,10 @@ from burnish.config.load import load_config
 from burnish.config.prompting import lost_prompting, prompting, prompting_of
 from burnish.config.schema import Config
 from burnish.config.stored import earlier_run
-from burnish.data.held_out import split
 from burnish.data.row import Row
-from burnish.data.rows import Rows, load_rows, prompt_key
-from burnish.data.tally import Silent
+from burnish.data.rows import Rows, prompt_key
 from burnish.errors import InputError
-from burnish.training.inputs import row_use
+from burnish.training.inputs import trained_rows
 
 
 def warn_of_lost_prompting(
@@ -38,8 +36,7 @@ def warn_of_earlier_overlap(
         earlier = first or (load_config(settings) if settings else None)
         if not held_out or earlier is None or _splits_alike(earlier, config):
             return []
-        rows = load_rows(earlier.data, row_use(earlier), "train", Silent())
-        rows = split(rows, earlier.data.eval_split)[0] if earlier.data.eval_split else rows
+        rows = trained_rows(earlier, earlier.data.eval_split)
     except InputError:
         return []
     # Another template makes another prompt of the same line of a file.

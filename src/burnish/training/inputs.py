@@ -10,7 +10,7 @@ from typing import Any
 from burnish.config.components import Component, built_in_name
 from burnish.config.methods import ADVANTAGE_ARGUMENTS
 from burnish.config.schema import Config
-from burnish.data.held_out import load_data
+from burnish.data.held_out import load_data, split
 from burnish.data.row import Row, as_messages
 from burnish.data.rows import Rows, RowUse, load_rows
 from burnish.data.tally import Reporter, Silent
@@ -74,10 +74,21 @@ def questions_of(config: Config, rows: list[Row]) -> list[Row]:
             replace(row, replies=(), columns={"answer": as_messages(row.replies[0], "")[0]["content"]})
             for row in asking
         ]
-    places, role = {row.place for row in rows}, "train" if config.data.eval_split else "eval"
+    places, role = {row.place for row in rows}, held_out_role(config)
     return [
         row for row in load_rows(config.data, row_use(config, True), role, Silent()) if row.place in places
     ]
+
+
+def held_out_role(config: Config) -> str:
+    """Which of `data.train` and `data.eval` the held-out rows come from."""
+    return "train" if config.data.eval_split else "eval"
+
+
+def trained_rows(config: Config, eval_split: float | None) -> Rows:
+    """The rows of `data.train` that a run with this split trains on."""
+    rows = load_rows(config.data, row_use(config), "train", Silent())
+    return split(rows, eval_split)[0] if eval_split else rows
 
 
 def start_rewards(config: Config, rewards: RewardSuite, folder: Path | None, reporter: Reporter) -> None:
