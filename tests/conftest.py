@@ -3,6 +3,7 @@ import signal
 from functools import cache
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 
@@ -20,6 +21,12 @@ def ctrl_c():
 def model_folder(tmp_path_factory):
     """Gives the folder of a tiny model of an architecture."""
     return cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """Gives the folder of a tiny checkpoint of one of `families.FAMILIES`."""
+    return cache(lambda name: families.save(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")
