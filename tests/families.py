@@ -283,6 +283,19 @@ _MULTIMODAL = {
             "image_token_index": _IMAGE,
         },
     ),
+    "idefics3": Family(  # as SmolVLM
+        "Idefics3ForConditionalGeneration",
+        _decoder(model_type="llama"),
+        {"vision_config": _tower(**_ONE_LAYER, image_size=16), "image_token_id": _IMAGE},
+    ),
+    "llava_next": Family(  # it has a weight of its own, outside any tower
+        "LlavaNextForConditionalGeneration",
+        _decoder(model_type="llama"),
+        {
+            "vision_config": _tower(**_ONE_LAYER, model_type="clip_vision_model", image_size=16),
+            "image_token_index": _IMAGE,
+        },
+    ),
     "gemma3": Family(
         "Gemma3ForConditionalGeneration",
         _GEMMA3,

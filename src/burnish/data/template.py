@@ -9,6 +9,7 @@ from typing import Any
 from burnish.config.schema import DataConfig
 from burnish.data.fitting import fit, joined
 from burnish.data.messages import Message
+from burnish.data.parts import accept_strings
 from burnish.data.probe import Probe
 from burnish.data.replies import REASONING_END, REASONING_START
 from burnish.data.row import Row
@@ -51,6 +52,7 @@ class Template:
     ) -> None:
         """`options` are the run's chat_template_kwargs."""
         self.tokenizer, self._data, self._vocabulary = tokenizer, data, vocabulary
+        accept_strings(tokenizer, options or {})
         self._probe = probe = Probe(tokenizer, dict(options or {}))
         self._probe_with = lru_cache(maxsize=256)(self._new_probe)
         self._adds_bos = _adds_bos(tokenizer)
@@ -98,7 +100,7 @@ class Template:
     def conversation(self, row: Row, reply: list[Message], tally: Tally) -> list[Message]:
         """The prompt and then `reply`, with whatever the template would leave out moved or counted."""
         probe = self._probe_for(row)
-        if probe.loses_words:  # as those of vision models do, which expect a list of parts
+        if probe.loses_words:
             raise InputError(
                 "The model's chat template leaves out the text of a message. Give its tokenizer one that "
                 "takes a string as a message's content."

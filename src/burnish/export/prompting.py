@@ -183,7 +183,11 @@ def _system(prompting: Prompting) -> Iterator[str]:
         yield "{%- endif %}"
     if prompting.folds_system:
         yield "{%- if messages[1:] and messages[0]['role'] == 'system' and messages[1]['role'] == 'user' %}"
-        yield "  {%- set burnish_text = messages[0]['content'] + \"\\n\\n\" + messages[1]['content'] %}"
+        yield "  {%- set burnish_text = messages[0]['content'] + \"\\n\\n\" %}"
+        yield "  {%- if messages[1]['content'] is not string %}"  # parts, such as a picture and words
+        yield "    {%- set burnish_text = [{'type': 'text', 'text': burnish_text}] %}"
+        yield "  {%- endif %}"
+        yield "  {%- set burnish_text = burnish_text + messages[1]['content'] %}"
         yield "  {%- set messages = [{'role': 'user', 'content': burnish_text}] + messages[2:] %}"
         yield "{%- endif %}"
 

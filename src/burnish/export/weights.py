@@ -1,7 +1,6 @@
 """Writes a run's weights for transformers, and proves that they are the model that was trained."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from burnish.errors import RunFailed
+from burnish.export.multimodal import copy_processor, find_origin, with_published_class
 from burnish.export.prompting import ANSWER, QUESTION, Example, Prompting, render, with_defaults
 from burnish.logs.files import as_os_error
-from burnish.model.loading.adapter_files import find_file, read_tensors
+from burnish.model.loading.adapter_files import read_tensors
 from burnish.model.loading.adapters import merge_adapter
 from burnish.model.loading.models import load_base, load_trained, load_weights, save_model
 from burnish.model.loading.source import Source, open_source
@@ -21,8 +21,6 @@ from burnish.results.saved_run import SavedRun
 
 # The mean gap in log-probability that rounding explains.
 _TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1, "float16": 0.1}
-# Servers need these to load a multimodal class, even for text.
-_PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 # A published model may ask for these. No answer was sampled with them in training.
 _PENALTIES = "repetition_penalty", "no_repeat_ngram_size"
 
@@ -60,14 +58,14 @@ def write_weights(run: SavedRun, source: Source, folder: Path, dtype: str, merge
     """Returns the mean gap in log-probability, once the folder is loaded as anyone would load it."""
     reference = Reference(source)
     model = load_merged(source).to(getattr(torch, dtype)) if merge else load_trained(source, torch.float32)
+    if origin := find_origin(run, source.tokenizer):
+        model = with_published_class(model, origin) if merge else model
+        copy_processor(origin, folder)
     save_model(model, folder)
     del model
     generation = json.loads((run.weights / "generation_config.json").read_bytes())
     kept = {key: value for key, value in generation.items() if key not in _PENALTIES}
     (folder / "generation_config.json").write_text(json.dumps(kept, indent=2) + "\n")
-    for name in _PROCESSOR_FILES if merge and source.config.sub_configs else ():
-        if path := find_file(source.base, name, source.revision):
-            shutil.copyfile(path, folder / name)
 
     saved = open_source(str(folder), tokenizer=source.tokenizer)
     if not set(run.recorded["stop_ids"]) <= set(saved.stop_ids):

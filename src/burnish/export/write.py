@@ -5,6 +5,7 @@ import torch
 from burnish.config.prompting import save_prompting
 from burnish.data.template import Template
 from burnish.export.card import is_on_hub, model_card
+from burnish.export.multimodal import lacks_processor
 from burnish.export.prompting import Prompting, examples, read_prompting
 from burnish.export.request import Request, require_unused
 from burnish.export.weights import write_tokenizer, write_weights
@@ -46,6 +47,11 @@ def write_export(run: SavedRun, request: Request, name: str, display: Display) -
         )
     if request.format == "adapter" and not is_on_hub(source.base):
         display.warn(f"The adapter needs its base model, which it looks for in {source.base}.")
+    if request.format == "merged" and lacks_processor(request.folder):
+        display.warn(
+            "The model that training began from has no processor files, so the export has none. To give it "
+            "pictures or sound, copy preprocessor_config.json and processor_config.json from the original."
+        )
     _say_what_to_send(run, prompting, display)
     display.note(f"The model is in {request.folder}")
 

@@ -66,20 +66,23 @@ class Optimizer:
         if self._is_sharded or not rank:
             save_file(state, folder / f"optimizer{f'-{rank:05}-of-{size:05}' * self._is_sharded}.safetensors")
 
-    def load(self, folder: Path) -> None:
-        """Take this rank's rows, from however many ranks wrote them."""
+    def load(self, folder: Path, ignored: tuple[str, ...] = ()) -> None:
+        """Take this rank's rows, from however many ranks wrote them. Names that begin with one of `ignored`
+        are passed over.
+        """
         with ExitStack() as stack:
             files = [
                 stack.enter_context(safe_open(path, "pt"))
                 for path in sorted(folder.glob("optimizer*.safetensors"))
             ]
-            stored = {key.rpartition("/")[0] for key in files[0].keys()}  # noqa: SIM118
+            keys = [key for key in files[0].keys() if not key.startswith(ignored)]  # noqa: SIM118
+            stored = {key.rpartition("/")[0] for key in keys}
             for name in sorted(stored ^ self._own.keys()) if stored else ():
                 raise InputError(
                     f"{folder} trained other weights than are to train now, such as {name}. Freeze the same "
                     "weights as when the run began, or set a new output."
                 )
-            for key in files[0].keys():  # noqa: SIM118
+            for key in keys:
                 name, _, part = key.rpartition("/")
                 tensor, pieces = self._own[name], [file.get_tensor(key) for file in files]
                 value = torch.cat(pieces) if pieces[0].ndim else pieces[0]

@@ -90,7 +90,7 @@ class TokenLearner:
     def restore(self, checkpoint: Path, version: int) -> None:
         """Take up the weights and the optimizer's state. The reference stays as it is."""
         self.policy.weights.load(checkpoint)
-        self.optimizer.load(checkpoint)
+        self.optimizer.load(checkpoint, self.policy.weights.tower_prefixes)
         self.version = version
 
     def _run(

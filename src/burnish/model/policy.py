@@ -14,6 +14,7 @@ from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.probe import choose_engine
 from burnish.model.kernels.matmul import choose_matmul
+from burnish.model.loading.towers import set_towers_aside
 from burnish.model.memory.budget import activation_bytes, cache_bytes
 from burnish.model.memory.plan import Footprint, MemoryPlan
 from burnish.model.memory.recompute import find_layers
@@ -40,6 +41,7 @@ class Policy:
         self.model, self.device, self.dtype, self.ranks, self.warn = model, device, dtype, ranks, warn
         has_lora = isinstance(model, peft.PeftModel)
         causal_lm = model.get_base_model() if has_lora else model
+        set_towers_aside(causal_lm)
         self.is_sharded = ranks.size > 1 and not has_lora
         if not self.is_sharded:  # or it is probed on the CPU, since it may not fit on one device
             model.to(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from burnish.model.loading.adapters import load_adapter
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
+from burnish.model.loading.towers import tower_prefixes, with_towers
 from burnish.model.memory.shards import Shards, local, own_rows
 from burnish.ranks import ALONE, Ranks
 
@@ -22,6 +23,7 @@ class Weights:
         self.has_lora = isinstance(model, peft.PeftModel)
         self._causal_lm = model.get_base_model() if self.has_lora else model
         self.parameters: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.tower_prefixes = tower_prefixes(model)  # earlier versions kept optimizer state for these
         self._trained: list[Tensor] = []  # set aside while the reference is in use
         self._reference: list[Tensor] | None = None
         self.is_reference = False
@@ -76,17 +78,20 @@ class Weights:
 
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
-        save_model(self._model, folder, collected)
+        with with_towers(self._model):
+            save_model(self._model, folder, collected)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         """Take the trained weights from a folder that `save` wrote, on any number of ranks."""
         if self.has_lora:
-            load_adapter(self._model, folder)
+            with with_towers(self._model):
+                load_adapter(self._model, folder)
             return
         state = saved_weights(folder)
         if not self._shards:
-            self._model.load_state_dict(state)
+            with with_towers(self._model):
+                self._model.load_state_dict(state)
         for name, parameter in self.parameters.items() if self._shards else ():
             local(parameter).copy_(state[name][own_rows(len(parameter), self._ranks)])
 

@@ -24,6 +24,7 @@ from burnish.learner.token_learner import TokenLearner
 from burnish.methods.base import Method, Parts, prompt_encoder
 from burnish.model.devices import choose_device, choose_dtype
 from burnish.model.loading.in_memory import LoadedModel
+from burnish.model.loading.lora import lacking_targets
 from burnish.model.loading.models import load_model, load_trained
 from burnish.model.loading.source import Source, quiet
 from burnish.model.memory.allocator import keep_freed_memory
@@ -74,6 +75,8 @@ def build(
 ) -> tuple[TokenLearner, BuiltInEngine]:
     """`load` gives the model for a precision. `recorded` is what an earlier start of this run noted."""
     policy = _policy(config, load, warn, max_new_tokens, recorded or {}, ranks)
+    if policy.weights.parameters and (lacking := lacking_targets(policy.model, config.lora)):
+        warn(f"lora.targets: this model has no {', '.join(lacking)}, so LoRA goes on the other targets.")
     optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks)
     schedule = partial(learning_rate, config.optimizer, config.peak_lr, total_steps)
     return TokenLearner(policy, optimizer, schedule), BuiltInEngine(policy, config.engine.graphs)

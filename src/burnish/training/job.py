@@ -79,6 +79,7 @@ class _Job:
         source = loaded.amend(source) if loaded else source
         if self._progress.step:  # a loaded model may have had stop tokens that its files lack
             source = replace(source, stop_ids=folder.recorded.get("stop_ids", source.stop_ids))
+            source = replace(source, resumed=checkpoint_path(folder.path, self._progress.step))
         self._setup = setup = Setup(config, source, display, inputs.rows)
         draws = config.steps and config.steps * config.rows_per_batch
         survey = SurveyFile(

@@ -17,6 +17,7 @@ from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
 from burnish.model.kernels.norms import fused_norms
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
+from burnish.model.loading.published import language_model
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
 from burnish.model.tree import SMALLEST, pack
@@ -40,7 +41,7 @@ class FastEngine:
             if linear.weight.dtype == dtype and (linear.layer is not linear.base or matmul != "torch")
         }
         self._forwards = forwards | fused_norms(model.base_model)
-        self._own_attention, self._is_active = model.config._attn_implementation, False
+        self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix: list[States] = []
         self.graphs: GraphRunner | None = None
         with self.active():
@@ -59,7 +60,7 @@ class FastEngine:
             return
         try:
             self._is_active = True
-            self._model.set_attn_implementation(IMPLEMENTATION)
+            language_model(self._model).set_attn_implementation(IMPLEMENTATION)
             with forwarding(self._forwards):
                 yield
         finally:
@@ -67,7 +68,7 @@ class FastEngine:
 
     def release(self) -> None:
         self._is_active = False
-        self._model.set_attn_implementation(self._own_attention)
+        language_model(self._model).set_attn_implementation(self._own_attention)
 
     def score(
         self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY

@@ -16,8 +16,23 @@ from transformers import AutoConfig
 from burnish.errors import InputError
 from burnish.model.loading.adapter_files import WEIGHT_FILES, Adapter, read_tensors
 from burnish.model.loading.published import embedding_paths, published_paths, renamed
+from burnish.model.loading.targets import has_experts
 
 _PREFIX = "base_model.model."  # of every weight in a PeftModel
+
+
+def with_adapter(model: Any, settings: Any) -> Any:
+    """The PeftModel around `model`, with settings that give the same layers when they are read again."""
+    wrapped = peft.get_peft_model(model, settings)
+    if has_experts(model):
+        # peft shortens a long list of names, and on loading takes a short one, such as up_proj, for experts.
+        wrapped.active_peft_config.target_modules = set(wrapped.targeted_module_names)
+    return wrapped
+
+
+def own_paths(base: Any) -> dict[str, str]:
+    """From module names in the published class, as a saved adapter has them, to those in `base`."""
+    return {new: old for old, new in published_paths(base, _base_config(base)).items()}
 
 
 def apply_adapter(model: Any, adapter: Adapter, vocabulary: int) -> Any:
@@ -25,7 +40,7 @@ def apply_adapter(model: Any, adapter: Adapter, vocabulary: int) -> Any:
     grown = _resize(model, vocabulary)
     settings = adapter.trainable_settings()
     settings.base_model_name_or_path = model.name_or_path
-    model = peft.get_peft_model(model, settings)
+    model = with_adapter(model, settings)
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves modules_to_save in 16 bits, which would round updates away
             parameter.data = parameter.data.float()
@@ -36,8 +51,7 @@ def apply_adapter(model: Any, adapter: Adapter, vocabulary: int) -> Any:
 
 def load_adapter(model: Any, folder: Path) -> None:
     """Give a PeftModel the weights in `folder`, under its own names or those of the published class."""
-    base = model.get_base_model()
-    own = {new: old for old, new in published_paths(base, _base_config(base)).items()}
+    own = own_paths(model.get_base_model())
     _fill(model, {renamed(key, own): tensor for key, tensor in read_tensors(folder).items()}, str(folder))
 
 

@@ -13,13 +13,14 @@ from transformers import AutoConfig
 
 from burnish.config.schema import LearnerConfig, LoraConfig
 from burnish.errors import InputError
-from burnish.model.loading.adapters import apply_adapter, load_adapter
+from burnish.model.loading.adapters import apply_adapter, load_adapter, with_adapter
 from burnish.model.loading.checksums import base_name, is_adapter_weight, is_untrained, published_config
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.model_state import ModelState
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
 from burnish.model.loading.refusals import check_own_adapter, check_trainable, find_tokenizer
 from burnish.model.loading.source import Source, loading
+from burnish.model.loading.towers import put_towers_back
 
 C = TypeVar("C", bound=LearnerConfig)
 
@@ -101,9 +102,11 @@ class LoadedModel:
         """The model to train, with the weights of `source` and without dropout. It will compute in `dtype`,
         if it computes at all.
         """
+        put_towers_back(self.model)  # an earlier stage set them aside
         self._state.suspend_checkpointing()
         self._widen(lambda p: dtype not in (None, p.dtype))  # first, or peft would round a new adapter
         name = source.adapter or source.base
+        self.model.published_config = self._published or source.config
         with loading(name or type(self.model).__name__), torch.random.fork_rng(devices=[]):
             if self.equals != name:
                 self._rewind(source, lora)
@@ -112,9 +115,8 @@ class LoadedModel:
                 check_adapter(self._wrapped(), lora, self.tokenizer, "the model")
             elif lora:
                 torch.default_generator.manual_seed(seed)
-                self._wrapper = add_lora(self.model, lora, self.tokenizer)
+                self._wrapper = add_lora(self.model, lora, self.tokenizer, source.resumed)
         model = self._wrapper if lora else self.model
-        self.model.published_config = self._published or source.config
         self._tell_transformers()
         if lora:
             self.model.peft_config["default"].base_model_name_or_path = source.base or None
@@ -146,6 +148,7 @@ class LoadedModel:
     def hand_back(self) -> None:
         """However training ended. A bare model keeps its adapter as if `transformers` had added it."""
         model = self.model
+        put_towers_back(model)
         for name, parameter in model.named_parameters():
             if name in self._set_aside:
                 parameter.data = self._set_aside[name].to(parameter.device)
@@ -199,7 +202,7 @@ class LoadedModel:
             start, base = settings.init_lora_weights, settings.base_model_name_or_path
             settings.init_lora_weights = True  # others, such as PiSSA's, would change the base weights again
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-                self._wrapper = peft.get_peft_model(self.model, settings)
+                self._wrapper = with_adapter(self.model, settings)
             settings.init_lora_weights, settings.base_model_name_or_path = start, base
             for name, old in weights.items():
                 self.model.get_parameter(name).requires_grad_(old.requires_grad).data = old.data

@@ -1,37 +1,65 @@
 """Gives a model a new LoRA adapter, or checks the settings against the one that it has."""
 
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import peft
-import torch
 from transformers.pytorch_utils import Conv1D
 
 from burnish.config.schema import LoraConfig
 from burnish.errors import InputError
 from burnish.model.loading.adapter_files import trainable_tokens
+from burnish.model.loading.adapters import own_paths, with_adapter
+from burnish.model.loading.published import renamed
+from burnish.model.loading.targets import find_targets, has_experts, unmatched
 
 
-def add_lora(model: Any, lora: LoraConfig, tokenizer: Any) -> Any:
-    names = [name for name, _ in model.named_modules()]
-    for target in lora.targets or ():
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            linear = {
-                n.split(".")[-1] for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)
-            }
-            raise InputError(
-                f"lora.targets: the model has no layer '{target}'. It has {', '.join(sorted(linear))}."
-            )
+def add_lora(model: Any, lora: LoraConfig, tokenizer: Any, resumed: Path | None = None) -> Any:
+    """A run that is `resumed` from a checkpoint keeps its layers, whichever version chose them."""
     rank, alpha = lora.new_shape
     settings = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
-        target_modules=lora.targets or "all-linear",
-        exclude_modules=None if lora.targets else _unadaptable(model) or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         trainable_token_indices=_token_rows(model, lora.tokens, tokenizer) if lora.tokens else None,
         task_type="CAUSAL_LM",
+        **(_layers_of(resumed, model) if resumed else _layers(model, lora.targets)),
     )
-    return peft.get_peft_model(model, settings)
+    return with_adapter(model, settings)
+
+
+def _layers(model: Any, names: list[str] | None) -> dict[str, Any]:
+    """By their short names if those say the same, as other programs are used to."""
+    modules, parameters = find_targets(model, names)
+    short = _short(modules)
+    is_same = modules == [name for name, _ in model.named_modules() if name.split(".")[-1] in short]
+    return {
+        "target_modules": short if is_same and not has_experts(model) else modules,
+        "target_parameters": parameters or None,
+    }
+
+
+def _layers_of(checkpoint: Path, model: Any) -> dict[str, Any]:
+    stored, own = peft.LoraConfig.from_pretrained(str(checkpoint)), own_paths(model)
+    lists = "target_modules", "target_parameters", "exclude_modules"
+    return {"rank_pattern": stored.rank_pattern, "alpha_pattern": stored.alpha_pattern} | {
+        key: [renamed(name, own) for name in names]
+        for key in lists
+        if (names := getattr(stored, key)) is not None
+    }
+
+
+def _short(names: Iterable[str]) -> list[str]:
+    return sorted({name.split(".")[-1] for name in names})
+
+
+def lacking_targets(model: Any, lora: LoraConfig | None) -> list[str]:
+    """Those of `lora.targets` that a model with its adapter has no layer for."""
+    if not (lora and lora.targets):
+        return []
+    return unmatched(lora.targets, chain(*find_targets(model.get_base_model(), lora.targets)))
 
 
 def _token_rows(model: Any, tokens: list[str], tokenizer: Any) -> Any:
@@ -49,18 +77,6 @@ def _token_rows(model: Any, tokens: list[str], tokenizer: Any) -> Any:
     return {name: ids for name, module in model.named_modules() if module in layers}
 
 
-def _unadaptable(model: Any) -> list[str]:
-    """Linear layers that LoRA would break: routers return more than a product, and Mamba's kernel reads
-    its output projection's weight directly."""
-    return [
-        f"{name}.{child}"
-        for name, module in model.named_modules()
-        for child, layer in module.named_children()
-        if type(layer).__name__.endswith("Router")
-        or (child == "out_proj" and "Mixer" in type(module).__name__)
-    ]
-
-
 def check_adapter(model: Any, lora: LoraConfig, tokenizer: Any, folder: str) -> None:
     """An adapter trains on in its own shape. A setting that asks for another must not pass unnoticed."""
     adapter = model.active_peft_config
@@ -69,11 +85,12 @@ def check_adapter(model: Any, lora: LoraConfig, tokenizer: Any, folder: str) -> 
             f"lora.tokens cannot be added to the adapter in {folder}. Merge it with `burnish export`, and "
             "start from the result."
         )
-    targets = {name.split(".")[-1] for name in model.targeted_module_names}  # its config may hold a pattern
+    adapted = [*model.targeted_module_names, *model.targeted_parameter_names]  # its config may hold a pattern
+    wanted = lora.targets and _short(chain(*find_targets(model.get_base_model(), lora.targets)))
     for key, asked, found in (
         ("rank", lora.rank, adapter.r),
         ("alpha", lora.alpha, adapter.lora_alpha),
-        ("targets", lora.targets and sorted({name.split(".")[-1] for name in lora.targets}), sorted(targets)),
+        ("targets", wanted, _short(adapted)),
     ):
         if asked not in (None, found):
             raise InputError(

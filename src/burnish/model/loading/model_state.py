@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from burnish.model.loading.checksums import base_name, is_adapter_weight
+from burnish.model.loading.published import language_model
 
 
 class ModelState:
     """Weights are known by name, since peft makes new parameters when it puts an adapter on again."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._attention = model, model.config._attn_implementation
+        self._model, self._attention = model, language_model(model).config._attn_implementation
         self._dtypes = {name: weight.dtype for name, weight in self._weights()}
         self._trainable = {name: weight.requires_grad for name, weight in self._weights()}
         self._modes = {module: module.training for module in model.modules()}
@@ -33,7 +34,7 @@ class ModelState:
                 module.forward = own
         for module in self._checkpointed:
             module.gradient_checkpointing = True
-        self._model.set_attn_implementation(self._attention)
+        language_model(self._model).set_attn_implementation(self._attention)
         self._model.zero_grad()
         self._restore_precision()
 

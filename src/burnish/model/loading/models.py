@@ -6,13 +6,13 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from burnish.config.schema import LoraConfig
 from burnish.errors import InputError
 from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_adapter
 from burnish.model.loading.lora import add_lora, check_adapter
-from burnish.model.loading.published import causal_class, published_class
+from burnish.model.loading.published import auto_class, causal_class, published_class
 from burnish.model.loading.source import Source, loading
 
 
@@ -31,7 +31,7 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
             else:
                 check_adapter(model, lora, source.tokenizer, source.stored.name)
         elif lora:
-            model = add_lora(model, lora, source.tokenizer)
+            model = add_lora(model, lora, source.tokenizer, source.resumed)
     return model.eval()
 
 
@@ -48,17 +48,15 @@ def load_base(source: Source, dtype: torch.dtype) -> Any:
     """The model without its adapter, in the class that the adapter was made on."""
     kind = source.stored.model_class(source.config) if source.stored else None
     is_other = kind not in (None, causal_class(source.config))
-    return load_weights(source.base, dtype, kind if is_other else AutoModelForCausalLM, source.revision)
+    return load_weights(source.base, dtype, kind if is_other else None, source.revision)
 
 
-def load_weights(
-    name: str, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, revision: str | None = None
-) -> Any:
+def load_weights(name: str, dtype: torch.dtype, kind: Any = None, revision: str | None = None) -> Any:
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     config = AutoConfig.from_pretrained(name, **options)
     # The default attention silently leaves soft-capping out.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    model, report = kind.from_pretrained(
+    model, report = (kind or auto_class(config)).from_pretrained(
         name, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):

@@ -7,8 +7,29 @@ import torch
 import transformers
 
 
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def language_model(model: Any) -> Any:
+    """What holds the settings of the text layers. A tower has settings of its own, such as its attention."""
+    return model.get_decoder() if is_multimodal(model.config) else model
+
+
+def auto_class(config: Any) -> Any:
+    """What loads a checkpoint for text. Many multimodal ones have no class for the language model alone."""
+    text = config.get_text_config()
+    sees_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")  # as PaliGemma does
+    is_decoder = is_multimodal(config) and not config.is_encoder_decoder and not sees_ahead
+    if is_decoder and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
+
+
 def causal_class(config: Any) -> Any:
-    """What AutoModelForCausalLM loads, or None."""
+    """What `auto_class` loads, or None."""
+    if auto_class(config) is transformers.AutoModelForMultimodalLM:
+        return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 

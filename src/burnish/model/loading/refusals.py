@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from burnish.errors import InputError, brief
 from burnish.model.loading.checksums import base_name, is_adapter_weight
 from burnish.model.loading.published import causal_class, skeleton
+from burnish.model.loading.source import processor_template
 
 
 def check_trainable(model: Any) -> None:
@@ -74,6 +75,7 @@ def find_tokenizer(given: Any, model: Any) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1:  # a folder with none gives an empty one
+            tokenizer.chat_template = processor_template(model.config, name) or tokenizer.chat_template
             return tokenizer
     except Exception:  # the hub and the file formats share no narrower base
         pass

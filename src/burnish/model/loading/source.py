@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
-from burnish.model.loading.published import causal_class
+from burnish.model.loading.published import causal_class, is_multimodal
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Source:
     tokenizer: Any
     stop_ids: list[int]  # of the generation config
     stored: Adapter | None = None  # the adapter's files
+    resumed: Path | None = None  # the checkpoint whose weights will be loaded
 
     @property
     def vocabulary(self) -> int:
@@ -92,12 +93,21 @@ def open_source(name: str, base: str | None = None, tokenizer: Any = None) -> So
             tokenizer = AutoTokenizer.from_pretrained(
                 where, revision=at, config=config, trust_remote_code=False
             )
+            tokenizer.chat_template = processor_template(config, where, at) or tokenizer.chat_template
+        tokenizer.chat_template = tokenizer.chat_template or processor_template(config, base, revision)
         stops = _stop_ids(*_owner("generation_config.json", adapter, base), config)
         if adapter and causal_class(config) is None:
             raise InputError(f"{name} is an adapter for {base}, which is not a causal language model.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
     return Source(base, name if adapter else None, config, tokenizer, stops, adapter)
+
+
+def processor_template(config: Any, name: str | Path, revision: str | None = None) -> Any:
+    """A multimodal model is prompted by its processor, whose template may be in a file of its own."""
+    if not is_multimodal(config):
+        return None
+    return ProcessorMixin.get_processor_dict(name, revision=revision)[0].get("chat_template")
 
 
 def _base_of(adapter: Adapter, given: str | None) -> str:

@@ -83,6 +83,9 @@ def activation_bytes(score: Callable[[list[TokenSequence]], Any]) -> float:
 def cache_bytes(config: Any, dtype: torch.dtype) -> int:
     """A token's keys and values. It is a guess for a model that is not a plain transformer."""
     config = config.get_text_config()
+    if config.is_heterogeneous:
+        widths = [layer.num_key_value_heads * layer.head_dim for layer in config.per_layer_config]
+        return int(2 * sum(widths) * dtype.itemsize)
     width = getattr(config, "hidden_size", 4096)
     with suppress(AttributeError, TypeError):
         width = config.num_key_value_heads * (
