@@ -18,6 +18,7 @@ NOT_TORCH = {
     *("_asdict", "_fields", "_replace"),  # of named tuples
     "_exit",  # of os
     *("_attn_implementation", "_from_config", "_hf_peft_config_loaded"),  # of transformers
+    *("_apply_gate", "_apply_post_expert_norm"),  # what its experts offer to an implementation of theirs
 }
 
 

@@ -21,6 +21,7 @@ from burnish.learner.scores import Scores, in_batch_order
 from burnish.model.engines.base import LOGPROBS_ONLY, Wanted
 from burnish.model.micro_batches import MicroBatch, in_micro_batches
 from burnish.model.policy import Policy
+from burnish.model.routing import Load, balance_metrics
 
 
 class TokenLearner:
@@ -62,17 +63,19 @@ class TokenLearner:
         inputs = self._of_sampling(batch) | self._of_reference(batch, live, loss, inputs, clock) | inputs
         objective = Objective(loss, batch.lengths, inputs)
 
-        def work(scores: Scores) -> tuple[float, Scores]:
-            return objective.backward(scores), scores.detached()
+        def work(scores: Scores) -> tuple[float, Scores, Load]:
+            return objective.backward(scores), scores.detached(), self.policy.routing.load()
 
         with clock.phase("gradient"), self._adding_to_gradient():
             results = self._run(batch, live, loss.wanted, work)
-        value, scores = math.fsum(share for share, _ in results), in_batch_order([s for _, s in results])
+        shares, parts, loads = zip(*results, strict=True) if results else ((), (), ())
+        value, scores = math.fsum(shares), in_batch_order(parts)
         self._is_finite &= math.isfinite(value)
         return (
             {"loss": value}
             | objective.metrics(scores)
             | self._compare_with_sampler(batch, scores)
+            | balance_metrics(loads)
             | clock.seconds
         )
 

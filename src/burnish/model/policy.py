@@ -13,6 +13,7 @@ from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.probe import choose_engine
+from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
 from burnish.model.loading.towers import set_towers_aside
 from burnish.model.memory.budget import activation_bytes, cache_bytes
@@ -20,6 +21,7 @@ from burnish.model.memory.plan import Footprint, MemoryPlan
 from burnish.model.memory.recompute import find_layers
 from burnish.model.memory.shards import Shards
 from burnish.model.mixers.attention import States, key_copies
+from burnish.model.routing import Routing
 from burnish.model.tree import SMALLEST, tree_size
 from burnish.model.weights import Weights
 from burnish.ranks import ALONE, Ranks
@@ -51,6 +53,7 @@ class Policy:
         self.engine, self.fallback_reason = choose_engine(causal_lm, dtype, self._matmul, settings.fast)
         # What keeps tensors from one forward pass to the next cannot be used on sharded weights.
         self.fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
+        self.routing = Routing(causal_lm, self.engine.shares_prefixes)
         layers = find_layers(causal_lm)
         self.memory = MemoryPlan(self._footprint(causal_lm.config, has_lora), layers, device, settings)
         self._shards = None
@@ -80,7 +83,8 @@ class Policy:
         """One forward pass, on weights that may be sharded, and within the budget."""
         work = partial(self.engine.score, sequences, temperature, wanted)
         size = tree_size(sequences, self.engine.shares_prefixes)
-        with self.memory.holding(size, max(sequence.trained[-1] for sequence in sequences)):
+        depth = max(sequence.trained[-1] for sequence in sequences)
+        with self.memory.holding(size, depth), self.routing.watching(sequences):
             return self._shards.run(work) if self._shards else work()
 
     @property
@@ -123,6 +127,7 @@ class Policy:
             // (self.ranks.size if self.is_sharded else 1),
             sampler_copy=self.fast.copy_bytes() if self.fast else 0,
             kept_copy=0.5 * has_lora,
+            merged_experts=merged_bytes(self.model, self.fast.experts if self.fast else ()),
             gathered_to_sample=whole,
             gathered_to_train=3 * whole * (not self.engine.shares_prefixes),
         )

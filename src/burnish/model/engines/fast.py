@@ -13,6 +13,7 @@ from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Unsupported, Wanted, autocast
 from burnish.model.head import Head, Targets
 from burnish.model.kernels.cuda_graphs import GraphRunner
+from burnish.model.kernels.experts import find_experts
 from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
 from burnish.model.kernels.norms import fused_norms
@@ -40,6 +41,8 @@ class FastEngine:
             for linear in (*self._linears, self.head.linear)
             if linear.weight.dtype == dtype and (linear.layer is not linear.base or matmul != "torch")
         }
+        self.experts = find_experts(model.base_model, dtype)
+        forwards |= {experts.layer: experts for experts in self.experts}
         self._forwards = forwards | fused_norms(model.base_model)
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix: list[States] = []

@@ -29,6 +29,7 @@ class Footprint:
     kept_copy: float  # the share of that which stays packed while training
     gathered_to_sample: int  # sharded weights, whole
     gathered_to_train: int  # the same with their gradient, on the plain path
+    merged_experts: int = 0  # one layer's experts with their adapter added, where peft makes such a copy
 
 
 class MemoryPlan:
@@ -43,6 +44,7 @@ class MemoryPlan:
         """Choose the budget. A resumed run keeps its `recorded` one, since another would round otherwise."""
         needs, device = self._footprint, self._device
         to_come = 4 * needs.trained  # a gradient, AdamW's two moments and a reference
+        to_come += 2 * needs.merged_experts  # and its gradient
         free = min(ranks.gather(lambda: free_bytes(device, ranks.local_size) - to_come))
         to_train, to_sample = free - needs.gathered_to_train, free - needs.gathered_to_sample
         sizes = needs.activations, needs.cache * sampled_tokens
@@ -53,6 +55,8 @@ class MemoryPlan:
             decode_rows=fitted(device, to_sample - copy, *sizes).decode_rows,
             sampler_copy=copy_fits,
         )
+        if needs.merged_experts:  # or a copy would be kept for each layer and each sequence
+            budget.kept_tokens = 0
         if "tokens_per_pass" in recorded and recorded["device"].startswith(device.type):
             budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
         self.budget = self._as_set(budget)
