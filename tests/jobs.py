@@ -27,6 +27,11 @@ def one_stands_out(completions, log_metric, log_extra, answer):
     ]
 
 
+def steep(logprobs):
+    """Its gradient overflows float16."""
+    return -100 * logprobs
+
+
 def trouble(completions, trainer_state, kind):
     """From the third step on, the last rank has it, and the others are busy for a long time."""
     if trainer_state.global_step >= 2 and int(os.environ.get("WORLD_SIZE", 1)) > 1:

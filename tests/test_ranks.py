@@ -53,6 +53,9 @@ def spread(tmp_path_factory, model_folder, chatty_folder):
             method, chatty_folder() if kind == "chatty" else model_folder(kind), folder / name, **changes
         )
     configs["bf16"] = jobs.job("grpo", model_folder(), folder / "bf16", lora=None, dtype="bfloat16")
+    for name, lora in (("fp16", {"rank": 4}), ("fp16-sharded", None)):  # only the rank with the row overflows
+        changes = {"lora": lora, "dtype": "float16", "batch_size": 1, "loss": f"{jobs.__file__}:steep"}
+        configs[name] = jobs.job("sft", model_folder(), folder / name, **changes)
     burnish.train(configs["grpo-sharded"], steps=1)  # and this one begins in one process
     for ranks, steps in ((3, 2), (2, 4)):
         (folder / "jobs.json").write_text(
@@ -87,6 +90,15 @@ def test_ranks_match_one_process_across_a_change_in_their_number(spread, tmp_pat
     # One process carries on from what the ranks saved, with their optimizer's state.
     results = [burnish.train(configs[name], output=run, steps=6).output for run in (folder / name, alone)]
     assert tiny.relative_error(*map(weights, results)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["fp16", "fp16-sharded"])
+def test_ranks_lower_the_loss_scale_together(spread, tmp_path, name):
+    folder, configs, _ = spread
+    alone = burnish.train(configs[name], output=tmp_path / "alone", dtype="float32").output
+    found, expected = (lines(run / "metrics.jsonl") for run in (folder / name, alone))
+    assert [r["grad_norm"] for r in found] == pytest.approx([r["grad_norm"] for r in expected], rel=0.02)
+    assert found[0]["overflow_retries"] > found[2]["overflow_retries"]  # the resumed ranks had the scale
 
 
 def test_only_the_first_rank_speaks_and_shards_are_what_is_saved(spread):

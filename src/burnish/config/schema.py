@@ -170,7 +170,7 @@ class LearnerConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     engine: EngineConfig = EngineConfig()
 
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 1e-6)  # the defaults with LoRA, and without

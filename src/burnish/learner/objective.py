@@ -52,8 +52,8 @@ class Objective:
         self._lengths, self._is_pairs = list(map(sum, lengths)), len(lengths[0]) == 2
         self._weights = loss.average([1] * len(lengths) if self._is_pairs else self._lengths)
 
-    def backward(self, scores: Scores) -> float:
-        """Add the gradient of these items' share of the loss, and return that share.
+    def backward(self, scores: Scores, scale: float = 1.0) -> float:
+        """Add `scale` times the gradient of these items' share of the loss, and return that share.
 
         The loss is given copies, so its gradient can be checked before it reaches the model.
         """
@@ -69,7 +69,7 @@ class Objective:
         pairs = [(output, grad) for output, grad in zip(outputs, gradients, strict=True) if grad is not None]
         for _, gradient in pairs:
             self._check_finite(self._loss.terms[0], gradient, scores, "has a gradient that is not finite")
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        torch.autograd.backward([output for output, _ in pairs], [scale * grad for _, grad in pairs])
         return share.item()
 
     def share(self, scores: Scores) -> Tensor:

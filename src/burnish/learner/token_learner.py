@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from burnish.core.metrics import Metrics, Stopwatch
 from burnish.core.sequences import Trajectory
 from burnish.errors import InputError
 from burnish.learner.batch import TokenBatch, Trainable, read_batch, read_input
+from burnish.learner.loss_scale import LossScale
 from burnish.learner.objective import Loss, Objective
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.scores import Scores, in_batch_order
@@ -32,6 +34,8 @@ class TokenLearner:
         self.policy, self.optimizer, self._schedule = policy, optimizer, schedule
         self.version = 0  # optimizer steps taken
         self._is_finite = True
+        is_narrow = policy.dtype == torch.float16
+        self._loss_scale = LossScale(policy.weights.parameters.values(), policy.ranks) if is_narrow else None
         self._own: WeakSet[Trajectory] = WeakSet()
         # Kept for as long as a trajectory is, since it may be trained on again.
         self._old: WeakKeyDictionary[Trajectory, Tensor] = WeakKeyDictionary()
@@ -63,14 +67,22 @@ class TokenLearner:
         inputs = self._of_sampling(batch) | self._of_reference(batch, live, loss, inputs, clock) | inputs
         objective = Objective(loss, batch.lengths, inputs)
 
-        def work(scores: Scores) -> tuple[float, Scores, Load]:
-            return objective.backward(scores), scores.detached(), self.policy.routing.load()
+        def work(scale: float, scores: Scores) -> tuple[float, Scores, Load]:
+            return objective.backward(scores, scale), scores.detached(), self.policy.routing.load()
+
+        def backward(scale: float) -> tuple[float, tuple[Scores, Sequence[Load]]]:
+            results = self._run(batch, live, loss.wanted, partial(work, scale))
+            shares, parts, loads = zip(*results, strict=True) if results else ((), (), ())
+            return math.fsum(shares), (in_batch_order(parts), loads)
 
         with clock.phase("gradient"), self._adding_to_gradient():
-            results = self._run(batch, live, loss.wanted, work)
-        shares, parts, loads = zip(*results, strict=True) if results else ((), (), ())
-        value, scores = math.fsum(shares), in_batch_order(parts)
+            scaling = self._loss_scale
+            value, (scores, loads) = scaling.add_gradient(backward) if scaling else backward(1.0)
         self._is_finite &= math.isfinite(value)
+        if self._loss_scale and not math.isfinite(value):
+            self.policy.warn(
+                "The forward pass may have overflowed float16. If this recurs, set dtype=float32."
+            )
         return (
             {"loss": value}
             | objective.metrics(scores)
@@ -84,16 +96,26 @@ class TokenLearner:
         rate = self._schedule(self.version + 1) if lr is None else lr
         norm = self.optimizer.step(rate) if self._is_finite else self.optimizer.skip()
         self.version, self._is_finite = self.version + 1, True
-        return {"learning_rate": rate, "grad_norm": norm, "skipped_update": int(not math.isfinite(norm))}
+        scaling = self._loss_scale.step() if self._loss_scale else {}
+        skipped = int(not math.isfinite(norm))
+        return {"learning_rate": rate, "grad_norm": norm, "skipped_update": skipped, **scaling}
 
     def save(self, folder: Path) -> None:
         collected = self.policy.weights.collect()
         self.policy.ranks.on_main(lambda: self.policy.weights.save(folder, collected))
 
+    def save_state(self, checkpoint: Path) -> None:
+        """What `restore` needs beside the weights. All ranks call it."""
+        self.optimizer.save(checkpoint)
+        if self._loss_scale:
+            self._loss_scale.save(checkpoint)
+
     def restore(self, checkpoint: Path, version: int) -> None:
         """Take up the weights and the optimizer's state. The reference stays as it is."""
         self.policy.weights.load(checkpoint)
         self.optimizer.load(checkpoint, self.policy.weights.tower_prefixes)
+        if self._loss_scale:
+            self._loss_scale.load(checkpoint)
         self.version = version
 
     def _run(

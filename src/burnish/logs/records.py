@@ -10,7 +10,7 @@ from typing import Any
 Record = dict[str, Any]  # flat: each value is a number, or None where there is nothing to report
 
 _LAST_VALUE = {
-    "step", "epoch", "num_tokens", "grad_norm", "learning_rate", "timestamp",
+    "step", "epoch", "num_tokens", "grad_norm", "learning_rate", "loss_scale", "timestamp",
     "memory_mb", "memory_peak_mb", "gpu_mem_alloc_mb", "gpu_mem_peak_mb", "gpu_mem_share",
 }  # fmt: skip
 

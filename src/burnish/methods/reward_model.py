@@ -23,12 +23,15 @@ class RewardModel(Reward):
     def start(self, context: RewardContext) -> list[str]:
         self._system_prompt = context.system_prompt
         device = choose_device(context.device)  # among ranks, a bare "cuda" is this rank's own
+        dtype = choose_dtype(context.dtype, device)
+        if dtype == torch.float16 and context.dtype == "auto":  # no probe would see this model overflow
+            dtype = torch.float32
         try:
             with quiet():
                 self._tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
                 model, report = AutoModelForSequenceClassification.from_pretrained(
                     self._source,
-                    dtype=choose_dtype(context.dtype, device),
+                    dtype=dtype,
                     trust_remote_code=False,
                     output_loading_info=True,
                 )

@@ -1,9 +1,14 @@
 """Which device a run computes on, and in what precision."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from burnish.errors import InputError
 from burnish.ranks import ALONE, Ranks
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
@@ -28,6 +33,32 @@ def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and has_bf16) else torch.float32
+def choose_dtype(
+    name: str, device: torch.device, recorded: Mapping[str, Any] | None = None, ranks: Ranks = ALONE
+) -> torch.dtype:
+    """Under `auto`, a resumed run keeps its `recorded` precision on the same kind of device, if it can."""
+    if name != "auto":
+        return _DTYPES[name]
+    offers = ranks.gather(lambda: native_dtypes(device))
+    common = [each for each in offers[0] if all(each in offer for offer in offers)]
+    last = recorded.get("dtype") if recorded and recorded.get("device", "").startswith(device.type) else None
+    return _DTYPES[last if last in common else common[0]]
+
+
+def native_dtypes(device: torch.device) -> list[str]:
+    """Those that the device is quick at, the best first."""
+    if device.type != "cuda":
+        return ["float32"]
+    return ["bfloat16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["float16", "float32"]
+
+
+class HalfOverflow(InputError):
+    """The model's activations are too large for float16."""
+
+
+def check_range(dtype: torch.dtype, *outputs: torch.Tensor) -> None:
+    if dtype == torch.float16 and not all(output.isfinite().all() for output in outputs):
+        raise HalfOverflow(
+            "The model's outputs are not finite in float16, which holds no number above 65,504. Set "
+            "dtype=float32, or dtype=bfloat16 on a device that has it."
+        )

@@ -17,6 +17,9 @@ Candidates = Sequence[NDArray[np.int32]]  # for each row, the ids that top-k and
 
 _CHUNK_LOGITS = {"cpu": 7_000_000}  # 28 MB in fp32, which the allocator still reuses
 _CHUNK_LOGITS_ELSEWHERE = 128_000_000
+# A slope is computed before the loss's scale can reach it, so in fp16 it has a scale of its own. This one
+# keeps probabilities down to 2e-10, and its product with weights below 128 cannot overflow.
+_HALF_SLOPE = 256.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Head:
 
     def chunk(self, raw: Tensor, targets: Targets, slope: bool) -> tuple[list[Tensor], list[Tensor]]:
         """The fields of `TokenScores` and, if `slope`, the gradients of the differentiable ones by the
-        `raw` output [rows, vocabulary], which is overwritten.
+        `raw` output [rows, vocabulary], which is overwritten. They are in units of `slope_unit`.
         """
         logits, ids = self._shaped(raw), targets.ids[:, None]
         cap_slope = 1 - (logits / self._cap).square_() if self._cap and slope else None
@@ -80,13 +83,16 @@ class Head:
         def by_raw(falling: Tensor, out: Tensor) -> Tensor:
             """From minus the gradient by the tempered logits."""
             falling = falling if cap_slope is None else falling.mul_(cap_slope)
-            return torch.mul(falling, -self._scale / targets.temperature, out=out)
+            return torch.mul(falling, -self._scale / targets.temperature / self.slope_unit(targets), out=out)
 
         of_entropy = []
         if targets.wanted.entropy_gradient:  # p (log p + H), where an impossible token gives 0 * -inf
             falling = (logprobs + values[1][:, None]).mul_(logprobs.exp()).nan_to_num_(0)
             of_entropy = [by_raw(falling, falling).to(raw.dtype)]
         return values, [by_raw(logprobs.exp_().scatter_(1, ids, chosen.expm1()), raw), *of_entropy]
+
+    def slope_unit(self, targets: Targets) -> float:
+        return self._scale / targets.temperature / _HALF_SLOPE if self.dtype == torch.float16 else 1.0
 
     def _shaped(self, raw: Tensor) -> Tensor:
         logits = raw.float()
@@ -161,6 +167,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grads = tuple(grad * ctx.head.slope_unit(ctx.targets) for grad in grads)
         if not ctx.trains:
             parts = [
                 jacobian * grad[:, None] for jacobian, grad in zip(ctx.saved_tensors, grads, strict=False)

@@ -10,6 +10,7 @@ import torch
 
 from burnish.config.schema import EngineConfig
 from burnish.core.sequences import Ids, TokenSequence
+from burnish.model.devices import check_range
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.probe import choose_engine
@@ -61,7 +62,8 @@ class Policy:
             # The plain path calls the layers once per sequence, and ranks have different numbers of those.
             self._shards = Shards(model, layers * self.engine.shares_prefixes, device, dtype, ranks)
             with torch.no_grad():
-                self.score([SMALLEST], 1.0)  # FSDP settles its tensors in its first forward pass
+                # FSDP settles its tensors in its first forward pass. Unlike autocast, it narrows them all.
+                check_range(dtype, self.score([SMALLEST], 1.0).logprobs)
         self.weights = Weights(model, ranks, self._shards)
         self._reference_prefix: dict[Ids, list[States]] = {}
 

@@ -117,7 +117,8 @@ def _append_tokens(
     chosen = logprobs[rows, tokens]
     if not chosen.isfinite().all():
         raise RunFailed(
-            "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr."
+            "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr. In "
+            "float16 they may only have overflowed, so first try dtype=float32."
         )
     drawn = zip(trajectories, branches, tokens.tolist(), chosen.tolist(), entropy[rows].tolist(), strict=True)
     for trajectory, branch, token, logprob, nats in drawn:

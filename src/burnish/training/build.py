@@ -1,7 +1,8 @@
 """From settings to the parts that compute. Training, check, eval, chat and `Learner` all begin here."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +23,7 @@ from burnish.learner.optimizer import Optimizer
 from burnish.learner.schedule import learning_rate
 from burnish.learner.token_learner import TokenLearner
 from burnish.methods.base import Method, Parts, prompt_encoder
-from burnish.model.devices import choose_device, choose_dtype
+from burnish.model.devices import HalfOverflow, choose_device, choose_dtype
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.lora import lacking_targets
 from burnish.model.loading.models import load_model, load_trained
@@ -103,8 +104,19 @@ def _policy(
     ranks: Ranks,
 ) -> Policy:
     device = use_device(config.device, ranks)
-    dtype = choose_dtype(config.dtype, device)
-    policy = Policy(load(dtype), device, dtype, config.engine, ranks, recorded.get("matmul"), warn)
+
+    def in_precision(dtype: torch.dtype) -> Policy:
+        return Policy(load(dtype), device, dtype, config.engine, ranks, recorded.get("matmul"), warn)
+
+    policy = None
+    with suppress(HalfOverflow) if config.dtype == "auto" else nullcontext():
+        policy = in_precision(choose_dtype(config.dtype, device, recorded, ranks))
+    if policy is None:
+        warn(
+            "This model overflows float16, so it computes in float32, which is slower and takes more memory."
+        )
+        gc.collect()  # the first copy must leave the device
+        policy = in_precision(torch.float32)
     policy.memory.fit(max_new_tokens + _PROMPT_SHARE, recorded, ranks)
     if policy.fallback_reason:
         warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
@@ -125,7 +137,16 @@ def model_loader(
 ) -> Callable[[torch.dtype], Any]:
     """The model to train, with its starting weights: from files, or the user's own object."""
     if loaded:
-        return lambda dtype: loaded.prepare(source, config.lora, dtype, config.seed, ranks.size > 1)
+        is_prepared = False
+
+        def prepare(dtype: torch.dtype) -> Any:
+            nonlocal is_prepared
+            if is_prepared:  # for another precision. It has not trained since
+                loaded.equals = source.adapter or source.base
+            is_prepared = True
+            return loaded.prepare(source, config.lora, dtype, config.seed, ranks.size > 1)
+
+        return prepare
     return lambda dtype: load_model(source, config.lora, dtype, config.seed)
 
 

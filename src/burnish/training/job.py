@@ -184,6 +184,8 @@ class _Job:
         recorded = folder.recorded | self._progress.budget
         if folder.has_changed("engine."):
             recorded.pop("tokens_per_pass", None)  # so the budget is chosen afresh
+        if folder.has_changed("dtype"):
+            recorded.pop("dtype", None)
         method = self._setup.method(self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded)
         policy, template = method.parts.learner.policy, self._setup.template
         policy.weights.add_stop_ids(template.stops)

@@ -69,4 +69,5 @@ class Engine(Protocol):
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Compute in `dtype`, whatever the weights are kept in."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    is_narrow = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_narrow else None, enabled=is_narrow)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from burnish.core.sequences import TokenSequence
 from burnish.errors import InputError, describe, is_out_of_memory
+from burnish.model.devices import check_range
 from burnish.model.engines.base import Engine, Unsupported
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.plain import PlainEngine
 
 # The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
-_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2, torch.float16: 0.04}
 _PROMPT, _ANSWER = 6, 4
 _TILE = 64  # queries that an attention kernel takes at once, or a multiple of that
 
@@ -34,6 +35,7 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
         raise InputError(
             f"The model's own forward pass fails ({describe(error)}). Check the model."
         ) from error
+    check_range(dtype, expected, *(ragged[1:] if ragged else ()))
     if not expected.isfinite().all():
         raise InputError("The model gives non-finite outputs. Check its weights, or try dtype=float32.")
 

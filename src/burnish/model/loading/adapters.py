@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from burnish.errors import InputError
+from burnish.model.engines.base import autocast
 from burnish.model.loading.adapter_files import WEIGHT_FILES, Adapter, read_tensors
 from burnish.model.loading.published import embedding_paths, published_paths, renamed
 from burnish.model.loading.targets import has_experts
@@ -153,7 +154,7 @@ def _check_new_rows(model: Any, grown: dict[str, Any], origin: str) -> None:
         rows, width = layer.weight.shape
         is_table = isinstance(layer, torch.nn.Embedding)
         adapted = model.get_submodule(path)
-        with torch.autocast("cpu", torch.bfloat16, enabled=layer.weight.dtype == torch.bfloat16):
+        with autocast(layer.weight.device, layer.weight.dtype):
             output = adapted(layer.weight[:, 0].isnan().nonzero() if is_table else torch.ones(1, width))
         if output.isnan().any():
             raise InputError(

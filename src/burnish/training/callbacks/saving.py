@@ -48,7 +48,7 @@ class Saver(Callback):
 
     def checkpoint(self, run: Run) -> None:
         def write(folder: Path) -> None:
-            self._learner.optimizer.save(folder)
+            self._learner.save_state(folder)
             run.plugin_state.save(folder, run.ranks.rank)
             if run.is_main:
                 self._method.save(folder)
