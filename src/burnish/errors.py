@@ -53,8 +53,8 @@ def require(holds: bool, name: str, value: object, wanted: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a RuntimeError for it, which only its words tell from others."""
+    """torch raises a RuntimeError for it, which only its words tell from others. They differ by platform."""
     is_worded_so = isinstance(error, RuntimeError) and re.search(
-        "can't allocate memory|out of memory", str(error)
+        "can't allocate memory|out of memory|not enough memory|Invalid buffer size", str(error)
     )
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(is_worded_so)

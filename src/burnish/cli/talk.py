@@ -1,5 +1,6 @@
 """The read-and-reply loop of `burnish chat`."""
 
+import io
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ def talk(chat: "Chat") -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  # gives input() editing and history
         print("/new starts a new conversation, and /exit or Ctrl-D ends this one.", file=sys.stderr)
+    elif isinstance(sys.stdin, io.TextIOWrapper):  # Windows would read a pipe in its code page
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
     while True:
         try:
             line = input("> " if is_typed else "").strip()

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -114,7 +115,9 @@ def is_partial(path: Path) -> bool:
 
 def sync(path: Path) -> None:
     if os.name == "posix" or path.is_file():  # Windows cannot open a folder
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        # Nor does it flush a file that is only read. In text mode it would cut off a last byte of 0x1A.
+        flags = os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY
+        descriptor = os.open(path, flags)
         try:
             os.fsync(descriptor)
         finally:

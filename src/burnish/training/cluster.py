@@ -36,6 +36,11 @@ class _CalledOff(KeyboardInterrupt):
     """Another rank has failed. Like Ctrl-C, this is never taken for a reward's own error."""
 
 
+def backend() -> str:
+    """Windows has no NCCL. gloo takes CUDA tensors too, by way of the host."""
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
 class Cluster(Ranks):
     def __init__(self) -> None:
         try:
@@ -45,9 +50,8 @@ class Cluster(Ranks):
             self._store = dist.PrefixStore(f"{store.add(f'runs/{self.rank}', 1)}", store)
             self._owns_group = not dist.is_initialized()
             if self._owns_group:
-                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
                 dist.init_process_group(
-                    backend,
+                    backend(),
                     timeout=timedelta(days=7),
                     store=self._store,
                     rank=self.rank,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from transformers import PreTrainedModel
 
 from burnish.errors import InputError
@@ -74,7 +74,7 @@ class PluginState:
             return
         states, tensors = (
             json.loads(stem.with_suffix(".json").read_bytes()),
-            load_file(stem.with_suffix(".safetensors")),
+            load(stem.with_suffix(".safetensors").read_bytes()),  # Windows cannot delete a mapped file
         )
         for label in states.keys() & self._owners.keys():
             self._restore(label, _decoded(states[label], tensors))

@@ -102,5 +102,5 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         key = _WRAPPERS.sub("", stored)
         if key in tensors and not torch.equal(tensors[key], tensor):
             raise InputError(f"The adapter in {folder} holds two values for {key}. Save it again with peft.")
-        tensors[key] = tensor
+        tensors[key] = tensor.clone()  # or it keeps the file mapped, which Windows then cannot replace
     return tensors
