@@ -13,7 +13,10 @@ from burnish.model.kernels.linears import forwarding
 
 
 def find_layers(model: Any) -> list[nn.Module]:
-    return [layer for layer in model.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+    """Only the outermost. One inside another would be recomputed otherwise than it was first computed."""
+    found = [each for each in model.get_decoder().modules() if isinstance(each, GradientCheckpointingLayer)]
+    inner = {part for layer in found for child in layer.children() for part in child.modules()}
+    return [layer for layer in found if layer not in inner]
 
 
 def recomputed(layers: Sequence[nn.Module]) -> AbstractContextManager[None]:
