@@ -339,10 +339,51 @@ _MULTIMODAL = {
 }
 FAMILIES = _DENSE | _EXPERTS | _RECURRENT | _MULTIMODAL
 
+# Less common families, which arrange the same recurrent layers in other ways.
+RELATIVES = {
+    "bamba": Family(
+        "BambaForCausalLM", _decoder(_MAMBA2, attn_layer_indices=[1], time_step_limit=(0.3, 1.2))
+    ),
+    "falcon_h1": Family(  # attention and Mamba 2 side by side in each layer
+        "FalconH1ForCausalLM",
+        _decoder(_MAMBA2, mamba_d_ssm=64, mamba_n_groups=2, lm_head_multiplier=0.7, ssm_in_multiplier=0.8),
+    ),
+    "zamba2": Family(  # its attention layers share their weights
+        "Zamba2ForCausalLM",
+        _decoder(
+            layers_block_type=["linear_attention", "hybrid", "hybrid"],
+            num_hidden_layers=3,
+            num_key_value_heads=4,
+            mamba_d_state=12,
+            chunk_size=16,
+            use_mem_rope=True,
+        ),
+    ),
+    "mamba2": Family(  # no attention at all
+        "Mamba2ForCausalLM",
+        _IDS
+        | {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 8}
+        | {"state_size": 12, "n_groups": 2, "chunk_size": 16},
+    ),
+    "olmo_hybrid": Family("OlmoHybridForCausalLM", _decoder(_DELTA_RULE, linear_num_key_heads=4)),
+    "kimi_linear": Family(  # a gate for each channel
+        "KimiLinearForCausalLM",
+        _decoder(
+            _stack("RF"),
+            _LATENT_ATTENTION,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=16,
+            linear_num_heads=2,
+            linear_head_dim=8,
+        ),
+    ),
+}
+
 
 def save(folder, name, **changes):
     """Write a family's checkpoint, which is the same every time. `changes` are to its language model."""
-    family = FAMILIES[name]
+    family = (FAMILIES | RELATIVES)[name]
     torch.manual_seed(0)
     model = family.kind(family.config(**changes))
     _make_sensitive(model)
@@ -361,7 +402,7 @@ def save(folder, name, **changes):
 
 def load(folder, name):
     """A checkpoint as transformers runs it: in the published class, with every weight and eager attention."""
-    model, found = FAMILIES[name].kind.from_pretrained(
+    model, found = (FAMILIES | RELATIVES)[name].kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not found["missing_keys"] and not found["unexpected_keys"], found

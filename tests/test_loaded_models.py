@@ -205,7 +205,7 @@ def test_a_model_that_was_rounded_on_loading_resumes_from_the_rounded_weights(tr
     assert_same_weights(train(model, "grpo", **options), whole)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "lfm2"])  # the second takes the plain path
+@pytest.mark.parametrize("kind", ["gpt2", "lfm2", "mamba"])  # the last takes the plain path
 def test_other_architectures(train, load, model_folder, kind):
     model = load(kind)
     train(model, steps=1)

@@ -139,7 +139,7 @@ def test_a_recomputed_prefix_gives_the_same_bits_and_is_freed_without_a_backward
     )
     assert torch.equal(*(micro_batched_gradient(p, forest())[1] for p in (kept, recomputed)))
     with recomputed.memory.holding(1, 1):
-        key = weakref.ref(recomputed.engine.read((5, 6, 7))[-1].key)
+        key = weakref.ref(recomputed.engine.read((5, 6, 7)).attended[-1].key)
     gc.collect()
     assert key() is None
 
@@ -272,11 +272,11 @@ def test_the_head_never_holds_more_than_a_chunk(model_folder, monkeypatch, lora)
     assert (tiny.VOCABULARY,) not in saved
 
 
-def test_a_hybrid_model_falls_back_and_says_why(model_folder):
-    policy = tiny.policy(model_folder("lfm2"))
+def test_a_model_with_other_recurrent_layers_falls_back_and_says_why(model_folder):
+    policy = tiny.policy(model_folder("mamba"))
     assert isinstance(policy.engine, PlainEngine)
     assert policy.engine.use_cache
-    assert policy.fallback_reason == "it has conv layers"
+    assert policy.fallback_reason == "its recurrent layers cannot be replaced"
 
 
 def test_the_probe_catches_a_difference_that_no_config_declares(model_folder, monkeypatch):

@@ -32,7 +32,8 @@ CASES = {  # method, architecture, and settings. A small budget gives ranks uneq
     "grpo-sharded": ("grpo", "llama", {"lora": None, "engine": {"tokens_per_pass": 40}}),
     "grpo-sharded-idle": ("grpo", "phi", SPARSE | {"lora": None}),
     "dpo-sharded": ("dpo", "gpt2", {"lora": None, "engine": {"tokens_per_pass": 1, "checkpointing": True}}),
-    "sft-sharded-plain": ("sft", "lfm2", {"lora": None, "batch_size": 4}),
+    "sft-sharded-plain": ("sft", "lfm2", {"lora": None, "batch_size": 4, "engine": {"fast": False}}),
+    "grpo-sharded-hybrid": ("grpo", "qwen3_5_text", {"lora": None, "engine": {"tokens_per_pass": 40}}),
 }
 
 
@@ -45,12 +46,13 @@ def torchrun(ranks, *arguments):
 
 
 @pytest.fixture(scope="module")
-def spread(tmp_path_factory, model_folder, chatty_folder):
+def spread(tmp_path_factory, model_folder, chatty_folder, family_folder):
     """Each case is trained for 2 steps on three ranks, and resumed for 2 more on two."""
     folder, configs = tmp_path_factory.mktemp("ranks"), {}
     for name, (method, kind, changes) in CASES.items():
+        save = family_folder if name.endswith("hybrid") else model_folder
         configs[name] = jobs.job(
-            method, chatty_folder() if kind == "chatty" else model_folder(kind), folder / name, **changes
+            method, chatty_folder() if kind == "chatty" else save(kind), folder / name, **changes
         )
     configs["bf16"] = jobs.job("grpo", model_folder(), folder / "bf16", lora=None, dtype="bfloat16")
     for name, lora in (("fp16", {"rank": 4}), ("fp16-sharded", None)):  # only the rank with the row overflows

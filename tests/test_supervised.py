@@ -15,9 +15,10 @@ from burnish.model.weights import Weights
 from burnish.recipes import word_problems
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("lfm2", False)])
 @pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_held_out_loss_falls(supervised, model_folder, method, kind):
+def test_held_out_loss_falls(supervised, model_folder, method, kind, fast):
+    supervised["engine"] = {"fast": fast}
     result = burnish.train(
         supervised, method=method, model=model_folder(kind), steps=12, data={"eval_split": 3}
     )

@@ -35,9 +35,9 @@ def trained(monkeypatch):
         ("llama", {}),
         ("llama", {"dtype": "bfloat16"}),
         ("gpt2", {"lora": None, "top_k": 100, "updates_per_rollout": 2, "beta": 0.01}),
-        ("lfm2", {}),
+        ("lfm2", {"engine": {"fast": False}}),
     ],
-    ids=["lora", "bf16", "all-weights", "fallback"],
+    ids=["lora", "bf16", "all-weights", "plain"],
 )
 def test_reward_rises(settings, model_folder, read_log, kind, changes):
     def low_ids(completion, completion_ids):

@@ -47,7 +47,7 @@ FAST = {
 }
 HYBRID = {
     "lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # it takes the plain path
 }
 
 

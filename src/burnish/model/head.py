@@ -44,9 +44,8 @@ class Head:
         if type(layer) is not nn.Linear:
             raise Unsupported("its output layer is not a plain linear layer")
         self.linear, self.dtype = Linear(layer, layer, matmul), dtype
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
+        factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        self._scale = factor / (getattr(config, "logits_scaling", None) or 1)
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
 
     @property

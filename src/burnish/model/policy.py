@@ -12,7 +12,7 @@ from burnish.config.schema import EngineConfig
 from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.devices import check_range
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
-from burnish.model.engines.fast import FastEngine
+from burnish.model.engines.fast import FastEngine, Past
 from burnish.model.engines.probe import choose_engine
 from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
@@ -21,7 +21,8 @@ from burnish.model.memory.budget import activation_bytes, cache_bytes
 from burnish.model.memory.plan import Footprint, MemoryPlan
 from burnish.model.memory.recompute import find_layers
 from burnish.model.memory.shards import Shards
-from burnish.model.mixers.attention import States, key_copies
+from burnish.model.mixers.attention import key_copies
+from burnish.model.mixers.scan import CHUNK
 from burnish.model.routing import Routing
 from burnish.model.tree import SMALLEST, tree_size
 from burnish.model.weights import Weights
@@ -65,7 +66,7 @@ class Policy:
                 # FSDP settles its tensors in its first forward pass. Unlike autocast, it narrows them all.
                 check_range(dtype, self.score([SMALLEST], 1.0).logprobs)
         self.weights = Weights(model, ranks, self._shards)
-        self._reference_prefix: dict[Ids, list[States]] = {}
+        self._reference_prefix: dict[Ids, Past] = {}
 
     def facts(self) -> dict[str, Any]:
         """What the automatic settings came to."""
@@ -86,7 +87,7 @@ class Policy:
         work = partial(self.engine.score, sequences, temperature, wanted)
         size = tree_size(sequences, self.engine.shares_prefixes)
         depth = max(sequence.trained[-1] for sequence in sequences)
-        with self.memory.holding(size, depth), self.routing.watching(sequences):
+        with self.memory.holding(size, depth, len(sequences)), self.routing.watching(sequences):
             return self._shards.run(work) if self._shards else work()
 
     @property
@@ -100,13 +101,13 @@ class Policy:
         if not ids or not self.fast:
             yield
             return
-        states = self._reference_prefix.get(ids) if self.weights.is_reference else None
-        if not states:
+        past = self._reference_prefix.get(ids) if self.weights.is_reference else None
+        if not past:
             with self.memory.holding(len(ids) + self.memory.budget.tokens_per_pass // 2, len(ids)):
-                states = self.fast.read(ids)
+                past = self.fast.read(ids)
         if self.weights.is_reference:  # its weights never change, and the prefix seldom does
-            self._reference_prefix = {ids: states}
-        with self.fast.after_prefix(states):
+            self._reference_prefix = {ids: past}
+        with self.fast.after_prefix(past):
             yield
 
     def synchronize(self) -> None:
@@ -116,12 +117,13 @@ class Policy:
     def _footprint(self, config: Any, has_lora: bool) -> Footprint:
         """Measured before the weights are sharded."""
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        cache = cache_bytes(config, self.dtype)
+        hybrid = self.engine.hybrid_bytes() if isinstance(self.engine, FastEngine) else None
+        cache, state = hybrid or (cache_bytes(config, self.dtype), 0)
         whole = self.is_sharded * self.dtype.itemsize * sum(parameter.numel() for parameter in trained)
         with self.engine.active():
             activations = activation_bytes(partial(self.engine.score, temperature=1.0))
         return Footprint(
-            activations=activations,
+            activations=activations + state / CHUNK,
             cache=cache,
             attended=cache * key_copies(config, self.device),
             prefix=cache * (1 + 8 / self.dtype.itemsize),
@@ -132,4 +134,5 @@ class Policy:
             merged_experts=merged_bytes(self.model, self.fast.experts if self.fast else ()),
             gathered_to_sample=whole,
             gathered_to_train=3 * whole * (not self.engine.shares_prefixes),
+            state=state,
         )

@@ -1,10 +1,10 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate, chain
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,10 +20,27 @@ from burnish.model.kernels.norms import fused_norms
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
 from burnish.model.loading.published import language_model
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
+from burnish.model.mixers.base import Carried, Mixing, Step
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
-from burnish.model.tree import SMALLEST, pack
+from burnish.model.mixers.recurrent import HybridLayout, recurrent_layers
+from burnish.model.mixers.segments import Forest
+from burnish.model.mixers.states import ForestMixing, StateCache, StepMixing
+from burnish.model.tree import SMALLEST, Tree, pack
 
 _RUN = 32  # tokens that a branch gains in one decode step, which bounds the attention masks
+_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
+
+
+class Past(NamedTuple):
+    """What the layers keep of the tokens that they have read."""
+
+    tokens: int
+    attended: list[States]
+    carried: Carried  # a row for each sequence
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*(tensor for states in self.attended for tensor in states[1:]), *self.carried.values()]
 
 
 class FastEngine:
@@ -31,7 +48,8 @@ class FastEngine:
 
     def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
         config = model.config.get_text_config()
-        _check_layers(model, config)
+        _check_layers(config)
+        self._recurrent = recurrent_layers(model.base_model)
         self.head = Head(model.get_output_embeddings(), config, dtype, MATMULS[matmul])
         self._model, self._dtype = model, dtype
         self._linears = find_linears(model.base_model, MATMULS[matmul])
@@ -45,7 +63,7 @@ class FastEngine:
         forwards |= {experts.layer: experts for experts in self.experts}
         self._forwards = forwards | fused_norms(model.base_model)
         self._own_attention, self._is_active = config._attn_implementation, False
-        self._prefix: list[States] = []
+        self._prefix = Past(0, [], {})
         self.graphs: GraphRunner | None = None
         with self.active():
             if config._attn_implementation != IMPLEMENTATION:
@@ -64,7 +82,7 @@ class FastEngine:
         try:
             self._is_active = True
             language_model(self._model).set_attn_implementation(IMPLEMENTATION)
-            with forwarding(self._forwards):
+            with forwarding(self._forwards), forwarding(self._recurrent):
                 yield
         finally:
             self.release()
@@ -77,14 +95,16 @@ class FastEngine:
         self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
     ) -> TokenScores:
         tree = pack([sequence.context for sequence in sequences])
-        layout = TreeLayout(tree, self.device, known=self._prefix)
-        hidden = self.hidden(tree.tokens[layout.start :], tree.positions[layout.start :], layout)
+        start, attended, carried = self._prefix
+        layout = TreeLayout(tree, self.device, known=attended)
+        mixing = ForestMixing(Forest.of_tree(tree, self.device, start), carried) if self._recurrent else None
+        hidden = self.hidden(tree.tokens[start:], tree.positions[start:], layout, mixing)
         # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
         rows: dict[tuple[int, int, bytes], int] = {}
         candidates: list[Any] = []
         order = []
         for sequence, path in zip(sequences, tree.paths, strict=True):
-            nodes = (path - layout.start).tolist()
+            nodes = (path - start).tolist()
             for index, position in enumerate(sequence.trained):
                 among = sequence.candidates[index : index + 1] if sequence.candidates else []
                 edge = nodes[position - 1], sequence.ids[position], b"".join(ids.tobytes() for ids in among)
@@ -98,41 +118,56 @@ class FastEngine:
         places = torch.tensor(order, device=self.device)
         return TokenScores(*(field.index_select(0, places) for field in scores if field is not None))
 
-    def read(self, ids: Ids) -> list[States]:
-        """The keys and values of a prefix."""
-        tree, states = pack([ids]), list[States]()
-        layout = TreeLayout(tree, self.device, states)
-        self.hidden(tree.tokens, tree.positions, layout)
-        layout.keep = None  # the graph holds the layout for recomputing, which must not hold the graph
-        return states
+    def read(self, ids: Ids) -> Past:
+        return self.read_tree(pack([ids]))[1]
+
+    def read_tree(self, tree: Tree) -> tuple[Tensor, Past]:
+        """The last hidden state of each node, and what the layers need in order to go on from each path."""
+        past = Past(len(tree.tokens), [], {})
+        layout = TreeLayout(tree, self.device, past.attended)
+        mixing = ForestMixing(Forest.of_tree(tree, self.device, to_ends=True), keep=past.carried)
+        hidden = self.hidden(tree.tokens, tree.positions, layout, mixing if self._recurrent else None)
+        layout.keep = mixing.keep = None  # the graph holds these for recomputing, so they must not hold it
+        return hidden, past
 
     @cached_property
     @torch.no_grad()
     def can_reuse_prefix(self) -> bool:
         """States are found by their layer, so none may attend twice."""
-        layers = [states.layer for states in self.read(SMALLEST.ids)]
+        layers = [states.layer for states in self.read(SMALLEST.ids).attended]
         return len(set(layers)) == len(layers)
 
-    @contextmanager
-    def after_prefix(self, states: list[States]) -> Iterator[None]:
-        """In here every sequence begins with the ids that were `read` into `states`, and trains none of them.
+    @torch.no_grad()
+    def hybrid_bytes(self) -> tuple[int, int] | None:
+        """A token's keys and values, and a sequence's recurrent states. None if there are no such states."""
+        if not self._recurrent:
+            return None
+        past = self.read(SMALLEST.ids[:1])
+        cache = sum(key.numel() + value.numel() for _, key, value in past.attended) * self._dtype.itemsize
+        return cache, sum(states.nbytes for states in past.carried.values())
 
-        Gradients gather on those keys and values, and go back through the prefix once, at the end.
+    @contextmanager
+    def after_prefix(self, past: Past) -> Iterator[None]:
+        """In here every sequence begins with the ids that were `read` into `past`, and trains none of them.
+
+        Gradients gather on its tensors, and go back through the prefix once, at the end.
         """
 
         def leaf(tensor: Tensor) -> Tensor:
             return tensor.detach().float().requires_grad_(tensor.requires_grad)
 
-        leaves = [States(layer, leaf(key), leaf(value)) for layer, key, value in states]
-        self._prefix = leaves
+        leaves = self._prefix = Past(
+            past.tokens,
+            [States(layer, leaf(key), leaf(value)) for layer, key, value in past.attended],
+            {layer: leaf(states) for layer, states in past.carried.items()},
+        )
         try:
             yield
         finally:
-            self._prefix = []
+            self._prefix = Past(0, [], {})
         pairs = [
             (tensor, copy.grad.to(tensor.dtype))
-            for own, copies in zip(states, leaves, strict=True)
-            for tensor, copy in zip(own[1:], copies[1:], strict=True)
+            for tensor, copy in zip(past.tensors, leaves.tensors, strict=True)
             if copy.grad is not None
         ]
         if pairs:
@@ -143,8 +178,9 @@ class FastEngine:
         """Run decode steps as CUDA graphs from now on, if this model's can be recorded."""
         graphs, decoder = GraphRunner(self.device), FastDecoder(self)
         decoder.prefill([SMALLEST.ids])
-        inputs = torch.zeros(1, dtype=torch.long), *decoder.cache.extend([0], [1])
-        if graphs.can_record(partial(self.decode, decoder.cache.states), inputs):
+        if isinstance(decoder.cache, KVCache) and graphs.can_record(
+            *decoder.step(decoder.cache, [0], [(0,)])
+        ):
             self.graphs = graphs
 
     def copy_bytes(self) -> int:
@@ -163,21 +199,25 @@ class FastEngine:
     def decoder(self) -> "FastDecoder":
         return FastDecoder(self)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, layout: Layout | None, mixing: Mixing | None
+    ) -> Tensor:
         """The last hidden state [tokens, hidden] of a flat run of tokens."""
         with self.active(), autocast(self.device, self._dtype):
             output = self._model.base_model(
                 input_ids=tokens[None].to(self.device),
                 position_ids=positions[None].to(self.device),
                 use_cache=False,
-                layout=layout,
+                layout=HybridLayout(layout, mixing) if mixing else layout,
             )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def decode(self, states: Blocks, tokens: Tensor, *fields: Tensor) -> Tensor:
-        plan = Plan(*fields)
-        return self.hidden(tokens, plan.positions, CacheLayout(states, plan))
+    def decode(self, states: Blocks, carried: Carried, tokens: Tensor, *fields: Tensor) -> Tensor:
+        """One step, from tensors alone: the fields of a `Plan`, and then of a `Step` if any is `carried`."""
+        plan = Plan(*fields[: len(Plan._fields)])
+        mixing = StepMixing(carried, Step(*fields[len(plan) :])) if carried else None
+        return self.hidden(tokens, plan.positions, CacheLayout(states, plan), mixing)
 
 
 class FastDecoder:
@@ -185,12 +225,10 @@ class FastDecoder:
         self._engine = engine
 
     def prefill(self, prompts: Sequence[Ids]) -> Tensor:
-        tree = pack(prompts)
-        states: list[States] = []
-        hidden = self._engine.hidden(
-            tree.tokens, tree.positions, TreeLayout(tree, self._engine.device, states)
-        )
-        self.cache = KVCache(tree, states, steady=self._engine.graphs is not None)
+        tree, steady = pack(prompts), self._engine.graphs is not None
+        hidden, (_, states, carried) = self._engine.read_tree(tree)
+        self._carried = StateCache(carried, len(prompts), self._engine.device, steady)
+        self.cache = KVCache(tree, states, steady) if states else None
         return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
 
     def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
@@ -206,23 +244,33 @@ class FastDecoder:
             last |= {branch: hidden[end - 1] for branch, end in enumerate(ends) if pieces[branch]}
         return self._engine.head.logits(torch.stack(list(last.values())))
 
+    def step(
+        self, cache: KVCache, parents: Sequence[int], runs: Sequence[Ids]
+    ) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        """For runs of at most one token: work that a CUDA graph can record, and its inputs."""
+        tokens, counts = list(chain(*runs)), list(map(len, runs))
+        plan = cache.extend(parents, counts)
+        tokens += tokens[:1] * (len(plan.positions) - len(tokens))
+        step = self._carried.step(parents, counts, len(tokens)) if self._carried.states else ()
+        work = partial(self._engine.decode, cache.states, self._carried.states)
+        return work, [torch.tensor(tokens), *plan, *step]
+
     def _read(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
         """The hidden state of each token of the runs."""
-        engine, tokens = self._engine, list(chain(*runs))
-        plan = self.cache.extend(parents, list(map(len, runs)))
-        inputs = torch.tensor(tokens + tokens[:1] * (len(plan.positions) - len(tokens))), *plan
-        work = partial(engine.decode, self.cache.states)
-        if engine.graphs and max(map(len, runs)) == 1:
-            return engine.graphs(work, inputs, self.cache.scope)[: len(tokens)]
-        return work(*(tensor.to(engine.device) for tensor in inputs))[: len(tokens)]
+        engine, cache, counts = self._engine, self.cache, list(map(len, runs))
+        if engine.graphs and isinstance(cache, KVCache) and max(counts) == 1:
+            work, inputs = self.step(cache, parents, runs)
+            return engine.graphs(work, inputs, (cache.scope, self._carried.scope))[: sum(counts)]
+        tokens, mixing = torch.tensor(list(chain(*runs))), self._carried.extend(parents, counts)
+        if cache is None:  # only attention asks for positions
+            return engine.hidden(tokens, torch.zeros_like(tokens), None, mixing)
+        plan = Plan(*(tensor.to(engine.device) for tensor in cache.extend(parents, counts)))
+        return engine.hidden(tokens, plan.positions, CacheLayout(cache.states, plan), mixing)
 
 
-def _check_layers(model: Any, config: Any) -> None:
-    """Refuse what a short probe could miss: layers that mix tokens in any way but causal attention."""
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
+def _check_layers(config: Any) -> None:
+    """Refuse what a short probe could miss."""
+    if kinds := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unsupported(f"it has {' and '.join(sorted(kinds))} layers")
-    if any(isinstance(layer, torch.nn.Conv1d) for layer in model.get_decoder().modules()):
-        raise Unsupported("it has recurrent or convolutional layers")
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts tokens by place in the batch
         raise Unsupported("its attention is scaled by position")

@@ -1,4 +1,4 @@
-"""The plain path: the model's own forward pass, on whole sequences with no padding.
+"""The plain path: the model's own forward pass, on whole sequences. Only sampling ever pads them.
 
 It serves models that the fast path cannot, and it is what the fast path is checked against.
 """
@@ -24,8 +24,9 @@ class PlainEngine:
 
     def __init__(self, model: Any, dtype: torch.dtype, use_cache: bool = True) -> None:
         self.use_cache = use_cache  # without it, each decode step reads the whole sequence again
+        self.pads = False  # whether sequences of different lengths may be decoded in one batch
         self._model, self._dtype = model, dtype
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._arguments = inspect.signature(model.forward).parameters
 
     @property
     def device(self) -> torch.device:
@@ -45,10 +46,20 @@ class PlainEngine:
 
     def forward(self, ids: Tensor, last: int, **options: Any) -> Any:
         """The model's output, with logits for at least the `last` positions."""
-        if self._can_skip_logits:
+        if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = last
         with autocast(self.device, self._dtype):
             return self._model(input_ids=ids, **options)
+
+    def padding(self, lengths: list[int], width: int, unread: int) -> dict[str, Tensor]:
+        """Tells the model that its rows are padded on the left. It gets their last `unread` tokens."""
+        if min(lengths) == width:
+            return {}
+        positions = (torch.arange(-width, 0) + torch.tensor(lengths)[:, None]).to(self.device)
+        options = {"attention_mask": (positions >= 0).long()}
+        if "position_ids" in self._arguments:
+            options["position_ids"] = positions[:, -unread:].clamp(min=0)
+        return options
 
     def _score(self, sequence: TokenSequence, temperature: float, wanted: Wanted) -> list[Tensor]:
         ids = torch.tensor(sequence.ids, device=self.device)
@@ -65,15 +76,16 @@ class PlainEngine:
 
 @dataclass(frozen=True)
 class _Batch:
-    ids: Tensor  # [rows, length]
+    width: int  # to which its rows are padded
     cache: dict[str, Any]  # the model's cache, under the name that the model gives it
 
 
-_Key = tuple[int, int]  # when a batch was read, and its length then
+_Key = tuple[int, int]  # when a batch was read, and its width then
 
 
 class PlainDecoder:
-    """Sequences of one length share a batch, because not every model treats padding correctly.
+    """Sequences that are read at the same time share a batch, where padding at most doubles any of them.
+    If the model does not treat padding correctly, only those of one length do.
 
     A branch that has waited, or that gains several tokens, is read again from its start.
     """
@@ -92,11 +104,14 @@ class PlainDecoder:
         self._calls += 1
         self._texts = [self._texts[parent] + run for parent, run in zip(parents, runs, strict=True)]
         members: dict[_Key, list[int]] = defaultdict(list)
-        for branch, (parent, run) in enumerate(zip(parents, runs, strict=True)):
-            if len(run) == 1 and parent in self._places:
-                members[self._places[parent][0]].append(branch)
-            elif run:
-                members[self._calls, len(self._texts[branch])].append(branch)
+        lengths, width = list(map(len, self._texts)), 0
+        for branch in sorted(range(len(runs)), key=lambda branch: -lengths[branch]):
+            if len(runs[branch]) == 1 and parents[branch] in self._places:
+                members[self._places[parents[branch]][0]].append(branch)
+            elif runs[branch]:
+                if not 0 < width <= lengths[branch] * (2 if self._engine.pads else 1):
+                    width = lengths[branch]
+                members[self._calls, width].append(branch)
         old, self._batches, logits, device = self._batches, {}, {}, self._engine.device
         for key, branches in members.items():
             caches = old[key].cache if key in old else {}
@@ -104,15 +119,18 @@ class PlainDecoder:
                 cache.reorder_cache(
                     torch.tensor([self._places[parents[b]][1] for b in branches], device=device)
                 )
-            ids = torch.tensor([self._texts[branch] for branch in branches], device=device)
-            logits[key] = self._run(key, _Batch(ids, caches))
+            batch = _Batch(old[key].width + 1 if key in old else key[1], caches)
+            logits[key] = self._run(key, batch, [self._texts[branch] for branch in branches])
         self._places = {b: (key, row) for key, branches in members.items() for row, b in enumerate(branches)}
         return torch.stack([logits[key][row] for _, (key, row) in sorted(self._places.items())])
 
-    def _run(self, key: _Key, batch: _Batch) -> Tensor:
-        unread = batch.ids[:, -1:] if batch.cache else batch.ids
-        output = self._engine.forward(unread, 1, use_cache=self._engine.use_cache, **batch.cache)
+    def _run(self, key: _Key, batch: _Batch, texts: list[Ids]) -> Tensor:
+        unread = 1 if batch.cache else batch.width
+        rows = [(0,) * (unread - len(text)) + text[-unread:] for text in texts]
+        options = batch.cache | self._engine.padding(list(map(len, texts)), batch.width, unread)
+        ids = torch.tensor(rows, device=self._engine.device)
+        output = self._engine.forward(ids, 1, use_cache=self._engine.use_cache, **options)
         caches = [(name, value) for name, value in output.items() if isinstance(value, Cache)]
-        self._batches[key] = _Batch(batch.ids, dict(caches[:1] if self._engine.use_cache else []))
+        self._batches[key] = _Batch(batch.width, dict(caches[:1] if self._engine.use_cache else []))
         logits: Tensor = output.logits[:, -1].float()
         return logits

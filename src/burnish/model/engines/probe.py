@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from burnish.model.devices import check_range
 from burnish.model.engines.base import Engine, Unsupported
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.plain import PlainEngine
+from burnish.model.tree import shared_length
 
 # The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2, torch.float16: 0.04}
@@ -47,11 +49,15 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
             reason = str(error)
         else:
             with engine.active():
-                reason = _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
+                reason = _leak(model, engine, sequences)
+                reason = reason or _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
                 reason = reason or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
             if reason is None:
                 return engine, None
-    plain.use_cache = _disagreement(plain, sequences, expected, _TOLERANCE[dtype]) is None
+    paddings = (False,) if _sees_padding(model, plain, sequences[0]) else (True, False)
+    for plain.use_cache, plain.pads in product((True, False), paddings):  # the first that is right
+        if _disagreement(plain, sequences, expected, _TOLERANCE[dtype]) is None:
+            break
     return plain, reason
 
 
@@ -77,6 +83,44 @@ def _sequences(vocabulary: int) -> list[TokenSequence]:
     first, second = prefix + ids(_PROMPT - 2), prefix + ids(_PROMPT - 2)
     trained = range(_PROMPT, _PROMPT + _ANSWER)
     return [TokenSequence(prompt + ids(_ANSWER), trained) for prompt in (first, second, first)]
+
+
+def _leak(model: Any, engine: FastEngine, sequences: list[TokenSequence]) -> str | None:
+    """Whether a layer mixes tokens by itself, and so lets one branch of a tree see another."""
+    first, second = sorted(sequences[:2], key=lambda sequence: sequence.ids)  # as the tree has them
+    others = slice(shared_length(first.ids, second.ids), len(first.context))
+    try:
+        leaks = _depends(model, lambda: engine.score([first, second], 1.0).logprobs[_ANSWER:], others)
+    except Exception as error:
+        return _failure(error)
+    return "it has a layer that mixes tokens in a way that Burnish does not implement" if leaks else None
+
+
+def _sees_padding(model: Any, plain: PlainEngine, sequence: TokenSequence) -> bool:
+    ids = torch.tensor([sequence.ids], device=plain.device)
+    options = plain.padding([_ANSWER], len(sequence.ids), len(sequence.ids))
+    try:
+        return _depends(
+            model, lambda: plain.forward(ids, 1, use_cache=False, **options).logits[0, -1, :1], slice(_PROMPT)
+        )
+    except Exception as error:
+        return bool(_failure(error))
+
+
+def _depends(model: Any, compute: Callable[[], Tensor], tokens: slice) -> bool:
+    """Whether a result has any gradient by these tokens' embeddings. Rounding cannot hide that."""
+    embedded: list[Tensor] = []
+
+    def watch(_layer: Any, _ids: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # which the model may change in place
+
+    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+        result = compute().sum()
+    if not result.requires_grad:  # in inference mode
+        return False
+    # Not `!= 0`: in fp16, a gradient that overflows is NaN everywhere.
+    return bool((torch.autograd.grad(result, embedded[0])[0][0, tokens].abs() > 0).any())
 
 
 def _ragged(config: Any, plain: PlainEngine) -> tuple[list[TokenSequence], Tensor] | None:
@@ -109,18 +153,22 @@ def _disagreement(
         scored = engine.score(sequences, 1.0).logprobs.view(-1, _ANSWER)
         answers = torch.tensor([sequence.ids[_PROMPT:] for sequence in sequences])
         decoder, parents = engine.decoder(), [0, 1, 0]
-        logits = [decoder.prefill([sequence.ids[:_PROMPT] for sequence in sequences[:2]])[parents]]
+        prompts = [sequence.ids[:_PROMPT] for sequence in sequences[:2]]
+        logits = [decoder.prefill([*prompts, prompts[0] * 2])[parents]]  # any padding shows beside the last
         for tokens in answers.T[:-1]:
             logits.append(decoder.decode(parents, [(token,) for token in tokens.tolist()]))
             parents = [0, 1, 2]
         decoded = (
             torch.stack(logits, 1).log_softmax(-1).gather(2, answers[..., None].to(scored.device))[..., 0]
         )
-    except Unsupported as error:
-        return str(error)
-    except Exception as error:  # an architecture that we have never met can fail in any way
-        if is_out_of_memory(error):
-            raise
-        return f"it fails there ({describe(error)})"
+    except Exception as error:
+        return _failure(error)
     gap = torch.stack([scored - expected, decoded - expected]).abs().mean((1, 2)).max().item()
     return None if gap <= tolerance else f"its log-probabilities differ there by {gap:.2g}"
+
+
+def _failure(error: Exception) -> str:
+    """An architecture that we have never met can fail in any way."""
+    if is_out_of_memory(error):
+        raise error
+    return str(error) if isinstance(error, Unsupported) else f"it fails there ({describe(error)})"

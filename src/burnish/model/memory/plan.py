@@ -30,6 +30,11 @@ class Footprint:
     gathered_to_sample: int  # sharded weights, whole
     gathered_to_train: int  # the same with their gradient, on the plain path
     merged_experts: int = 0  # one layer's experts with their adapter added, where peft makes such a copy
+    state: int = 0  # of the recurrent layers, per row of a decode batch and per segment of a tree
+
+    def row(self, tokens: int) -> int:
+        """A sequence that is being decoded. Up to half of the states' rows are spare."""
+        return self.cache * tokens + 2 * self.state
 
 
 class MemoryPlan:
@@ -47,7 +52,7 @@ class MemoryPlan:
         to_come += 2 * needs.merged_experts  # and its gradient
         free = min(ranks.gather(lambda: free_bytes(device, ranks.local_size) - to_come))
         to_train, to_sample = free - needs.gathered_to_train, free - needs.gathered_to_sample
-        sizes = needs.activations, needs.cache * sampled_tokens
+        sizes = needs.activations, needs.row(sampled_tokens)
         copy_fits = needs.sampler_copy <= to_sample / 3
         copy = needs.sampler_copy * self._as_set(replace(self.budget, sampler_copy=copy_fits)).sampler_copy
         budget = replace(
@@ -65,18 +70,22 @@ class MemoryPlan:
         """After `fit`, if nothing will be trained."""
         free = free_bytes(self._device, 1) - self._footprint.sampler_copy * self.budget.sampler_copy
         if not self._settings.decode_rows:
-            self.budget = self._as_set(widened(self.budget, free, self._footprint.cache * sampled_tokens))
+            self.budget = self._as_set(widened(self.budget, free, self._footprint.row(sampled_tokens)))
 
     @property
     def longest_prefix(self) -> int:
         """A shared prefix may take as much memory as half a micro-batch."""
-        return int(self.budget.tokens_per_pass / 2 * self._footprint.activations / self._footprint.prefix)
+        per_token = max(self._footprint.prefix, 1)  # a model may have no attention
+        return int(self.budget.tokens_per_pass / 2 * self._footprint.activations / per_token)
 
-    def holding(self, tokens: int, depth: int) -> AbstractContextManager[None]:
+    def holding(self, tokens: int, depth: int, sequences: int = 1) -> AbstractContextManager[None]:
         """A forward pass over so many tokens fits in here. `depth` is its longest sequence."""
         # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
         keys = self._footprint.attended * depth / (2 * block_size(self._device))
-        is_large = tokens * (1 + keys / max(self._footprint.activations, 1)) > self.budget.kept_tokens
+        states = self._footprint.state * (2 * sequences - 1)  # a tree has at most so many segments
+        is_large = (
+            tokens + (tokens * keys + states) / max(self._footprint.activations, 1) > self.budget.kept_tokens
+        )
         return recomputed(self._layers) if is_large and torch.is_grad_enabled() else nullcontext()
 
     def _as_set(self, budget: Budget) -> Budget:
