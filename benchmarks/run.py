@@ -15,6 +15,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
+from shapes import SHAPES
 from turns import run_in_turns
 from workloads import LEAN, MODEL, PREFERENCES, WORKLOADS, Workload
 
@@ -29,7 +30,13 @@ class Side(NamedTuple):
     checkout: Path = Path(__file__).resolve().parents[1]  # its own benchmarks/ runs, on its own src/
 
     def command(self, seed: int, folder: Path) -> tuple[list[str], dict[str, str]]:
-        script, settings = self.checkout / "benchmarks/measure.py", json.dumps(asdict(self.workload))
+        # Without the defaults, since an older checkout may not have those fields.
+        changed = {
+            name: value
+            for name, value in asdict(self.workload).items()
+            if value != getattr(Workload, name, ...)
+        }
+        script, settings = self.checkout / "benchmarks/measure.py", json.dumps(changed)
         path = os.pathsep.join(filter(None, [str(self.checkout / "src"), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": path, "BURNISH_BENCH_PAIRS": str(PREFERENCES)}
         return [sys.executable, str(script), self.trainer, settings, str(seed), str(folder)], variables
@@ -39,6 +46,9 @@ def measure(sides: list[Side], seed: int) -> list[Measurement]:
     """Each trainer's result. They take their steps in turn."""
     with tempfile.TemporaryDirectory() as name:
         folders = [Path(name, str(index)) for index in range(len(sides))]
+        if (shape := SHAPES.get(sides[0].workload.model)) is not None:
+            model = shape.save(Path(name, "model"), tokenizer=MODEL)
+            sides = [side._replace(workload=replace(side.workload, model=model)) for side in sides]
         run_in_turns([side.command(seed, folder) for side, folder in zip(sides, folders, strict=True)])
         return [json.loads((folder / "result.json").read_text()) for folder in folders]
 

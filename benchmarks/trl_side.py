@@ -20,7 +20,6 @@ from workloads import (
     LR,
     MARKS,
     MAX_LENGTH,
-    MODEL,
     PAIRS,
     PROMPTS,
     RANK,
@@ -67,8 +66,9 @@ def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str,
     }
 
 
-def adapter() -> LoraConfig:
-    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+def adapter(workload: Workload) -> LoraConfig:
+    targets = workload.lora_targets or "all-linear"
+    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets, task_type="CAUSAL_LM")
 
 
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
@@ -77,9 +77,9 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     pairs = preference_pairs(workload.steps)
     order = np.random.default_rng([seed, 0]).permutation(len(pairs))  # Burnish's, so that each step is alike
     trainer = DPOTrainer(
-        model=MODEL,
+        model=workload.model,
         train_dataset=Dataset.from_list([pairs[index] for index in order]),
-        peft_config=adapter(),
+        peft_config=adapter(workload),
         callbacks=[clock],
         args=DPOConfig(
             **common(workload, seed, output, PAIRS),
@@ -103,7 +103,7 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
 
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
     clock = StepClock()
     spent = clock.spent
 
@@ -140,11 +140,11 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
         for row in word_problems.train()
     ]
     trainer = TimedTrainer(
-        model=MODEL,
+        model=workload.model,
         processing_class=tokenizer,
         reward_funcs=reward,
         train_dataset=Dataset.from_list(rows),
-        peft_config=adapter(),
+        peft_config=adapter(workload),
         callbacks=[clock, Marks()],
         args=GRPOConfig(
             **common(workload, seed, output, PROMPTS * GROUP),

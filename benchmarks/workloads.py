@@ -3,9 +3,11 @@
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from shapes import SHAPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, RANK, ALPHA, LR = 4, 8, 16, 32, 3e-4
@@ -44,6 +46,8 @@ class Workload:
     method: str = "grpo"
     engine: dict[str, Any] = field(default_factory=dict)  # Burnish's
     whole_run: bool = False  # compare wall time and accuracy, not time per completion token
+    model: str = MODEL  # or a key of SHAPES, which `run.py` replaces by the folder that it builds
+    lora_targets: list[str] | None = None  # every linear layer by default
 
 
 WORKLOADS = {
@@ -51,6 +55,10 @@ WORKLOADS = {
     "long": Workload(96, beta=0.04, steps=3, trl_micro_batch=1, system_prompt=LONG_SYSTEM_PROMPT),
     "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=4, whole_run=True),
     "dpo": Workload(max_new_tokens=0, beta=0.1, steps=3, trl_micro_batch=1, method="dpo"),
+}
+WORKLOADS |= {
+    f"short-{name}": replace(WORKLOADS["short"], model=name, lora_targets=shape.lora_targets)
+    for name, shape in SHAPES.items()
 }
 
 
