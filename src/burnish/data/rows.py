@@ -23,9 +23,10 @@ from burnish.data.csv_rows import with_whole_answer
 from burnish.data.earlier_files import earlier_files
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
+from burnish.data.prompt_cells import Kind
 from burnish.data.request import Records, listed
 from burnish.data.row import Row
-from burnish.data.shapes import Kind, Reading, known_columns
+from burnish.data.shapes import Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.spool import Spool
 from burnish.data.tally import Dropped, Pace, Reporter, Silent, Tally
