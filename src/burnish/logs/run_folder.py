@@ -3,12 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from burnish.config.fields import Section
 from burnish.config.methods import METHODS
@@ -19,6 +17,7 @@ from burnish.config.yaml_files import RUN_KEY, is_stored, read_yaml, to_yaml
 from burnish.errors import InputError, brief, counted
 from burnish.logs.comparisons import ANSWERS, COMPARISON
 from burnish.logs.files import is_partial, remove_partials, write_text
+from burnish.logs.lock import locked
 from burnish.logs.writer import METRICS
 from burnish.plugins import split_reference
 from burnish.ranks import Ranks
@@ -73,30 +72,11 @@ class RunFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Hold the folder against other processes. If nothing gets written, nothing is left behind."""
         self.check()
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another process is training in {self.path}. Stop it, or set another output."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path} ({error.strerror}). Set another output.") from None
-        try:
+        with locked(self.path / _LOCK, self.path, "training in", "set another output"):
             self.check()  # another process may have had it in between
             remove_partials(self.path)
             yield
-        finally:
-            with suppress(OSError):
-                (self.path / _LOCK).unlink()
-            lock.release()
-            with suppress(OSError):
-                for folder in created:
-                    folder.rmdir()
 
     def has_changed(self, *prefixes: str) -> bool:
         """Whether a setting whose key begins so differs from that of the run that is being carried on."""

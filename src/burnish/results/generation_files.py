@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock, Timeout
-
 from burnish.config.schema import DataConfig
 from burnish.data.row import Row
 from burnish.data.rows import checked_record, each_source
@@ -18,6 +16,7 @@ from burnish.data.spool import Spool
 from burnish.data.tally import Dropped, Pace, Reporter, Tally
 from burnish.errors import InputError
 from burnish.logs.files import json_line, write_text
+from burnish.logs.lock import locked
 
 COMPLETION, DISPLACED = "completion", "original_completion"
 
@@ -81,17 +80,8 @@ class OutputFile:
     def opened(self, writer: object, rows: Spool[Asked]) -> Iterator[int]:
         """Yields how many of the rows it holds already. `writer` is all that decides a completion."""
         digest = hashlib.sha256(repr(writer).encode()).hexdigest()
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._mark.with_suffix(".lock")).acquire(blocking=False)
-            self._file: IO[bytes] = self.path.open("a+b")
-        except Timeout:
-            raise InputError(
-                f"Another process is writing {self.path}. Stop it, or name another --output."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path} ({error.strerror}). Name another --output.") from None
-        with lock, self._file:
+        lock = locked(self._mark.with_suffix(".lock"), self.path, "writing", "name another --output")
+        with lock, self._open() as self._file:
             if self._file.tell() and self._mark.read_text() != digest:
                 raise InputError(
                     f"{self.path} was written by another model, or with other settings. Delete it, or name "
@@ -103,6 +93,12 @@ class OutputFile:
     def write(self, columns: Mapping[str, Any], completion: str | None) -> None:
         self._file.write(json_line({**columns, COMPLETION: completion}))
         self._file.flush()
+
+    def _open(self) -> IO[bytes]:
+        try:
+            return self.path.open("a+b")
+        except OSError as error:
+            raise InputError(f"Cannot write {self.path} ({error.strerror}). Name another --output.") from None
 
     def _count_done(self, rows: Spool[Asked]) -> int:
         self._file.seek(0)
