@@ -214,7 +214,7 @@ def test_an_override_is_taken_as_text():
 )
 def test_every_shape_can_be_read_as_a_prompt_with_a_reference(record, method, template, prompt, answer):
     config = tiny.config(method=method, data={"train": [record | {"id": 7}], "completion_template": template})
-    (row,) = load_rows(config.data, row_use(config, as_prompts=True), "train", tiny.Reporter())
+    row = load_rows(config.data, row_use(config), "train", tiny.Reporter())[0].question
     assert (row.prompt, row.replies, row.columns["answer"], row.columns["id"]) == (prompt, (), answer, 7)
 
 
@@ -222,14 +222,14 @@ def test_every_shape_can_be_read_as_a_prompt_with_a_reference(record, method, te
 UNEVEN = [{"messages": chat(f"Q{n}", "A", f"R{n}", "B" * (n % 4))} for n in range(60)]
 
 
-def places(config, **use):
-    train, held_out = load_data(config.data, row_use(config, **use), tiny.Reporter())
+def places(config):
+    train, held_out = load_data(config.data, row_use(config), tiny.Reporter())
     return train.fingerprint, [row.place for row in train], [row.place for row in held_out]
 
 
-def test_rows_read_as_prompts_are_split_as_they_were_for_training():
+def test_rows_with_questions_are_split_as_those_without():
     config = tiny.config(method="sft", data={"train": UNEVEN, "eval_split": 12, "max_eval_rows": 5})
-    assert places(config, as_prompts=True) == places(config)
+    assert places(config) == places(config.model_copy(update={"rewards": []}))
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,8 @@ def test_choice_logs_each_label_and_checks_the_rows():
 def test_a_template_around_the_answer_is_the_reference_of_json(method):
     data = {"train": [{"prompt": "Q", "answer": 42}], "completion_template": '{{"total": {answer}}}'}
     config = tiny.config(method=method, data=data, rewards=["json", "exact"])
-    (row,) = load_rows(config.data, row_use(config, True), "train", tiny.Reporter())
+    (row,) = load_rows(config.data, row_use(config), "train", tiny.Reporter())
+    row = row.question or row
     suite = RewardSuite(config.rewards)
     scores = suite.score(Batch([Completion(row, '{"total": 42}'), Completion(row, "42")]))
     assert (scores.by_reward, suite.accuracy_reward(scores)) == ({"json": [1, 0], "exact": [0, 1]}, "exact")

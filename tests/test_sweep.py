@@ -8,6 +8,7 @@ import tiny
 
 import burnish
 from burnish.config.load import parse_grid
+from burnish.data import rows as loading
 from burnish.learner.token_learner import TokenLearner
 from burnish.methods.intervals import mean_of
 from burnish.recipes import word_problems
@@ -96,3 +97,19 @@ def test_a_sweep_is_checked_before_it_trains(supervised, tmp_path):
         with pytest.raises(burnish.InputError, match=message):
             burnish.sweep(supervised, grid)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_run_reads_its_rows_once_and_so_do_all_the_comparisons(supervised, tmp_path, monkeypatch):
+    (path := tmp_path / "rows.json").write_text(
+        json.dumps([{"prompt": f"{n}?", "answer": n % 2} for n in range(9)])
+    )
+    supervised |= {
+        "data": {"train": path, "eval_split": 3},
+        "steps": 1,
+        "max_new_tokens": 1,
+        "rewards": ["choice"],
+    }
+    reads, read = [], loading.read_source
+    monkeypatch.setattr(loading, "read_source", lambda *request: reads.append(request) or read(*request))
+    burnish.sweep(supervised, {"optimizer.lr": [1e-3, 1e-2]})
+    assert len(reads) == 3

@@ -28,7 +28,7 @@ from burnish.results.sweep import Sweep
 from burnish.results.sweep_runs import plan_sweep, run_sweep
 from burnish.training.checkpoints import checkpoint_path
 from burnish.training.earlier_stage import warn_of_earlier_overlap, warn_of_lost_prompting
-from burnish.training.inputs import checked_inputs
+from burnish.training.inputs import RowCache, checked_inputs
 from burnish.training.launch import joined_ranks
 from burnish.training.stages import Stages, read_stages
 
@@ -170,7 +170,7 @@ def evaluate(
         display.note(
             f"This is {task.config.model}, untrained. For the run: burnish eval {task.config.output}"
         )
-    result, answers = measure(task, subjects, samples, folder, display)
+    result, answers = measure(task, subjects, samples, folder, RowCache(), display)
     if best:
         result.notes.append("If these rows chose this checkpoint as the best, they flatter it a little.")
     return present(result, answers, folder, display)

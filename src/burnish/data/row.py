@@ -1,7 +1,7 @@
 """A row of data, in the one shape that the rest of Burnish knows."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.data.messages import Message
@@ -23,6 +23,7 @@ class Row:
     template_options: Mapping[str, Any] | None = None  # its chat_template_kwargs, over those of the run
     reasoning: str = ""  # from a column, for the last turn of the reply
     was_continued: bool = False  # its replies were cut from behind the prompt, and keep the space between
+    question: "Row | None" = field(default=None, compare=False)  # see RowUse
 
     @property
     def messages(self) -> list[Message]:

@@ -108,16 +108,15 @@ class Rows:
 class RowUse:
     """What the rows are read for.
 
-    To sample answers to the rows of an SFT or DPO run, keep its `kind` and set `as_prompts`. The rows, their
-    order, the fingerprint and what `eval_split` holds out stay the same. Each row is then a prompt, as in
-    GRPO: all that comes before the last reply, or the first half of running text. Its column `answer` is
-    the row's own, or else the completion template, or else that reply (of a pair, the chosen one).
+    `with_questions` gives each row of an SFT or DPO run a `question`, for rewards to score answers to. That
+    is a prompt, as in GRPO: all that comes before the last reply, or the first half of running text. Its
+    `answer` is the row's own, or else the completion template, or else that reply (the chosen one).
     """
 
     kind: Kind
     environment: Any = None  # the `use` of the environment, if there is one
     begun: Path | None = None  # the folder of a run that has begun, and must be able to go on
-    as_prompts: bool = False
+    with_questions: bool = False
 
 
 def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
@@ -245,7 +244,7 @@ def _load(
             tally.add(event, place)
         shapes[reading.form, *reading.used] += 1
         keys.append(prompt_key(row) if key is None else key)
-        store.append(for_rewards.as_prompt(row) if has_replies and use.as_prompts else row)
+        store.append(replace(row, question=for_rewards.as_prompt(row)) if use.with_questions else row)
         wants_chat |= bool(row.chat or use.environment)
 
     wanted, doubts = marks.settle(len(keys), tally)
@@ -266,7 +265,7 @@ def _load(
         np.array(keys, np.uint64)[wanted],
         digest.hexdigest()[:16],
         wants_chat,
-        () if has_replies and use.as_prompts else unread,
+        unread,
         np.array(split_keys if is_split_otherwise else keys, np.uint64),
     )
 

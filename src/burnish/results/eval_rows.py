@@ -9,14 +9,14 @@ from burnish.config.plugin_code import code_fingerprints, edited
 from burnish.config.schema import TASK_KEYS
 from burnish.data.held_out import choose, split, warn_of_overlap
 from burnish.data.row import Row
-from burnish.data.rows import Rows, load_rows
-from burnish.data.tally import Reporter, Silent
+from burnish.data.rows import Rows
+from burnish.data.tally import Reporter
 from burnish.errors import InputError
 from burnish.plugins import is_placeholder
 from burnish.results.saved_run import SavedRun
 from burnish.results.subjects import Subject
 from burnish.training.earlier_stage import warn_of_earlier_overlap
-from burnish.training.inputs import held_out_role, questions_of, row_use, trained_rows
+from burnish.training.inputs import RowCache, held_out_role, questions_of
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class EvalRows:
 
 
 def rows_to_compare(
-    task: Subject, subjects: Sequence[Subject], reporter: Reporter
+    task: Subject, subjects: Sequence[Subject], cache: RowCache, reporter: Reporter
 ) -> tuple[list[EvalRows], list[str]]:
     """The rows for each subject, and what a reader of the result should know about them."""
     config = task.config
     _require_inputs(task, reporter)
-    held_out, notes = _held_out(task, reporter)
+    held_out, notes = _held_out(task, cache, reporter)
     places = {row.place for row in choose(held_out, config.data.max_eval_rows, reporter)}
     tables: dict[str | None, EvalRows] = {}
     for subject in subjects:
@@ -39,15 +39,15 @@ def rows_to_compare(
         if own.data.prompt_template not in tables:
             rows = held_out
             if own.data.prompt_template != config.data.prompt_template:
-                rows = load_rows(own.data, row_use(own), held_out_role(own), Silent())
+                rows = cache.load(own, held_out_role(own))
             rows = rows.where(np.array([row.place in places for row in rows]))
             tables[own.data.prompt_template] = EvalRows(rows, questions_of(own, list(rows)))
         if subject.run and subject.run is not task.run:
-            overlap = _overlap(subject.run, tables[own.data.prompt_template].rows, reporter)
+            overlap = _overlap(subject.run, tables[own.data.prompt_template].rows, cache, reporter)
             notes += [f"For {subject.name}: {note}" for note in overlap]
         if subject.run and not subject.is_start:
             rows = tables[own.data.prompt_template].rows
-            notes += warn_of_earlier_overlap(subject.run.config, None, list(rows), reporter.warn)
+            notes += warn_of_earlier_overlap(subject.run.config, None, list(rows), reporter.warn, cache)
     return [tables[subject.config.data.prompt_template] for subject in subjects], list(dict.fromkeys(notes))
 
 
@@ -74,11 +74,11 @@ def _require_inputs(task: Subject, reporter: Reporter) -> None:
         )
 
 
-def _held_out(task: Subject, reporter: Reporter) -> tuple[Rows, list[str]]:
+def _held_out(task: Subject, cache: RowCache, reporter: Reporter) -> tuple[Rows, list[str]]:
     data, run = task.config.data, task.run
-    rows = load_rows(data, row_use(task.config), held_out_role(task.config), reporter)
+    rows = cache.load(task.config, held_out_role(task.config), reporter)
     if not data.eval_split:
-        return rows, _overlap(run, rows, reporter) if run else []
+        return rows, _overlap(run, rows, cache, reporter) if run else []
     train, held_out = split(rows, data.eval_split)
     if run and train.fingerprint != run.recorded.get("data"):
         raise InputError(
@@ -88,9 +88,9 @@ def _held_out(task: Subject, reporter: Reporter) -> tuple[Rows, list[str]]:
     return held_out, []
 
 
-def _overlap(run: SavedRun, held_out: Rows, reporter: Reporter) -> list[str]:
+def _overlap(run: SavedRun, held_out: Rows, cache: RowCache, reporter: Reporter) -> list[str]:
     try:
-        train = trained_rows(run.config, run.recorded.get("eval_split"))
+        train = cache.trained(run.config, run.recorded.get("eval_split"))
     except InputError:
         return ["The training rows are not at hand, so overlap with them was not checked."]
     notes = warn_of_overlap(train, held_out, reporter)

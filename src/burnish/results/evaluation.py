@@ -13,15 +13,17 @@ from burnish.logs.display import Display
 from burnish.results.comparison import Comparison, table
 from burnish.results.eval_rows import rows_to_compare
 from burnish.results.subjects import Subject
-from burnish.training.inputs import SHOWN_ANSWERS, checked_rewards
+from burnish.training.inputs import SHOWN_ANSWERS, RowCache, checked_rewards, learn_labels
 
 
 def measure(
-    task: Subject, subjects: Sequence[Subject], samples: int, folder: Path, display: Display
+    task: Subject, subjects: Sequence[Subject], samples: int, folder: Path, cache: RowCache, display: Display
 ) -> tuple[Comparison, list[dict[str, Any]]]:
     """The result, and each row with its answers."""
-    tables, notes = rows_to_compare(task, subjects, display)
+    tables, notes = rows_to_compare(task, subjects, cache, display)
     with checked_rewards(task.config, display, tables[-1].questions) as rewards:
+        learn_labels(rewards, lambda: cache.load(task.config, "train"))
+
         from burnish.results.compare import compare  # it imports torch
 
         result, answers = compare(subjects, tables, rewards, samples, folder, display)

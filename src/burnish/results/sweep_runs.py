@@ -21,6 +21,7 @@ from burnish.results.evaluation import measure, store
 from burnish.results.saved_run import open_run
 from burnish.results.subjects import Subject, on_task, start_and_end
 from burnish.results.sweep import Sweep, SweepRow, combinations, folder_name, label, pooled, summarise
+from burnish.training.inputs import RowCache
 from burnish.training.stages import Stages
 
 SWEEP = "sweep.json"
@@ -93,7 +94,7 @@ def _require_one_vocabulary(models: set[str]) -> None:
 
 def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: Display) -> Sweep:
     """A run that fails is reported, and the others go on. All are measured on the task of the first."""
-    folder, task = trials[0].folder.parent, None
+    folder, task, cache = trials[0].folder.parent, None, RowCache()
     varied = [key for key in trials[0].settings if key.startswith(_OF_THE_TASK)]
     for number, trial in enumerate(trials, 1):
         name, config = label(trial.settings), trial.stages.main
@@ -105,7 +106,7 @@ def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: D
             )
             task = task or own
             trial.subject = on_task(own, task.config, {})
-            trial.result, answers = measure(task, start_and_end(trial.subject), 0, folder, display)
+            trial.result, answers = measure(task, start_and_end(trial.subject), 0, folder, cache, display)
         except RunFailed as error:
             trial.failure = f"{name}: {error}"
             display.warn(f"This run failed, and the sweep goes on. {error}")
@@ -115,7 +116,7 @@ def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: D
     if task is None or not any(trial.result for trial in trials):
         raise RunFailed(f"Every run of the sweep failed. The first was {trials[0].failure}")
 
-    sweep = _ranked(trials, task, folder)
+    sweep = _ranked(trials, task, folder, cache)
     notes = [failure for row in sweep.rows for failure in row.failures]
     said = (note for trial in trials if trial.result for note in trial.result.notes)
     notes += dict.fromkeys(note for note in said if "flatter" in note or "failed on" in note)
@@ -136,7 +137,7 @@ def run_sweep(trials: list[Trial], train: Callable[[Stages], object], display: D
     return sweep
 
 
-def _ranked(trials: list[Trial], task: Subject, folder: Path) -> Sweep:
+def _ranked(trials: list[Trial], task: Subject, folder: Path, cache: RowCache) -> Sweep:
     results = [trial.result.measures for trial in trials if trial.result]
     key = next(key for key in results[0] if all(key in measures for measures in results))
     groups: dict[str, list[Trial]] = {}
@@ -159,7 +160,7 @@ def _ranked(trials: list[Trial], task: Subject, folder: Path) -> Sweep:
             if a.result and b.result and a is not b
         ]
         against = [
-            measure(task, list(filter(None, pair)), 0, folder, Display("silent"))[0].measures
+            measure(task, list(filter(None, pair)), 0, folder, cache, Display("silent"))[0].measures
             for pair in pairs
         ]
         rows.append(

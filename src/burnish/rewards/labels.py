@@ -34,20 +34,23 @@ class Choice(Reward):
     def check(self, rows: Iterable[Row]) -> list[str]:
         warnings = check_references(rows, self.column, self.name)
         for row in rows:
-            if (label := reference_answer(row, self.column)) is None or _folded(label) in self._labels:
-                continue
-            if self.is_closed:
-                raise InputError(
-                    f"{row.place}: '{self.column}' is {brief(label)}, which is not among the 'choices' of "
-                    f"the reward '{self.name}'. {suggest(label, self._labels.values())} Add it there."
-                )
-            if len(self._labels) == _MOST_LABELS:
-                raise InputError(
-                    f"{row.place}: the '{self.column}' column has more than {_MOST_LABELS:,} different "
-                    f"values, too many for the reward '{self.name}'. For free text, use the reward 'exact'."
-                )
-            self._labels[_folded(label)] = label
+            self.learn_label(row)
         return warnings
+
+    def learn_label(self, row: Row) -> None:
+        if (label := reference_answer(row, self.column)) is None or _folded(label) in self._labels:
+            return
+        if self.is_closed:
+            raise InputError(
+                f"{row.place}: '{self.column}' is {brief(label)}, which is not among the 'choices' of "
+                f"the reward '{self.name}'. {suggest(label, self._labels.values())} Add it there."
+            )
+        if len(self._labels) == _MOST_LABELS:
+            raise InputError(
+                f"{row.place}: the '{self.column}' column has more than {_MOST_LABELS:,} different "
+                f"values, too many for the reward '{self.name}'. For free text, use the reward 'exact'."
+            )
+        self._labels[_folded(label)] = label
 
     def score(self, batch: Batch) -> list[Score]:
         return [self._score(completion) for completion in batch.completions]

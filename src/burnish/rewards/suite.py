@@ -168,6 +168,11 @@ class RewardSuite:
         """Whether a reward takes its labels from the rows that it is checked on."""
         return any(isinstance(reward, Choice) and not reward.is_closed for reward in self._rewards)
 
+    def learn_label(self, row: Row) -> None:
+        for reward in self._rewards:
+            if isinstance(reward, Choice) and not reward.is_closed and reward.column in row.columns:
+                reward.learn_label(row)
+
     @property
     def with_partial_credit(self) -> list[str]:
         return [reward.name for reward in self._rewards if reward.gives_partial_credit]

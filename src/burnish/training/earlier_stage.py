@@ -9,7 +9,7 @@ from burnish.config.stored import earlier_run
 from burnish.data.row import Row
 from burnish.data.rows import Rows, prompt_key
 from burnish.errors import InputError
-from burnish.training.inputs import trained_rows
+from burnish.training.inputs import RowCache
 
 
 def warn_of_lost_prompting(
@@ -28,7 +28,11 @@ def warn_of_lost_prompting(
 
 
 def warn_of_earlier_overlap(
-    config: Config, first: Config | None, held_out: Sequence[Row], warn: Callable[[str], None]
+    config: Config,
+    first: Config | None,
+    held_out: Sequence[Row],
+    warn: Callable[[str], None],
+    cache: RowCache | None = None,
 ) -> list[str]:
     """Returns the warning too, as a note for a result. A stage whose rows are not at hand is passed over."""
     try:
@@ -36,7 +40,7 @@ def warn_of_earlier_overlap(
         earlier = first or (load_config(settings) if settings else None)
         if not held_out or earlier is None or _splits_alike(earlier, config):
             return []
-        rows = trained_rows(earlier, earlier.data.eval_split)
+        rows = (cache or RowCache()).trained(earlier, earlier.data.eval_split)
     except InputError:
         return []
     # Another template makes another prompt of the same line of a file.

@@ -1,6 +1,7 @@
 """All that a run takes from its user, loaded and checked before any model is. It needs no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 from burnish.config.components import Component, built_in_name
 from burnish.config.methods import ADVANTAGE_ARGUMENTS
 from burnish.config.schema import Config
+from burnish.data.earlier_files import earlier_files
 from burnish.data.held_out import load_data, split
 from burnish.data.row import Row, as_messages
 from burnish.data.rows import Rows, RowUse, load_rows
@@ -61,6 +63,8 @@ def checked_inputs(config: Config, reporter: Reporter) -> Iterator[Inputs]:
         )
         config = config.model_copy(update={"rewards": [], "task_reward": None})
     with checked_rewards(config, reporter, *([questions] if is_supervised else [rows, eval_rows])) as rewards:
+        if is_supervised:
+            learn_labels(rewards, lambda: rows)
         yield Inputs(rows, eval_rows, questions, UserCode(rewards, plugins, callbacks))
 
 
@@ -68,16 +72,13 @@ def questions_of(config: Config, rows: list[Row]) -> list[Row]:
     """Held-out rows as prompts with references. Without rewards, only a few are answered, to be read."""
     if config.rows == "prompts" or not rows:
         return rows
-    if not config.rewards:  # reading a large file again is not worth that
+    if not config.rewards:
         asking = islice((row for row in rows if row.prompt), SHOWN_ANSWERS)
         return [
             replace(row, replies=(), columns={"answer": as_messages(row.replies[0], "")[0]["content"]})
             for row in asking
         ]
-    places, role = {row.place for row in rows}, held_out_role(config)
-    return [
-        row for row in load_rows(config.data, row_use(config, True), role, Silent()) if row.place in places
-    ]
+    return [row.question for row in rows if row.question]
 
 
 def held_out_role(config: Config) -> str:
@@ -85,10 +86,25 @@ def held_out_role(config: Config) -> str:
     return "train" if config.data.eval_split else "eval"
 
 
-def trained_rows(config: Config, eval_split: float | None) -> Rows:
-    """The rows of `data.train` that a run with this split trains on."""
-    rows = load_rows(config.data, row_use(config), "train", Silent())
-    return split(rows, eval_split)[0] if eval_split else rows
+class RowCache:
+    """Reads each source once, however many models are measured on it."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[object, Rows]] = deque(maxlen=8)
+
+    def load(self, config: Config, role: str, reporter: Reporter | None = None) -> Rows:
+        use, train = row_use(config), config.data.train
+        is_the_runs_own = role == "train" and isinstance(train, str) and earlier_files(train)
+        key = role, config.data, replace(use, begun=None), use.begun if is_the_runs_own else bool(use.begun)
+        rows = next((rows for known, rows in self._recent if known == key), None)
+        if rows is None:
+            self._recent.append((key, rows := load_rows(config.data, use, role, reporter or Silent())))
+        return rows
+
+    def trained(self, config: Config, eval_split: float | None) -> Rows:
+        """The rows of `data.train` that a run with this split trains on."""
+        rows = self.load(config, "train")
+        return split(rows, eval_split)[0] if eval_split else rows
 
 
 def start_rewards(config: Config, rewards: RewardSuite, folder: Path | None, reporter: Reporter) -> None:
@@ -110,18 +126,23 @@ def checked_rewards(config: Config, reporter: Reporter, *tables: Rows | list[Row
         for rows in tables:
             for warning in suite.check(rows):
                 reporter.warn(warning)
-        if suite.learns_labels and not any(isinstance(rows, Rows) for rows in tables):
-            with suppress(InputError):  # a model that was never trained may have no training rows
-                suite.check(load_rows(config.data, row_use(config, True), "train", Silent()))
         yield suite
 
 
-def row_use(config: Config, as_prompts: bool = False) -> RowUse:
-    """With `as_prompts`, the rows of any method are read as prompts with a reference. See RowUse."""
+def learn_labels(rewards: RewardSuite, training_rows: Callable[[], Rows]) -> None:
+    """A reward that has been checked on held-out rows alone may not have met every label."""
+    if rewards.learns_labels:
+        with suppress(InputError):  # a model that was never trained may have no training rows
+            for row in training_rows():
+                rewards.learn_label(row.question or row)
+
+
+def row_use(config: Config) -> RowUse:
     folder = Path(config.output)
     has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
     environment = config.environment and config.environment.use
-    return RowUse(config.rows, environment, folder if has_trained else None, as_prompts)
+    with_questions = config.rows != "prompts" and bool(config.rewards)
+    return RowUse(config.rows, environment, folder if has_trained else None, with_questions)
 
 
 def _plugins(config: Config, reporter: Reporter) -> dict[str, Plugin]:
