@@ -203,3 +203,23 @@ def test_a_slow_reward_is_named_while_it_runs(monkeypatch):
     with make([stuck], warn=lambda message: (warnings.append(message), warned.set())) as suite:
         assert suite.score(batch_of("a")).totals == [1]
     assert "'stuck' is still scoring" in warnings[0] and "reward_timeout" in warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["raises", "awaits", "hangs"])
+def test_a_batch_function_that_fails_on_one_row_scores_the_others(never, kind):
+    def raises(completions, answer, log_metric, log_extra):
+        log_metric("size", len(completions))
+        if kind == "hangs" and "x" in answer:
+            never.wait()
+        log_extra("gold", numbers := list(map(int, answer)))
+        return numbers
+
+    async def awaits(completions, answer, log_metric, log_extra):
+        return raises(completions, answer, log_metric, log_extra)
+
+    rows = [Row(f"line {gold}", "?", {"answer": gold}) for gold in "1x3"]
+    with make([awaits if kind == "awaits" else raises], timeout=0.5 if kind == "hangs" else None) as suite:
+        suite.check(rows)
+        scores = suite.score(batch := Batch([Completion(row, text) for row in rows for text in "ab"]))
+    assert scores.totals == batch.extras["gold"] == [1, 1, None, None, 3, 3]
+    assert (len(scores.failures(*suite.names)), batch.metrics) == (2, {"size": [2, 2, 2]})

@@ -9,6 +9,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 from burnish.background import event_loop, replace_if_blocked
@@ -17,7 +18,7 @@ from burnish.data.row import Row, require_column
 from burnish.envs.worker import OutOfTime, Worker
 from burnish.errors import InputError, brief, suggest
 from burnish.plugins import function_name, locate
-from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
+from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score, joined
 
 _PER_COMPLETION: dict[str, Callable[[Completion], Any]] = {
     "completion": lambda completion: completion.text,
@@ -110,26 +111,7 @@ class FunctionReward(Reward):
     def score(self, batch: Batch) -> list[Score]:
         completions = batch.completions
         if self._is_batch:
-            if self._context.is_chat:  # as if the data had been made into chats for TRL
-                rows = (
-                    replace(c.row, prompt=c.row.conversation(self._context.system_prompt))
-                    for c in completions
-                )
-                batch = replace(
-                    batch, completions=[replace(c, row=row) for c, row in zip(completions, rows, strict=True)]
-                )
-            columns = {
-                name: [completion.row.columns.get(name) for completion in completions]
-                for name in self._columns
-            }
-            if episodes := [completion.episode for completion in completions if completion.episode]:
-                columns["environments"] = [episode.instance for episode in episodes]
-            (result,) = self._call([columns | {name: get(batch) for name, get in _PER_BATCH.items()}])
-            results = (
-                [result] * len(completions)
-                if isinstance(result, Failure)
-                else self._listed(result, len(completions))
-            )
+            results = self._score_batch(batch)
         else:
             results = self._call(
                 [
@@ -142,6 +124,35 @@ class FunctionReward(Reward):
         return [
             self._number(result, completion) for result, completion in zip(results, completions, strict=True)
         ]
+
+    def _score_batch(self, batch: Batch) -> list[Any]:
+        """A call that fails is made again for each row, so that one row's fault leaves the others scored."""
+        completions = list(batch.completions)
+        if self._context.is_chat:  # as if the data had been made into chats for TRL
+            system = self._context.system_prompt
+            completions = [
+                replace(c, row=replace(c.row, prompt=c.row.conversation(system))) for c in completions
+            ]
+        parts = [Batch(completions, batch.state)]
+        results = self._call([self._batch_offer(parts[0])])
+        groups = [list(group) for _, group in groupby(completions, lambda completion: completion.row.place)]
+        if isinstance(results[0], Failure) and len(groups) > 1:
+            parts = [Batch(group, batch.state) for group in groups]
+            results = self._call(list(map(self._batch_offer, parts)))
+        logged = joined(parts)
+        batch.extras.update(logged.extras)
+        for name, values in logged.metrics.items():
+            batch.metrics.setdefault(name, []).extend(values)
+        listed = (
+            self._listed(result, len(part.completions)) for result, part in zip(results, parts, strict=True)
+        )
+        return list(chain.from_iterable(listed))
+
+    def _batch_offer(self, batch: Batch) -> dict[str, Any]:
+        offer = {name: [c.row.columns.get(name) for c in batch.completions] for name in self._columns}
+        if episodes := [completion.episode for completion in batch.completions if completion.episode]:
+            offer["environments"] = [episode.instance for episode in episodes]
+        return offer | {name: get(batch) for name, get in _PER_BATCH.items()}
 
     def _call(self, offers: list[dict[str, Any]]) -> list[Any]:
         """One call per set of offered arguments. Async calls run together."""
@@ -176,6 +187,8 @@ class FunctionReward(Reward):
         return [self._timed_out if future in late else future.result() for future in futures]
 
     def _listed(self, result: Any, count: int) -> list[Any]:
+        if isinstance(result, Failure):
+            return [result] * count
         values = result.tolist() if hasattr(result, "tolist") else result
         if isinstance(values, list | tuple) and len(values) == count:
             return list(values)
