@@ -138,6 +138,57 @@ def test_the_whole_answer_meets_the_whole_reference(math, reference, right, wron
 
 
 @pytest.mark.parametrize(
+    "form",
+    [
+        "{} or {}",
+        "The answer is {} or {}.",
+        "The answer is either **{}** or **{}**.",
+        "The answer is {}, or maybe {}.",
+        "The answer is {} (or possibly {}).",
+        "The answer is {}. Or {}?",
+        "The answer is {}, perhaps {}.",
+        "The answer is {}, 9 or {}.",
+        "The answer is between {} and {}.",
+        "She has {} apples or {} apples.",
+        "It costs ${} or ${}.",
+        "So x = {} or x = {}.",
+        "The answer is ${}$ or ${}$.",
+        r"The answer is \({}\) or \({}\).",
+        r"\boxed{{{} or {}}}",
+        r"\boxed{{{} \text{{ or }} {}}}",
+        "#### {} or {}",
+        "<answer>{} or {}</answer>",
+    ],
+)
+def test_a_hedge_is_wrong_whichever_of_its_values_is_right(math, form):
+    for pair in (("3", "4"), ("1/2", "1/3"), ("3:30", "4:30")):
+        for reference in pair:
+            assert grade(math, reference, form.format(*pair)) == [0], reference
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (
+            "3",
+            ["It took 5 or 6 tries. The answer is 3.", "It is 3 or 3.0.", r"x = -1 or $\boxed{3}$."],
+            [r"$\boxed{3}$, or maybe 4.", r"\boxed{3} or 4"],
+        ),
+        ("90", ["The answer is 90 minutes or 1.5 hours.", r"\boxed{90} minutes, or 1.5 hours"], ["80 or 90"]),
+        (
+            "1/3",
+            ["The answer is 1/3 or 0.33.", r"$\boxed{\frac{1}{3}}$, or 33%."],
+            [r"The answer is $\frac{1}{2}$ or $\frac{1}{3}$.", r"\boxed{\frac13} or \frac{1}{4}"],
+        ),
+        ("0.5", ["The answer is $0.50 or 50 cents."], ["The answer is 0.5 or 0.6."]),
+        ("1, 2", ["So $x = 1$ or $x = 2$."], ["So $x = 1$ or $x = 3$."]),
+    ],
+)
+def test_working_a_restatement_and_a_list_of_solutions_are_no_hedges(math, reference, right, wrong):
+    assert grade(math, reference, *right, *wrong) == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
     "reference",
     [
         "3 million",

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
-from sympy import E, Expr, Float, Rational, UnevaluatedExpr
+from sympy import E, Equality, Expr, Float, Rational, UnevaluatedExpr
 
 from burnish.rewards.choices import choice_in, states_choice
+from burnish.rewards.hedges import alternatives
 from burnish.rewards.notation import (
     all_boxes,
     ends_in_variable,
@@ -55,10 +56,21 @@ def is_right(reference: str, answer: str) -> bool:
     if choice := _choice(reference):
         return states_choice(choice, answer)
     if time := _time(reference):
-        stated = _CLOCK.findall(" ".join(last_boxes(answer)) or answer)
-        return bool(stated) and tuple(map(int, stated[-1])) == time
+        return all(_states_time(time, text) for text in (answer, *alternatives(answer)))
     gold = _parse_reference(reference)
     answer = plain_numbers(answer, e_is_exponent=not gold[0].has(E))
+    # A hedge in the working leaves the final answer as it is, whichever of its values is kept.
+    hedged = alternatives(answer) if isinstance(gold[0], Expr | Equality) else ()
+    return all(_states_value(reference, text) for text in (answer, *hedged))
+
+
+def _states_time(time: tuple[int, int], answer: str) -> bool:
+    stated = _CLOCK.findall(" ".join(last_boxes(answer)) or answer)
+    return bool(stated) and tuple(map(int, stated[-1])) == time
+
+
+def _states_value(reference: str, answer: str) -> bool:
+    gold = _parse_reference(reference)
     boxes = [_bare(box) for box in last_boxes(answer)]
     has_units = not ends_in_variable(_reference_latex(reference))
     if not boxes:
