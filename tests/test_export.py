@@ -15,8 +15,9 @@ import transformers
 from exports import FORM, HARDER_SYSTEM, chat, in_form
 
 import burnish
-from burnish.config.prompting import DEFAULTS_END, without_defaults
+from burnish.config.prompting import DEFAULTS_END, prompting, prompting_of, without_defaults
 from burnish.export import write
+from burnish.results.subjects import open_to_generate
 
 SYSTEM = f"{HARDER_SYSTEM}\n{DEFAULTS_END}\n"
 
@@ -54,6 +55,27 @@ def test_a_bare_input_gets_the_prompt_of_training(run, tmp_path, kind):
     tokens, loaded = torch.arange(5, 40)[None], transformers.AutoModelForCausalLM.from_pretrained(folder)
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(run / "final")(tokens).logits
     assert tiny.relative_error(loaded(tokens).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize(("last", "system"), [("Be kind.", "Be kind."), ("Be curt.", "Unused.")])
+def test_what_every_training_row_carries_is_exported(supervised, tmp_path, last, system):
+    supervised["model"] = shutil.copytree(supervised["model"], tmp_path / "model")
+    tiny.tokenizer("{{ tone }}" + tiny.CHATML).save_pretrained(supervised["model"])
+    rows = [
+        {"messages": chat("Q", "A", system="Be kind.")},
+        {"prompt": "R", "completion": "B", "system": last},
+    ]
+    rows = [row | {"chat_template_kwargs": {"tone": "Soft"}} for row in rows]
+    run = burnish.train(supervised, steps=1, data={"train": rows, "system_prompt": "Unused."}).output
+    folder = burnish.export(run, tmp_path / "export")
+    expected = f"Soft<|start|>system\n{system}<|end|>\n<|start|>user\na<|end|>\n<|start|>assistant\n"
+    assert prompt(folder, chat("a")) == expected and f"    {system}\n" in (folder / "README.md").read_text()
+    settings = {"data.system_prompt": system, "chat_template_kwargs.tone": "Soft"}
+    assert prompting_of(str(folder)) == prompting_of(str(run / "final")) == settings
+    assert prompting(dict(open_to_generate(run, [], False, {}, print).config)) == settings
+    for given in (None, "Mine."):
+        ids = burnish.chat(run, system_prompt=given)._prompt(*chat("a")).ids
+        assert tiny.tokenizer().decode(ids) == expected.replace(system, given or system)
 
 
 def test_a_template_with_no_system_turn_has_it_in_the_users_as_in_training(tmp_path):

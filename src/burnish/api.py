@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.config.load import ConfigSource
 from burnish.config.methods import METHODS
-from burnish.config.prompting import with_sources_template
+from burnish.config.prompting import with_rows_prompting, with_sources_template
 from burnish.config.starter import write_recipe, write_translation
 from burnish.doctor.findings import SEVERITIES
 from burnish.doctor.preflight import Preflight
@@ -248,7 +248,8 @@ def export(
         raise InputError("--public is for an upload. Add --push NAME.")
     display = Display("auto")
     saved = open_run(run, best, {}, display.warn)
-    saved = replace(saved, config=with_sources_template(saved.config, display.warn))
+    config = with_rows_prompting(with_sources_template(saved.config, display.warn), saved.recorded)
+    saved = replace(saved, config=config)
     if request.format == "adapter" and not saved.config.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --format.")
 
@@ -284,6 +285,7 @@ def chat(
     display = Display("auto")
     overrides = {"device": device} | ({} if system_prompt is None else {"data.system_prompt": system_prompt})
     saved = open_run(run, best, overrides, display.warn)
+    saved = replace(saved, config=with_rows_prompting(saved.config, saved.recorded, overrides))
 
     from burnish.results.chat import Chat
 

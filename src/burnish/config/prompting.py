@@ -2,20 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config, model_file
 from burnish.config.stored import earlier_run
+from burnish.config.yaml_files import RUN_KEY
 from burnish.errors import shortened
 
 PROMPTING = "burnish_prompting.json"  # beside weights, so that it goes wherever they go
+OF_ROWS = "rows_prompting"  # among a run's facts: the settings that all its training rows carried themselves
 # The lines around what an export adds to a chat template.
 DEFAULTS_BEGIN = "{#- Added by Burnish, so that the model is prompted as it was trained. #}"
 DEFAULTS_END = "{#- End of what Burnish added. #}"
 
+_OPTION = "chat_template_kwargs."
 _DEFAULTS = re.compile(rf"{re.escape(DEFAULTS_BEGIN)}\n.*?\n{re.escape(DEFAULTS_END)}\n", re.DOTALL)
 
 
@@ -24,8 +27,25 @@ def prompting(settings: Mapping[str, Any]) -> dict[str, Any]:
     data = dict(settings["data"])
     texts = {f"data.{key}": data[key] for key in ("system_prompt", "prompt_template") if data.get(key)}
     texts |= {"data.chat": False} if data.get("chat") is False else {}
-    options = settings.get("chat_template_kwargs", {})
-    return texts | {f"chat_template_kwargs.{key}": value for key, value in options.items()}
+    of_rows: dict[str, Any] = settings.get(RUN_KEY, {}).get(OF_ROWS, {})
+    return texts | option_keys(settings.get("chat_template_kwargs")) | of_rows
+
+
+def option_keys(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {f"{_OPTION}{key}": value for key, value in (options or {}).items()}
+
+
+def with_rows_prompting(config: Config, recorded: Mapping[str, Any], given: Collection[str] = ()) -> Config:
+    """What all of a run's training rows carried, as settings. The keys that the user has `given` stay."""
+    shared = {key: value for key, value in recorded.get(OF_ROWS, {}).items() if key not in given}
+    system = shared.pop("data.system_prompt", config.data.system_prompt)
+    options = {key.removeprefix(_OPTION): value for key, value in shared.items()}
+    return config.model_copy(
+        update={
+            "data": config.data.model_copy(update={"system_prompt": system}),
+            "chat_template_kwargs": config.chat_template_kwargs | options,
+        }
+    )
 
 
 def save_prompting(settings: Mapping[str, Any] | None, weights: Path) -> None:

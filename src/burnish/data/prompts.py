@@ -1,7 +1,11 @@
-"""Prompts as token ids, for the sampler."""
+"""Prompts as token ids, for the sampler, and what a run's prompts have in common."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from burnish.config.prompting import option_keys
 from burnish.data.row import Row
 from burnish.data.tally import Dropped, Tally
 from burnish.data.template import Template
@@ -37,3 +41,18 @@ def encode_prompt(template: Template, max_tokens: int | None, row: Row, tally: T
             "tokens fit"
         )
     return Prompt(row, ids, prefill or template.open_tag(row, text))
+
+
+def shared_prompting(rows: Iterable[Row]) -> dict[str, Any]:
+    """The system message and the template options that every row carries, under the keys of settings."""
+    each = map(_prompting, rows)
+    shared = next(each, {})
+    while shared and (own := next(each, None)) is not None:
+        shared = {key: value for key, value in shared.items() if key in own and own[key] == value}
+    return dict(json.loads(json.dumps(shared, default=str)))  # a table may hold dates
+
+
+def _prompting(row: Row) -> dict[str, Any]:
+    opening = row.conversation(None)[0]
+    system = {"data.system_prompt": opening["content"]} if opening["role"] == "system" else {}
+    return system | option_keys(row.template_options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from burnish.config.load import ConfigSource, load_config
-from burnish.config.prompting import prompting_of, with_sources_template
+from burnish.config.prompting import prompting_of, with_rows_prompting, with_sources_template
 from burnish.config.schema import ADAPTER_FILE, Config
 from burnish.config.stored import earlier_run
 from burnish.data.rows import checked_record, each_source
@@ -116,14 +116,16 @@ def open_to_generate(
         )
     if "data.prompt_template" not in given:
         config = with_sources_template(config, warn)
+    if subject.run:
+        config = with_rows_prompting(config, subject.run.recorded, given)
     if subject.run and not subject.run.recorded["chat"] and "data.chat" not in given:
         config = config.model_copy(update={"data": config.data.model_copy(update={"chat": False})})
     return replace(subject, config=config)
 
 
 def _keys(overrides: Mapping[str, Any]) -> set[str]:
-    data = overrides.get("data")
-    return {*overrides, *(f"data.{key}" for key in (data if isinstance(data, Mapping) else ()))}
+    sections = {name: keys for name, keys in overrides.items() if isinstance(keys, Mapping)}
+    return {*overrides, *(f"{name}.{key}" for name, keys in sections.items() for key in keys)}
 
 
 def open_subjects(

@@ -1,11 +1,13 @@
 """Warns a run that is at odds with the stage before it: in its prompts, or in the rows that it holds out."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from burnish.config.load import load_config
 from burnish.config.prompting import lost_prompting, prompting, prompting_of
 from burnish.config.schema import Config
 from burnish.config.stored import earlier_run
+from burnish.data.prompts import shared_prompting
 from burnish.data.row import Row
 from burnish.data.rows import Rows, prompt_key
 from burnish.errors import InputError
@@ -17,11 +19,7 @@ def warn_of_lost_prompting(
 ) -> None:
     """`first` is the stage that `sft_first` asks for, which may not have run yet."""
     earlier = prompting(dict(first)) if first else prompting_of(config.model)
-    now, row = prompting(dict(config)), next(iter(rows))
-    # The rows may bring the same along themselves.
-    if row.prompt and (first_message := row.conversation(None)[0])["role"] == "system":
-        now.setdefault("data.system_prompt", first_message["content"])
-    now |= {f"chat_template_kwargs.{key}": value for key, value in (row.template_options or {}).items()}
+    now = prompting(dict(config)) | shared_prompting(islice(rows, 1))  # rows may bring the same along
     source = "The stage sft_first" if first else f"The run that made {config.model}"
     for warning in lost_prompting(source, earlier, now):
         warn(warning)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from burnish.config.prompting import OF_ROWS
 from burnish.config.schema import TASK_KEYS, Config
 from burnish.data.order import Batches, encode_held_out
+from burnish.data.prompts import shared_prompting
 from burnish.data.survey import SURVEY, SurveyFile
 from burnish.doctor.report import refresh_report
 from burnish.errors import InputError
@@ -66,7 +68,7 @@ class _Job:
     ) -> None:
         """Tokenises the rows and finds where the run stands. No weights are loaded yet."""
         self._config, self._code, self._folder, self._display = config, inputs.code, folder, display
-        self._ranks, self._loaded = ranks, loaded
+        self._rows, self._ranks, self._loaded = inputs.rows, ranks, loaded
         self._progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
         self._final = ranks.on_main(lambda: read_snapshot(folder.path / FINAL, display.warn))
         if tokenizer is None and folder.recorded.get("own_tokenizer") and self._progress.step:
@@ -242,6 +244,7 @@ class _Job:
             or template.is_preformatted(first),
             "eval_split": self._config.data.eval_split,
             "own_tokenizer": self._has_own_tokenizer,
+            OF_ROWS: shared_prompting(self._rows),
             **({} if self._reopened_at is None else {"reopened_at": self._reopened_at}),
             **facts,
         }
