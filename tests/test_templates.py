@@ -10,6 +10,7 @@ import tiny
 
 from burnish import InputError
 from burnish.config.schema import DataConfig
+from burnish.core.sequences import Trajectory
 from burnish.data.calls import read_calls
 from burnish.data.prompts import encode_prompt
 from burnish.data.replies import json_in, quoted_arguments, with_calls, without_reasoning
@@ -19,7 +20,12 @@ from burnish.data.targets import encode_replies
 from burnish.data.template import Template
 from burnish.data.turns import check_calls_are_read, observation_ids, read_turn
 from burnish.envs.tools import Tool, Toolbox
+from burnish.methods.rollouts import as_completion
+from burnish.rewards.base import Batch
+from burnish.rewards.formats import JsonSchema
+from burnish.rewards.labels import Choice
 from burnish.rewards.reasoning import final_answer
+from burnish.rewards.text import Exact, Regex
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = (
@@ -282,6 +288,49 @@ def test_delimiters_of_any_name_are_found_from_the_template():
     template, row = template_of(source, ["<|unused|>"]), Row("row 1", "Hi", {})
     assert encode_prompt(template, None, row, Tally()).prefill == "<|a|>"
     assert template.text(template.ids(row, "Hm.<|b|><|start|><|unused|>Yes.", True)) == "Hm.<|b|>Yes."
+
+
+@pytest.mark.parametrize(
+    ("content", "start", "end"),
+    [
+        (
+            "{% if m.reasoning_content %}<|a|>{{ m.reasoning_content }}<|b|>{% endif %}{{ m.content }}",
+            "<|a|>",
+            "<|b|>",
+        ),
+        ("{{ m.content.split('</draft>')[-1] }}", "<draft>", "</draft>"),
+    ],
+    ids=["a field", "cut from the content"],
+)
+def test_graders_and_tools_skip_what_only_the_template_delimits(content, start, end):
+    calls = "{% for c in m.tool_calls %}<|c|>{{ c.function | tojson }}<|d|>{% endfor %}"
+    template = template_of(tiny.CHATML.replace("{{ m['content'] }}", content + calls))
+
+    def grade(reward, reference, *texts):
+        prompt = encode_prompt(template, None, Row("row 1", "Hi", {"answer": reference}), Tally())
+        sampled = (Trajectory(prompt.ids, list(template.ids(prompt.row, text, True))) for text in texts)
+        return reward.score(Batch([as_completion(prompt, each, template) for each in sampled]))
+
+    texts = f"{start}Perhaps 15.{end}12", f"{start}Perhaps 12.{end}15", f"{start}12", "<|c|>12<|d|>"
+    for reward in (Exact(), Regex("12"), JsonSchema({"const": 12}), Choice(choices=[12, 15])):
+        assert grade(reward, "12", *texts) == [1, 0, 0, 1]
+    assert (
+        grade(Exact(), f"{start}Hm.{end}<|c|>12<|d|>", *texts)
+        == grade(Regex(r"<\|c\|>"), "", *texts)
+        == [0, 0, 0, 1]
+    )
+    assert grade(Regex(re.escape(end)), "", *texts) == [1, 1, 0, 0]
+
+    ids = template.ids(
+        row := Row("row 1", "Hi", {}), f"{start}[TOOL_CALLS]clock[ARGS]{{}}{end}No.<|end|>", True
+    )
+    assert "tool_calls" not in read_turn(template, row, (), list(ids), "")
+
+
+def test_published_templates_have_no_delimiters_of_reasoning_but_the_known_ones():
+    names = {re.sub(r"_v\d+$", "", path.stem): path.stem for path in sorted(PUBLISHED.glob("*.jinja"))}
+    own = {name: published(name).delimiters.reasoning for name in names.values() if "training" not in name}
+    assert len(own) > 20 and {name: tags for name, tags in own.items() if tags} == {}
 
 
 @pytest.mark.parametrize("name", ["gemma4_v6", "gemma4_v10", "deepseekv3_v5", "cohere2", "gptoss", "phi4"])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from burnish.data.messages import Message
-from burnish.data.replies import json_in, with_calls, without_reasoning
+from burnish.data.replies import NO_DELIMITERS, Delimiters, json_in, with_calls, without_reasoning
 
 _NAME, _ID = r"(?P<name>[\w.-]+)", r"\s*(?P<id>\w*)\s*"
 _BAR, _GAP = "\uff5c", "\u2581"  # in DeepSeek's tokens
@@ -75,9 +75,11 @@ _SYNTAXES = (
 _CALLS_BY_LINE = re.compile(r"(?<=<function_calls>)\s*([\w.-]+\(.*?)\s*(?=</function_calls>|\Z)", re.DOTALL)
 
 
-def read_calls(tokenizer: Any, text: str, tools: Sequence[dict[str, Any]] = ()) -> Message:
+def read_calls(
+    tokenizer: Any, text: str, tools: Sequence[dict[str, Any]] = (), own: Delimiters = NO_DELIMITERS
+) -> Message:
     """An assistant's turn as a message. A call that cannot be read is one whose name is empty."""
-    answer = without_reasoning(text)
+    answer = without_reasoning(text, own)
     reasoning = text[: len(text) - len(answer)]
     answer = _CALLS_BY_LINE.sub(lambda calls: "[" + re.sub(r"\)\s*\n", "),", calls[1]) + "]", answer)
     for syntax in _SYNTAXES:

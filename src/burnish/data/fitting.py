@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from burnish.data.messages import REASONING, Message, is_trained
 from burnish.data.probe import TOOL, Probe
-from burnish.data.replies import as_json, quoted_arguments, with_calls, without_reasoning
+from burnish.data.replies import Delimiters, as_json, quoted_arguments, with_calls, without_reasoning
 from burnish.data.row import Row
 from burnish.data.tally import Tally
 from burnish.errors import InputError
@@ -80,7 +80,7 @@ def _answer_only(probe: Probe, row: Row, message: Message, tally: Tally) -> Mess
     """An earlier turn as it was sampled, in `burnish chat`, for a template that refuses its delimiters."""
     if message["role"] != "assistant":
         return message
-    answer = without_reasoning(message["content"])
+    answer = without_reasoning(message["content"], Delimiters(probe.own_reasoning))
     for token in probe.delimiters:
         answer = answer.replace(token, "")
     if answer != message["content"]:

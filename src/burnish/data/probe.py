@@ -12,7 +12,7 @@ from typing import Any
 import jinja2.meta
 
 from burnish.data.messages import REASONING, Message
-from burnish.data.replies import quoted_arguments, with_calls
+from burnish.data.replies import REASONING_END, closing_of, quoted_arguments, with_calls
 from burnish.errors import InputError
 
 _ASKED, _SAID, _THOUGHT, _ARGUMENT, _RESULT = (f"Burnish{letter}" for letter in "QSTAR")
@@ -134,6 +134,24 @@ class Probe:
         return extra if self._tags.fullmatch(extra) and not re.search("(?i)/|end", extra) else ""
 
     @cached_property
+    def own_reasoning(self) -> tuple[str, str] | None:
+        """The tags around reasoning, if the template has some whose names do not say so."""
+        if re.search(REASONING_END, self._source):
+            return None
+        if start := self.reasoning_start:
+            closes_turns = self.render([_USER, _REPLY]).partition(_SAID)[2]
+            following = self._tags.findall(self._reasoned.partition(_THOUGHT)[2])
+            if end := next((tag for tag in following if tag not in closes_turns), None):
+                return start, end
+        # With no field for reasoning, a template may still cut it from earlier turns.
+        for end in dict.fromkeys(self._tags.findall(self._source)):
+            text = self.render([_USER, _REPLY | {"content": f"{_THOUGHT}{end}{_SAID}"}, _USER])
+            if _SAID in text and _THOUGHT not in text:
+                return start or (end.replace("/", "", 1) if "/" in end else ""), end
+        closing = closing_of(start)
+        return (start, closing) if closing and not re.search(REASONING_END, closing) else None
+
+    @cached_property
     def delimiters(self) -> set[str]:
         """The added tokens that the template uses within an assistant's turn, and not only around turns."""
         prompts = [
@@ -142,7 +160,7 @@ class Probe:
         around = set.intersection(
             *(set(self._tokens.findall(text)) for text in (*prompts, self.render([_USER, _REPLY, _USER])))
         )
-        within = [self.reasoning_start, self._after_reasoning]
+        within = [self.reasoning_start, self._after_reasoning, *(self.own_reasoning or ())]
         if self.arguments_as:
             call = self.render([_USER, self._call])
             within.append(call.partition(_ASKED)[2].removeprefix(self._header(call)))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from burnish.data.messages import Message
@@ -34,8 +35,19 @@ _BEFORE_ANSWER = re.compile(rf"{REASONING_END}|<\|channel\|>final<\|message\|>")
 _FENCE = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL)
 
 
-def without_reasoning(text: str) -> str:
-    return _BEFORE_ANSWER.split(text)[-1]
+@dataclass(frozen=True)
+class Delimiters:
+    """Those of one chat template that their names do not give away."""
+
+    reasoning: tuple[str, str] | None = None  # the tags around it. The first is empty if it is not known
+    others: tuple[str, ...] = ()  # special tokens within a turn, such as those around a tool call
+
+
+NO_DELIMITERS = Delimiters()
+
+
+def without_reasoning(text: str, own: Delimiters = NO_DELIMITERS) -> str:
+    return _BEFORE_ANSWER.split(text.rpartition(own.reasoning[1])[2] if own.reasoning else text)[-1]
 
 
 def closing_of(tag: str) -> str | None:

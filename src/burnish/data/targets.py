@@ -165,7 +165,7 @@ def _render_turn(
     elif prompt[len(shared) :].strip():
         whole = _after_prefill(row, prompt, whole, shared, message, tally)
     if tag:
-        whole = prompt + _closed(row, tag.strip(), whole[len(prompt) :], reasoning, tally)
+        whole = prompt + _closed(template, row, tag.strip(), whole[len(prompt) :], reasoning, tally)
     texts = [message.get(key) for key in ("content", *REASONING)]
     if any(isinstance(t, str) and t not in whole and _squeezed(t) not in _squeezed(whole) for t in texts):
         tally.add(
@@ -190,11 +190,12 @@ def _after_prefill(row: Row, prompt: str, whole: str, shared: str, message: Mess
     return prompt + (rest.split(last_tag[1], 1)[-1].lstrip() if last_tag else rest)
 
 
-def _closed(row: Row, tag: str, reply: str, reasoning: str, tally: Tally) -> str:
+def _closed(template: Template, row: Row, tag: str, reply: str, reasoning: str, tally: Tally) -> str:
     """A reply to a prompt that ends in `tag`. It opens no second block, and closes that one to answer."""
     if reply.lstrip().startswith(tag):
         return reply.lstrip().removeprefix(tag).lstrip()
-    closing = closing_of(tag)
+    start, end = template.delimiters.reasoning or (None, None)
+    closing = end if tag == start else closing_of(tag)
     if (closing and closing in reply) or (reasoning and reasoning.strip() in reply and not closing):
         return reply
     if not closing:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from burnish.config.schema import DataConfig
@@ -11,7 +12,7 @@ from burnish.data.fitting import fit, joined
 from burnish.data.messages import Message
 from burnish.data.parts import accept_strings
 from burnish.data.probe import Probe
-from burnish.data.replies import REASONING_END, REASONING_START
+from burnish.data.replies import REASONING_END, REASONING_START, Delimiters
 from burnish.data.row import Row
 from burnish.data.tally import Tally
 from burnish.errors import InputError, describe
@@ -71,6 +72,8 @@ class Template:
 
         delimiters = {id_of[token] for token in probe.delimiters} - self.stops
         self._hidden = {index for index in special - delimiters if not _MARKUP.fullmatch(added[index])}
+        others = (added[index] for index in sorted(special & delimiters))
+        self.delimiters = Delimiters(probe.own_reasoning, tuple(filterfalse(_MARKUP.fullmatch, others)))
         self.control_tokens = [added[index] for index in sorted(special | self.stops) if index in added]
 
     def is_preformatted(self, row: Row) -> bool:

@@ -39,7 +39,9 @@ def observation_ids(
     """
     *earlier, turn = transcript or [with_calls("", [])]
     if any(message["role"] == "tool" and "name" not in message for message in messages):  # from a `step`
-        _, *messages = paired([read_calls(template.tokenizer, turn["content"]), *messages])
+        _, *messages = paired(
+            [read_calls(template.tokenizer, turn["content"], (), template.delimiters), *messages]
+        )
     messages, tally = [defused(template, message) for message in messages], tally or Tally()
     skips_calls = any(message["role"] == "tool" for message in messages) and template.closes_calls
     try:
@@ -78,7 +80,7 @@ def read_turn(
             if calls := functions(parsed.get("tool_calls") or ()):
                 return with_calls(parsed.get("content") or "", calls)
     text = prefill + template.text(ids[:-1], context if prefill else ())
-    return read_calls(tokenizer, text, row.tools or ())
+    return read_calls(tokenizer, text, row.tools or (), template.delimiters)
 
 
 def check_calls_are_read(template: Template) -> None:

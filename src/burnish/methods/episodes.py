@@ -120,7 +120,13 @@ class _Dialogue:
             self.episode.transcript.append({"role": "assistant", "content": self._last_turn})
         self.episode.close()
         completion = Completion(
-            self._prompt.row, self._last_turn, trajectory.tokens, trajectory.finished, "", self.episode
+            self._prompt.row,
+            self._last_turn,
+            trajectory.tokens,
+            trajectory.finished,
+            "",
+            self.episode,
+            self._template.delimiters,
         )
         return Rollout(trajectory, completion)
 

@@ -25,7 +25,9 @@ def as_completion(prompt: Prompt, trajectory: Trajectory, template: Template) ->
     """A trajectory as rewards see it. The text is for rewards and people; training keeps the ids."""
     words = trajectory.tokens[: len(trajectory.tokens) - trajectory.finished]
     text = template.text(words, prompt.ids if prompt.prefill else ())
-    return Completion(prompt.row, text, trajectory.tokens, trajectory.finished, prompt.prefill)
+    return Completion(
+        prompt.row, text, trajectory.tokens, trajectory.finished, prompt.prefill, None, template.delimiters
+    )
 
 
 @dataclass(frozen=True)

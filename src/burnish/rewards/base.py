@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from burnish.data.replies import NO_DELIMITERS, Delimiters
 from burnish.data.row import Row
 from burnish.envs.episode import Episode
 
@@ -20,6 +21,7 @@ class Completion:
     finished: bool = True
     prefill: str = ""
     episode: Episode | None = None  # if there is one, the text is its last turn and the ids are of all
+    delimiters: Delimiters = NO_DELIMITERS
 
     @property
     def text(self) -> str:

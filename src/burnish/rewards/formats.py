@@ -64,7 +64,10 @@ class JsonSchema(Reward):
         return [self._score(completion) for completion in batch.completions]
 
     def _score(self, completion: Completion) -> Score:
-        validator, value = self._of(completion.row), final_json(completion.text, self._fenced)
+        validator, value = (
+            self._of(completion.row),
+            final_json(completion.text, self._fenced, completion.delimiters),
+        )
         try:
             return None if validator is None else float(value is not NOT_JSON and validator.is_valid(value))
         except (RecursionError, OverflowError):  # the answer's doing

@@ -70,7 +70,10 @@ class Json(Reward):
         return [self._score(completion) for completion in batch.completions]
 
     def _score(self, completion: Completion) -> Score:
-        reference, answer = self._reference(completion.row), final_json(completion.text, self._fenced)
+        reference, answer = (
+            self._reference(completion.row),
+            final_json(completion.text, self._fenced, completion.delimiters),
+        )
         if reference is NOT_JSON:
             return None
         parts: dict[str, Ratio] = {"parses": (answer is not NOT_JSON, 1)}

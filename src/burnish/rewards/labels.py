@@ -59,7 +59,9 @@ class Choice(Reward):
         if (reference := reference_answer(completion.row, self.column)) is None:
             return None
         wanted = _folded(reference)
-        given = _label_in(final_answer(completion.text), {wanted, *self._labels})
+        given = _label_in(
+            final_answer(completion.text, completion.delimiters, reference), {wanted, *self._labels}
+        )
         parts: dict[str, Ratio] = {"names_a_label": (given is not None, 1)}
         for label in sorted(self._labels) if len(self._labels) <= MOST_PARTS else ():
             both = (given == label) + (wanted == label)

@@ -37,7 +37,7 @@ class Math(Reward):
             if reference is None or not self._is_usable(reference):
                 scores.append(None)
                 continue
-            answer = final_answer(completion.text)
+            answer = final_answer(completion.text, completion.delimiters)
             if (reference, answer) not in verdicts:
                 verdicts[reference, answer] = self._grader.grade(reference, answer, self._timeout)
             verdict = verdicts[reference, answer]

@@ -18,7 +18,6 @@ class Exact(Reward):
     def __init__(self, column: str = "answer", extract: str | None = None, ignore_case: bool = False) -> None:
         self.column, self._ignore_case = column, ignore_case
         self._extract = re.compile(extract, re.DOTALL) if extract else None
-        self._reads_reasoning = names_reasoning(extract or "")
 
     def check(self, rows: Iterable[Row]) -> list[str]:
         return check_references(rows, self.column, self.name)
@@ -30,7 +29,10 @@ class Exact(Reward):
         answer = reference_answer(completion.row, self.column)
         if answer is None:
             return None
-        text = completion.text if self._reads_reasoning else final_answer(completion.text)
+        own, pattern = completion.delimiters, self._extract.pattern if self._extract else ""
+        answer, text = final_answer(answer, own, answer), completion.text
+        if not names_reasoning(pattern, own):
+            text = final_answer(text, own, pattern + answer)
         if self._extract:
             matches = list(self._extract.finditer(text))
             text = (matches[-1][min(1, self._extract.groups)] or "") if matches else ""
@@ -48,10 +50,13 @@ class Regex(Reward):
         self, pattern: str, full: bool = False, ignore_case: bool = False, reasoning: bool | None = None
     ) -> None:
         self._pattern = re.compile(pattern, re.DOTALL | (re.IGNORECASE if ignore_case else 0))
-        self._full = full
-        self._reads_reasoning = names_reasoning(pattern) if reasoning is None else reasoning
+        self._full, self._reasoning = full, reasoning
 
     def score(self, batch: Batch) -> list[Score]:
         match = self._pattern.fullmatch if self._full else self._pattern.search
-        texts = (c.text if self._reads_reasoning else final_answer(c.text) for c in batch.completions)
-        return [float(match(text.strip()) is not None) for text in texts]
+        return [float(match(self._text(completion).strip()) is not None) for completion in batch.completions]
+
+    def _text(self, completion: Completion) -> str:
+        pattern, own = self._pattern.pattern, completion.delimiters
+        is_whole = names_reasoning(pattern, own) if self._reasoning is None else self._reasoning
+        return completion.text if is_whole else final_answer(completion.text, own, pattern)
