@@ -19,6 +19,7 @@ from burnish.model.loading.source import open_source
 from burnish.model.mixers import kv_cache
 from burnish.model.policy import Policy
 from burnish.rollout.builtin import BuiltInEngine
+from burnish.rollout.decoding import schedule
 from burnish.rollout.draw import candidate_ids, draw
 
 PROMPTS = [(9, 8, 7, 20, 21, 22, 23), (9, 8, 7, 30), (40,), (9, 8, 7, 31)]
@@ -29,8 +30,8 @@ def requests(group=5):
     return [Request(prompt, (0, row, n)) for row, prompt in enumerate(PROMPTS) for n in range(group)]
 
 
-def sample(policy, asked, sampling):
-    return BuiltInEngine(policy).submit(asked, sampling)
+def sample(policy, asked, sampling, kernels=True):
+    return BuiltInEngine(policy, cpu_kernels=kernels).submit(asked, sampling)
 
 
 def rescored(policy, trajectories):
@@ -42,10 +43,12 @@ def drawn(trajectories):
     return torch.tensor([logprob for trajectory in trajectories for logprob in trajectory.logprobs])
 
 
-@pytest.mark.parametrize("copy", [True, False], ids=["copy", "no-copy"])
+@pytest.mark.parametrize(
+    ("copy", "kernels"), [(True, True), (True, False), (False, False)], ids=["kernels", "copy", "no-copy"]
+)
 @pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.HYBRID])
 def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
-    model_folder, monkeypatch, kind, copy
+    model_folder, monkeypatch, kind, copy, kernels
 ):
     monkeypatch.setattr(kv_cache, "_REPACK", (1, 0.75))  # so that it repacks often
     policy, plain = (
@@ -54,7 +57,7 @@ def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
     )
     plain.engine.use_cache, policy.warn = False, pytest.fail
     settings = Sampling(24, STOPS, temperature=0.6)
-    trajectories = sample(policy, requests(), settings)
+    trajectories = sample(policy, requests(), settings, kernels)
     assert {(t.prompt_tokens, t.temperature) for t in trajectories} == {(prompt, 0.6) for prompt in PROMPTS}
     assert {trajectory.finished for trajectory in trajectories} == {True, False}
     assert [t.tokens for t in trajectories] == [t.tokens for t in sample(plain, requests(), settings)]
@@ -82,11 +85,11 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
-@pytest.mark.parametrize("matmul", ["torch", *["onednn"] * has_onednn()])
+@pytest.mark.parametrize("matmul", ["auto", "torch", *["onednn"] * has_onednn()])
 def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
     policy = tiny.policy(model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True)
     policy.warn = pytest.fail  # which would say that the copy is not used
-    engine = BuiltInEngine(policy)
+    engine = BuiltInEngine(policy, cpu_kernels=matmul == "auto")
     before = engine.submit(requests(), Sampling(6, STOPS))
     tiny.jolt(policy.weights.parameters.values(), 0.5, seed=3)
     after = engine.submit(requests(), Sampling(6, STOPS))
@@ -124,7 +127,7 @@ def test_weights_that_were_published_in_bf16_are_read_in_half_the_bytes(model_fo
     ).float()
     model.get_output_embeddings().weight.data += 1e-6  # fp16 would lose this, so the head is left out
     policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True))
-    policy.warn, engine = pytest.fail, BuiltInEngine(policy)
+    policy.warn, engine = pytest.fail, BuiltInEngine(policy, cpu_kernels=False)
     for seed in (1, 2):
         tiny.jolt(policy.weights.parameters.values(), 0.05, seed)
         trajectories = engine.submit(requests(), Sampling(12, STOPS))
@@ -151,7 +154,7 @@ def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder
     monkeypatch.setitem(MATMULS, "torch", Matmul(linear, MATMULS["torch"].pack))
     policy = tiny.policy(model_folder(), matmul="torch", sampler_copy=True)
     before = {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
-    sample(policy, requests(), Sampling(2, STOPS))
+    sample(policy, requests(), Sampling(2, STOPS), kernels=False)
     assert outputs[-9:] == [32 + 16 + 16, 32, 48 + 48, 32] * 2 + [tiny.VOCABULARY]
     assert before == {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
 
@@ -173,14 +176,14 @@ def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_plans_that_are_padded_for_a_gpu_give_the_same_and_seldom_change_shape(model_folder, kind):
     policy, shapes = tiny.policy(model_folder(kind)), []
-    expected = sample(policy, requests(), Sampling(40, STOPS))
+    expected = sample(policy, requests(), Sampling(40, STOPS), kernels=False)
 
     def graph_runner(work, inputs, scope):
         shapes.append((scope, *(tensor.shape for tensor in inputs)))
         return work(*inputs)
 
     policy.engine.graphs = graph_runner
-    trajectories = sample(policy, requests(), Sampling(40, STOPS))
+    trajectories = sample(policy, requests(), Sampling(40, STOPS), kernels=False)
     assert [t.tokens for t in trajectories] == [t.tokens for t in expected]
     torch.testing.assert_close(drawn(trajectories), drawn(expected))
     assert len(shapes) == 39 and len(set(shapes)) <= 5
@@ -197,9 +200,11 @@ def test_greedy_is_what_generate_gives(model_folder):
 
 
 def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
-    policy, read = tiny.policy(model_folder(), sampler_copy=False), []
+    policy, read = tiny.policy(model_folder()), []
+    engine = BuiltInEngine(policy)
+    engine.prepare()
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
-    trajectories = sample(policy, requests(), Sampling(20, STOPS))
+    trajectories = engine.submit(requests(), Sampling(20, STOPS))
     assert read[0] == 7 + 1 + 1 + 1
     for length, rows in enumerate(read[1:], 1):
         live = {
@@ -209,6 +214,13 @@ def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
         }
         assert rows == len(live)
     assert read[-1] < read[2]
+
+
+def test_a_system_prompt_counts_once_against_a_batch_if_the_cache_holds_it_once():
+    asked = [Request((*range(50), *[row] * 10)) for row in range(100, 108) for _ in range(2)]
+    assert [len(batch) for batch in schedule(asked, 64, 120, shares_prefixes=True)] == [14, 2]
+    assert [len(batch) for batch in schedule(asked, 64, 120, shares_prefixes=False)] == [4] * 4
+    assert [len(batch) for batch in schedule(asked, 3, 5, shares_prefixes=True)] == [2] * 8
 
 
 def test_any_id_of_the_stop_set_ends_a_completion_and_is_kept(model_folder):

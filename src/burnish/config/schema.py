@@ -159,6 +159,7 @@ class EngineConfig(Section):
     checkpointing: bool | Literal["auto"] = "auto"
     sampler_copy: bool | Literal["auto"] = "auto"
     graphs: bool = True
+    kernels: bool = True
 
 
 class LearnerConfig(Section):

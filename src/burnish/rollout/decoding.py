@@ -5,39 +5,47 @@ completion that stops leaves the batch. Each has its own random stream, so it do
 else is in the batch. In an episode, a completion that stops waits in the cache for its observation.
 """
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from burnish.core.rollouts import Dialogue, Request, Sampling
 from burnish.core.sequences import Ids, Trajectory
 from burnish.errors import RunFailed
 from burnish.model.engines.base import Decoder
-from burnish.model.head import log_distribution
-from burnish.rollout.draw import candidate_ids, draw
+from burnish.model.tree import shared_length
+from burnish.rollout.draw import Distribution, distribution, draw
 
 # A branch's query is multiplied with every key in its cache block, so a large group is spread over several.
 _BLOCK_WIDTH = 8
 
 
-def schedule(requests: Sequence[Request], rows: int, prompt_tokens: int) -> list[list[Request]]:
-    """Split the requests into batches whose prefill and decode steps both fit in memory."""
+def schedule(
+    requests: Sequence[Request], rows: int, prompt_tokens: int, shares_prefixes: bool
+) -> list[list[Request]]:
+    """Split the requests into batches whose prefill and decode steps both fit in memory.
+
+    `shares_prefixes` says that the cache holds once what different prompts begin with.
+    """
     batches: list[list[Request]] = []
     budget = 0
+    previous: Ids = ()
     for request in requests:
-        is_new = not batches or batches[-1][-1].prompt != request.prompt
-        if not batches or len(batches[-1]) == rows or (is_new and len(request.prompt) > budget):
+        prompt = request.prompt
+        is_shared = shares_prefixes or prompt == previous
+        added = len(prompt) - (shared_length(previous, prompt) if is_shared else 0)
+        if not batches or len(batches[-1]) == rows or added > max(budget, 0):
             batches.append([])
-            budget, is_new = prompt_tokens, True
+            budget, added = prompt_tokens, len(prompt)
         batches[-1].append(request)
-        budget -= is_new * len(request.prompt)
+        budget, previous = budget - added, prompt
     return batches
 
 
 def decode_batch(
-    decoder: Decoder, requests: list[Request], sampling: Sampling, version: int
+    decoder: Decoder, requests: list[Request], sampling: Sampling, version: int, kernels: ctypes.CDLL | None
 ) -> list[Trajectory]:
     temperature = sampling.temperature or 1.0
     trajectories = [Trajectory(r.prompt, version=version, temperature=temperature) for r in requests]
@@ -59,7 +67,7 @@ def decode_batch(
     waiting: dict[int, Dialogue] = {}
     while True:
         _append_tokens(
-            logits,
+            distribution(logits, sampling, kernels),
             [branches[row] for row in live],
             [trajectories[row] for row in live],
             [streams[row] for row in live],
@@ -97,24 +105,17 @@ def decode_batch(
 
 
 def _append_tokens(
-    logits: Tensor,
+    following: Distribution,
     branches: list[int],
     trajectories: list[Trajectory],
     streams: list[np.random.Generator],
     sampling: Sampling,
 ) -> None:
-    """Draw a token for each trajectory from its branch's row of `logits`."""
-    rows = torch.tensor(branches, device=logits.device)
-    temperature = sampling.temperature or 1.0
-    logprobs = log_distribution(logits, temperature)
-    probs = logprobs.exp()
-    entropy = -(probs * logprobs).nansum(-1)  # an impossible token gives 0 * -inf
-    candidates = candidate_ids(logprobs, sampling.top_k, sampling.top_p) if sampling.truncates else []
-    if candidates:
-        logprobs = log_distribution(logits, temperature, candidates)
-        probs = logprobs.exp()
-    tokens = draw(probs, rows, streams) if sampling.temperature else logits.argmax(-1)[rows]
-    chosen = logprobs[rows, tokens]
+    """Draw a token for each trajectory from its branch's row of the distribution."""
+    probs, entropy, candidates, likeliest = following
+    rows = torch.tensor(branches, device=probs.device)
+    tokens = draw(probs, rows, streams) if likeliest is None else likeliest[rows]
+    chosen = probs[rows, tokens].log()
     if not chosen.isfinite().all():
         raise RunFailed(
             "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr. In "

@@ -1,7 +1,9 @@
 """Picks next tokens from logits."""
 
+import ctypes
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +11,38 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from burnish.core.rollouts import Sampling
+from burnish.model.head import log_distribution
+from burnish.model.kernels.native.library import readable
+
 _BLOCK = 256
+
+
+class Distribution(NamedTuple):
+    """Of each branch's next token."""
+
+    probs: Tensor  # [branches, vocabulary], among the candidates
+    entropy: Tensor  # over all ids
+    candidates: list[NDArray[np.int32]]  # none, without top-k and top-p
+    likeliest: Tensor | None  # only greedy decoding needs it
+
+
+def distribution(logits: Tensor, sampling: Sampling, kernels: ctypes.CDLL | None = None) -> Distribution:
+    """`logits` may be overwritten."""
+    temperature = sampling.temperature or 1.0
+    if kernels and not sampling.truncates:
+        probs = readable(logits)
+        entropy, ids = probs.new_empty(len(probs)), torch.empty(len(probs), dtype=torch.long)
+        addresses = probs.data_ptr(), entropy.data_ptr(), ids.data_ptr()
+        kernels.softmax(*addresses, *probs.shape, temperature, torch.get_num_threads())
+        return Distribution(probs, entropy, [], None if sampling.temperature else ids)
+    logprobs = log_distribution(logits, temperature)
+    probs = logprobs.exp()
+    entropy = -(probs * logprobs).nansum(-1)  # an impossible token gives 0 * -inf
+    candidates = candidate_ids(logprobs, sampling.top_k, sampling.top_p) if sampling.truncates else []
+    if candidates:
+        probs = log_distribution(logits, temperature, candidates).exp()
+    return Distribution(probs, entropy, candidates, None if sampling.temperature else logits.argmax(-1))
 
 
 def candidate_ids(logprobs: Tensor, top_k: int, top_p: float) -> list[NDArray[np.int32]]:

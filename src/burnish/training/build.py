@@ -80,7 +80,9 @@ def build(
         warn(f"lora.targets: this model has no {', '.join(lacking)}, so LoRA goes on the other targets.")
     optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks)
     schedule = partial(learning_rate, config.optimizer, config.peak_lr, total_steps)
-    return TokenLearner(policy, optimizer, schedule), BuiltInEngine(policy, config.engine.graphs)
+    return TokenLearner(policy, optimizer, schedule), BuiltInEngine(
+        policy, config.engine.graphs, config.engine.kernels
+    )
 
 
 def build_sampler(
@@ -92,7 +94,7 @@ def build_sampler(
     """For a model that is run and not trained."""
     policy = _policy(config, load, warn, max_new_tokens, {}, ALONE)
     policy.memory.widen(max_new_tokens + _PROMPT_SHARE)
-    return BuiltInEngine(policy, config.engine.graphs)
+    return BuiltInEngine(policy, config.engine.graphs, config.engine.kernels)
 
 
 def _policy(

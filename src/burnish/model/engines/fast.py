@@ -1,5 +1,6 @@
 """The fast path: the model's own layers, run over packed trees and a shared cache."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -16,12 +17,14 @@ from burnish.model.kernels.cuda_graphs import GraphRunner
 from burnish.model.kernels.experts import find_experts
 from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
+from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.norms import fused_norms
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
 from burnish.model.loading.published import language_model
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
 from burnish.model.mixers.base import Carried, Mixing, Step
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
+from burnish.model.mixers.paged_cache import PagedCache
 from burnish.model.mixers.recurrent import HybridLayout, recurrent_layers
 from burnish.model.mixers.segments import Forest
 from burnish.model.mixers.states import ForestMixing, StateCache, StepMixing
@@ -61,10 +64,12 @@ class FastEngine:
         }
         self.experts = find_experts(model.base_model, dtype)
         forwards |= {experts.layer: experts for experts in self.experts}
-        self._forwards = forwards | fused_norms(model.base_model)
+        self._norms = fused_norms(model.base_model)
+        self._forwards = forwards | self._norms
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
         self.graphs: GraphRunner | None = None
+        self.kernels: ctypes.CDLL | None = None  # for decoding on a CPU
         with self.active():
             if config._attn_implementation != IMPLEMENTATION:
                 raise Unsupported("its attention cannot be replaced")
@@ -191,7 +196,9 @@ class FastEngine:
             layer.weight.numel() for layer in (*self._linears, self.head.linear)
         )
 
-    def sampler_copy(self) -> SamplerCopy:
+    def sampler_copy(self) -> SamplerCopy | PackedCopy:
+        if self.kernels and self._dtype == torch.float32:
+            return PackedCopy([*self._linears, self.head.linear], self._norms, self.kernels)
         with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)
@@ -228,7 +235,10 @@ class FastDecoder:
         tree, steady = pack(prompts), self._engine.graphs is not None
         hidden, (_, states, carried) = self._engine.read_tree(tree)
         self._carried = StateCache(carried, len(prompts), self._engine.device, steady)
-        self.cache = KVCache(tree, states, steady) if states else None
+        self.cache: KVCache | PagedCache | None = None
+        if states:
+            kernels = self._engine.kernels
+            self.cache = PagedCache(tree, states, kernels) if kernels else KVCache(tree, states, steady)
         return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
 
     def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
@@ -264,6 +274,9 @@ class FastDecoder:
         tokens, mixing = torch.tensor(list(chain(*runs))), self._carried.extend(parents, counts)
         if cache is None:  # only attention asks for positions
             return engine.hidden(tokens, torch.zeros_like(tokens), None, mixing)
+        if isinstance(cache, PagedCache):
+            layout = cache.extend(parents, counts)
+            return engine.hidden(tokens, layout.positions, layout, mixing)
         plan = Plan(*(tensor.to(engine.device) for tensor in cache.extend(parents, counts)))
         return engine.hidden(tokens, plan.positions, CacheLayout(cache.states, plan), mixing)
 

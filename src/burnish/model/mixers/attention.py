@@ -4,8 +4,9 @@ The model computes queries, keys and values as always. Which keys a query sees i
 that is passed to its forward call.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from burnish.model.engines.base import Unsupported
@@ -38,6 +40,7 @@ class Scoring:
     scale: float | None
     softcap: float | None
     window: int | None  # a query sees this many positions, its own included
+    sinks: Tensor | None = None  # each head's score for a further key, whose value is zero
 
 
 class States(NamedTuple):
@@ -46,6 +49,18 @@ class States(NamedTuple):
     layer: torch.nn.Module
     key: Tensor
     value: Tensor
+
+
+def owners(states: Sequence[States]) -> list[int]:
+    """For each layer, the first one that has its keys and values. Some layers reuse an earlier one's."""
+
+    def is_same(one: States, other: States) -> bool:
+        return one.value.is_set_to(other.value) and torch.equal(one.key, other.key)
+
+    return [
+        next((index for index in range(layer) if is_same(states[index], own)), layer)
+        for layer, own in enumerate(states)
+    ]
 
 
 class Layout(Protocol):
@@ -60,9 +75,11 @@ def block_size(device: torch.device) -> int:
 def key_copies(config: Any, device: torch.device) -> int:
     """How many times a block of queries holds each key."""
     config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    return 1 if device.type in _TAKES_SHARED_HEADS else max(heads // shared, 1)
+    if device.type in _TAKES_SHARED_HEADS:
+        return 1
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    shared = min(getattr(layer, "num_key_value_heads", None) or math.inf for layer in layers)
+    return max(int(getattr(layers[0], "num_attention_heads", 1) // shared), 1)
 
 
 class TreeLayout:
@@ -108,6 +125,8 @@ class TreeLayout:
             value = torch.cat([known.value.transpose(0, 1).to(value.dtype), value])
         keys, values = (states.index_select(0, self._keys).split(self._key_sizes) for states in (key, value))
         masks = self._masks(scoring.window, query.dtype)
+        if scoring.sinks is not None:
+            scoring = replace(scoring, sinks=scoring.sinks.view(*query.shape[1:3], 1, 1))
         outputs = []
         for q, k, v, mask in zip(query.split(self._query_sizes), keys, values, masks, strict=True):
             k, v = (states.transpose(0, 1)[:, None] for states in (k, v))
@@ -116,19 +135,36 @@ class TreeLayout:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Masked attention on [batch, heads, tokens, dim]. Keys and values may have one head for all."""
-    if scoring.softcap is None and query.device.type in _TAKES_SHARED_HEADS:
+    """Masked attention on [batch, heads, tokens, dim]. Keys and values may have one head for all.
+
+    Any sinks must broadcast to [batch, heads, tokens, 1].
+    """
+    if scoring.softcap is not None or scoring.sinks is not None:  # no kernel of torch's has these
+        if not torch.is_grad_enabled():
+            return _unfused(query, key, value, mask, scoring)
+        # Kept for the backward pass, the weights would grow with the square of a sequence's length.
+        output: Tensor = checkpoint(
+            _unfused, query, key, value, mask, scoring, use_reentrant=False, preserve_rng_state=False
+        )
+        return output
+    if query.device.type in _TAKES_SHARED_HEADS:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=True)
-    if scoring.softcap is None:
-        # Copies, never `expand`: given keys whose heads share memory, CUDA's memory-efficient kernel
-        # reads the wrong mask for a last block of one query (pytorch issue 191937).
-        if (sharers := query.shape[1] // key.shape[1]) > 1:
-            key, value = (states.repeat(1, sharers, 1, 1) for states in (key, value))
-        with sdpa_kernel(_KERNELS):
-            return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
-    scores = query @ key.mT * (scoring.scale or query.shape[-1] ** -0.5)
-    scores = torch.tanh(scores / scoring.softcap) * scoring.softcap + mask
-    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    # Copies, never `expand`: given keys whose heads share memory, CUDA's memory-efficient kernel
+    # reads the wrong mask for a last block of one query (pytorch issue 191937).
+    if (sharers := query.shape[1] // key.shape[1]) > 1:
+        key, value = (states.repeat(1, sharers, 1, 1) for states in (key, value))
+    with sdpa_kernel(_KERNELS):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale)
+
+
+def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    scores = (query @ key.mT).float() * (scoring.scale or query.shape[-1] ** -0.5)
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores + mask
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.float().expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -143,26 +179,41 @@ def _attention(
     attention_mask: Any,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
     layout: Layout | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if layout is None or not isinstance(attention_mask, int | None):
+    if layout is None or not isinstance(attention_mask, _Window | None):
         raise Unsupported("its layers build their own attention inputs")
+    if is_causal is False:
+        raise Unsupported("its attention is not causal")
     for name, setting in extras.items():
         if setting is not None and name not in _HARMLESS:
             raise Unsupported(f"its attention uses '{name}'")
     if query.dtype != value.dtype:  # autocast leaves rotated queries and keys in fp32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    return layout.attend(query[0], key[0], value[0], Scoring(module, scaling, softcap, attention_mask))[
-        None
-    ], None
+    scoring = Scoring(module, scaling, softcap, attention_mask.size if attention_mask else None, s_aux)
+    return layout.attend(query[0], key[0], value[0], scoring)[None], None
 
 
-def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> int | None:
+@dataclass(frozen=True)
+class _Window:
     """Stands in for a mask. The model hands each layer the one it should obey, so windows come out right."""
+
+    size: int
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Window":
+        """Layers that reuse keys are given only the queries whose logits are wanted, which here is all."""
+        if any(part.start or part.stop is not None for part in index):
+            raise Unsupported("its layers build their own attention inputs")
+        return self
+
+
+def _window(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Window | None:
     if use_vmap:
         raise Unsupported("its attention mask is not simply causal")
-    return local_size
+    return _Window(local_size) if local_size else None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -7,13 +7,14 @@ therefore copies no keys, and a block's branches read their prompt together in o
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from burnish.model.mixers.attention import Scoring, States, additive, attend
+from burnish.model.mixers.attention import Scoring, States, additive, attend, owners
 from burnish.model.tree import Tree
 
 Blocks = list[tuple[Tensor, Tensor]]  # each layer's keys and values, [blocks, kv heads, slots, dim]
@@ -42,6 +43,7 @@ class KVCache:
         self._device, self._steady, self._width = states[0].key.device, steady, 1
         self._spare_steps, self._least_live = _REPACK_STEADY if steady else _REPACK
         self.states: Blocks = [(key[None], value[None]) for _, key, value in states]
+        self._owners = owners(states)
         self._positions = tree.positions[None]  # [blocks, slots]
         self._blocks = list(range(len(tree.paths)))  # of each branch
         self._depth = torch.tensor([len(path) - 1 for path in tree.paths])  # of each branch's last token
@@ -104,8 +106,11 @@ class KVCache:
         self._positions = self._positions[old, source]
         block, slot = old[:, None].to(self._device), source[:, None].to(self._device)
         for layer, (keys, values) in enumerate(self.states):  # in turn, so only one layer is held twice
-            head = torch.arange(keys.shape[1], device=self._device)[:, None]
-            self.states[layer] = keys[block, head, slot], values[block, head, slot]
+            if self._owners[layer] == layer:
+                head = torch.arange(keys.shape[1], device=self._device)[:, None]
+                self.states[layer] = keys[block, head, slot], values[block, head, slot]
+            else:
+                self.states[layer] = self.states[self._owners[layer]]
         self.scope = object()  # stands for these tensors
         return source
 
@@ -128,6 +133,8 @@ class CacheLayout:
         queries = queries.reshape(blocks, width, heads, -1).transpose(1, 2).reshape(blocks, heads, -1, dim)
         mask = self._mask(scoring.window, query.shape[0] // heads, query.dtype)
         length = mask.shape[-1]
+        if scoring.sinks is not None:
+            scoring = replace(scoring, sinks=scoring.sinks.view(heads, -1, 1).repeat(1, width, 1))
         output = attend(queries, keys.narrow(2, 0, length), values.narrow(2, 0, length), mask, scoring)
         return torch.unflatten(output, 2, (width, -1))[self._block, :, self._row].flatten(1, 2)
 

@@ -1,0 +1,61 @@
+"""The C kernels in this folder, compiled on first use and kept in the user's cache folder.
+
+They need Linux and gcc, whose OpenMP threads are the ones that torch uses. Burnish runs without them.
+"""
+
+import ctypes
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from ctypes import c_float, c_int, c_long, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp"]
+_INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
+_ARGUMENTS: dict[str, list[type]] = {  # each kernel also takes the number of threads
+    "linear": [c_void_p, c_void_p, c_void_p, c_long],
+    "paged_attention": [c_void_p, c_void_p, c_void_p],
+    "rms_norm": [c_void_p, c_void_p, c_void_p, c_long, c_long, c_float],
+    "softmax": [c_void_p, c_void_p, c_void_p, c_long, c_long, c_float],
+}
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    compiler = shutil.which("gcc")
+    if sys.platform != "linux" or not compiler:
+        return None
+    flags = _FLAGS + _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
+    sources = [path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.[ch]"))]
+    # The hosts of a cluster may share a home folder and differ in all of these.
+    key = repr([sources, flags, platform.machine(), platform.libc_ver()])
+    try:
+        folder = user_cache_path("burnish", ensure_exists=True)
+        path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another rank may be compiling too
+                built = Path(scratch, path.name)
+                command = [compiler, *flags, *map(str, sorted(_FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
+                subprocess.run(command, check=True, capture_output=True)
+                built.replace(path)
+        kernels = ctypes.CDLL(str(path))
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(kernels, name)
+        function.argtypes, function.restype = [*arguments, c_int], None
+    return kernels
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """In fp32 and in one piece. The caller must hold it for as long as a kernel has its address."""
+    return tensor if tensor.dtype == torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()

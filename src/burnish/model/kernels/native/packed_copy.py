@@ -1,0 +1,95 @@
+"""The sampler's copy of the linear layers, laid out for linear.c, and its norms."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from ctypes import c_int, c_long, c_void_p
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from burnish.model.kernels.linears import Linear, forwarding
+from burnish.model.kernels.native.library import readable
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "bias", "down", "up")),
+        *((name, c_long) for name in ("inputs", "outputs", "rank", "is_bf16")),
+    )
+
+
+class PackedCopy:
+    """Frozen weights that were published in bf16 are packed once, in bf16, with LoRA beside them. Into
+    others it is merged. Whatever trains is copied anew for each round of sampling, so nothing can be stale.
+    """
+
+    @torch.no_grad()
+    def __init__(self, linears: Sequence[Linear], norms: Iterable[nn.Module], kernels: ctypes.CDLL) -> None:
+        self._kernels, self._norms = kernels, list(norms)
+        self._lanes, self._columns = (
+            c_int.in_dll(kernels, name).value for name in ("lanes", "panel_columns")
+        )
+        self._kept = [(linear, self._in_bf16(linear.weight)) for linear in linears]
+
+    @torch.no_grad()
+    def applied(self) -> AbstractContextManager[None]:
+        """In here the layers compute with the weights as they are now, and without gradients."""
+        forwards = {linear.layer: self._product(linear, kept) for linear, kept in self._kept}
+        norms = {norm: partial(_rms_norm, self._kernels, norm, readable(norm.weight)) for norm in self._norms}
+        return forwarding(forwards | norms)
+
+    def _in_bf16(self, weight: Tensor) -> Tensor | None:
+        if weight.requires_grad or not torch.equal(weight, (narrow := weight.bfloat16()).to(weight.dtype)):
+            return None
+        panels = _panels(narrow, self._columns)
+        return panels.unflatten(-1, (-1, 2, self._lanes)).mT.contiguous()
+
+    def _product(self, linear: Linear, kept: Tensor | None) -> Callable[[Tensor], Tensor]:
+        (outputs, inputs), bias = linear.weight.shape, linear.base.bias
+        weight = readable(_panels(linear.merged(), self._columns)) if kept is None else kept
+        bias = None if bias is None else readable(F.pad(bias, (0, -outputs % self._columns)))
+        down, up, rank = None, None, 0
+        if kept is not None and (adapter := linear.adapter):
+            down = readable(_panels(adapter[0] * adapter[2], self._lanes))
+            rank = len(down) * self._lanes
+            up = readable(_panels(F.pad(adapter[1], (0, rank - len(adapter[0]))), self._columns))
+        tensors = weight, bias, down, up
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        layer = _Layer(*addresses, inputs, outputs, rank, kept is not None)
+        return partial(_linear, self._kernels.linear, layer, tensors)
+
+
+def _panels(weight: Tensor, columns: int) -> Tensor:
+    """[outputs, inputs] as [panels, inputs, columns]."""
+    if padding := -len(weight) % columns:
+        weight = F.pad(weight, (0, 0, 0, padding))
+    return weight.unflatten(0, (-1, columns)).mT
+
+
+def _linear(kernel: Any, layer: _Layer, held: object, x: Tensor) -> Tensor:
+    """`held` keeps the tensors alive whose addresses are in `layer`."""
+    x, (*rows, inputs) = readable(x), x.shape
+    assert inputs == layer.inputs
+    y = x.new_empty((*rows, layer.outputs))
+    kernel(ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), x.numel() // inputs, torch.get_num_threads())
+    return y
+
+
+def _rms_norm(kernels: ctypes.CDLL, norm: Any, weight: Tensor, x: Tensor) -> Tensor:
+    x, size = readable(x), x.shape[-1]
+    assert size == weight.numel()
+    y, rows = torch.empty_like(x), x.numel() // size
+    kernels.rms_norm(
+        x.data_ptr(),
+        weight.data_ptr(),
+        y.data_ptr(),
+        rows,
+        size,
+        norm.variance_epsilon,
+        torch.get_num_threads(),
+    )
+    return y

@@ -1,0 +1,143 @@
+"""The keys and values of sequences that are being decoded on a CPU, for kernels/native/paged_attention.c.
+
+A page holds 16 tokens' keys and values, of all layers. A branch is a list of pages. Full pages are shared by
+all the branches that begin with their tokens, so a system prompt is held and read once. A page that is
+still filling belongs to one branch, and a fork copies it. A page is freed with the last branch that has it.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_float, c_long, c_void_p
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from burnish.model.kernels.native.library import readable
+from burnish.model.mixers.attention import Scoring, States, owners
+from burnish.model.tree import Tree
+
+_PAGE, _PADDED, _ROWS = 16, 32, 4  # as in the kernel
+_PAGES_AT_ONCE = 32
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("head", c_long), ("token", c_long))
+
+
+class _Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("pages", "branches", "positions")),
+        *((name, c_long) for name in ("tokens", "width", "offset", "heads", "kv_heads")),
+        *((name, c_long) for name in ("key_dim", "value_dim", "window")),
+        *((name, _Heads) for name in ("query", "key", "value")),
+        ("sinks", c_void_p),
+        ("scale", c_float),
+        ("softcap", c_float),
+    )
+
+
+class PagedCache:
+    def __init__(self, tree: Tree, states: list[States], kernels: ctypes.CDLL) -> None:
+        """One branch for each path of a tree. `states` are the tree's keys and values."""
+        self._kernels, firsts = kernels, owners(states)
+        stored = [own for layer, own in enumerate(states) if firsts[layer] == layer]
+        sizes = [
+            (firsts[layer] == layer) * _PAGE * len(key) * (key.shape[-1] + _padded(value.shape[-1]))
+            for layer, (_, key, value) in enumerate(states)
+        ]
+        *offsets, self._page_size = accumulate(sizes, initial=0)
+        self._layers = [(offsets[first], first == layer) for layer, first in enumerate(firsts)]
+
+        nodes: dict[tuple[int, int], list[int]] = {}  # of each page, by its last node and its sole owner
+        tables = []
+        for branch, path in enumerate(path.tolist() for path in tree.paths):
+            runs = [path[start : start + _PAGE] for start in range(0, len(path), _PAGE)]
+            table = {(run[-1], -1 if len(run) == _PAGE else branch): run for run in runs}
+            nodes |= {key: run + run[-1:] * (_PAGE - len(run)) for key, run in table.items()}
+            tables.append(table)
+        batches = torch.tensor(list(nodes.values())).split(_PAGES_AT_ONCE)
+        filled = (page.clone() for batch in batches for page in _filled(stored, batch))
+        pages = dict(zip(nodes, filled, strict=True))
+        self._branches = [[pages[key] for key in table] for table in tables]
+        self._lengths = [len(path) for path in tree.paths]
+
+    def extend(self, parents: Sequence[int], counts: Sequence[int]) -> "PagedLayout":
+        """Replace the branches by a child of each of `parents`, which may repeat or leave some out.
+
+        Each child gains its count of tokens, which the layout takes child after child.
+        """
+        branches, continued = [], set()
+        for parent, count in zip(parents, counts, strict=True):
+            pages, length = list(self._branches[parent]), self._lengths[parent]
+            if parent in continued and length % _PAGE:
+                pages[-1] = pages[-1].clone()
+            continued.add(parent)
+            while len(pages) * _PAGE < length + count:  # zeros, since arithmetic on stray bits can be slow
+                pages.append(torch.zeros(self._page_size, dtype=torch.float32))
+            branches.append(pages)
+        starts = [self._lengths[parent] for parent in parents]
+        self._branches = branches
+        self._lengths = [start + count for start, count in zip(starts, counts, strict=True)]
+        return PagedLayout(branches, list(map(range, starts, self._lengths)), self._layers, self._kernels)
+
+
+class PagedLayout:
+    """A `Layout` for the new tokens of a decode step. It stores their keys and values."""
+
+    def __init__(
+        self,
+        branches: list[list[Tensor]],
+        new: list[range],
+        layers: list[tuple[int, bool]],
+        kernels: ctypes.CDLL,
+    ) -> None:
+        """`new` has each branch's new positions. A layer has an offset in a page, and may write there."""
+        self._pages, self._layers, self._kernel = branches, iter(layers), kernels.paged_attention
+        self.positions = torch.tensor([position for positions in new for position in positions])
+        self._branches = torch.tensor([branch for branch, positions in enumerate(new) for _ in positions])
+        self._addresses = np.zeros((len(branches), max(map(len, branches))), np.uintp)
+        for row, pages in zip(self._addresses, branches, strict=True):
+            row[: len(pages)] = [page.data_ptr() for page in pages]
+        self._threads, width = torch.get_num_threads(), self._addresses.shape[1]
+        self._scratch = torch.empty(self._threads * _ROWS * width * _PAGE, dtype=torch.float32)
+        self._common = self._addresses.ctypes.data, self._branches.data_ptr(), self.positions.data_ptr()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        (offset, stores), dtype, (heads, tokens, dim) = next(self._layers), value.dtype, query.shape
+        assert tokens == key.shape[1] == value.shape[1] == len(self.positions)
+        query, key, value = map(_in_rows, (query, key, value))
+        sinks = None if scoring.sinks is None else readable(scoring.sinks)
+        step = _Step(
+            *self._common,
+            *(tokens, self._addresses.shape[1], offset, heads, key.shape[0]),
+            *(dim, value.shape[2], scoring.window or 0),
+            (query.data_ptr(), *query.stride()[:2]),
+            (key.data_ptr() if stores else None, *key.stride()[:2]),
+            (value.data_ptr(), *value.stride()[:2]),
+            None if sinks is None else sinks.data_ptr(),
+            scoring.scale or dim**-0.5,
+            scoring.softcap or 0,
+        )
+        output = query.new_empty(tokens, heads, value.shape[2])
+        self._kernel(ctypes.addressof(step), output.data_ptr(), self._scratch.data_ptr(), self._threads)
+        return output if dtype == output.dtype else output.to(dtype)
+
+
+def _filled(states: list[States], nodes: Tensor) -> Tensor:
+    """The pages [pages, floats] of these nodes [pages, 16]."""
+    parts = []
+    for _, key, value in states:
+        values = F.pad(value[:, nodes], (0, -value.shape[-1] % _PADDED))
+        parts += [key[:, nodes].permute(1, 0, 3, 2).flatten(1), values.transpose(0, 1).flatten(1)]
+    return torch.cat(parts, 1).float()
+
+
+def _padded(dim: int) -> int:
+    return dim + -dim % _PADDED
+
+
+def _in_rows(states: Tensor) -> Tensor:
+    return states if states.dtype == torch.float32 and states.stride(-1) == 1 else readable(states)

@@ -1,0 +1,168 @@
+"""The C kernels for sampling on a CPU, and both KV caches, against torch and the model's own forward pass."""
+
+import random
+import weakref
+
+import peft
+import pytest
+import tiny
+import torch
+from test_sampling import STOPS, drawn, requests, rescored, sample
+
+from burnish.core.rollouts import Sampling
+from burnish.model.engines.fast import FastEngine
+from burnish.model.kernels.linears import find_linears
+from burnish.model.kernels.matmul import MATMULS
+from burnish.model.kernels.native import library as native
+from burnish.model.kernels.native.packed_copy import PackedCopy
+from burnish.model.mixers.paged_cache import PagedLayout
+from burnish.rollout import builtin
+from burnish.rollout.draw import distribution
+
+pytestmark = pytest.mark.skipif(not native.library(), reason="the kernels need Linux and gcc")
+_LEVELS = ["AVX512", "AVX2", "DEFAULT"]
+_OWN = torch.backends.cpu.get_cpu_capability()
+
+
+@pytest.fixture(scope="module", params=_LEVELS[_LEVELS.index(_OWN) :] if _OWN in _LEVELS else [_OWN])
+def kernels(request):
+    """Built for each width of vector that this processor has."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+        return native.library.__wrapped__()
+
+
+@pytest.fixture
+def threads():
+    count = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(count)
+
+
+@pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rank", "bias"), [(64, 128, 16, False), (801, 77, 21, True), (3, 1, 0, True)]
+)
+@torch.no_grad()
+def test_a_product_is_pefts_and_depends_on_no_other_row_or_thread(
+    kernels, threads, published, inputs, outputs, rank, bias
+):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias)).to(published).float()
+    model.requires_grad_(False)
+    if rank:
+        settings = peft.LoraConfig(r=rank, lora_alpha=3, target_modules=["0"], init_lora_weights=False)
+        peft.inject_adapter_in_model(settings, model)
+    x = torch.randn(1, 310, inputs)
+    expected = model(x)
+    with PackedCopy(find_linears(model, MATMULS["torch"]), [], kernels).applied():
+        together = model(x)
+        threads(3)
+        for rows in (slice(0), slice(1), slice(5, 12), slice(3, 14), slice(0, None, 2), slice(None)):
+            assert torch.equal(model(x[:, rows]), together[:, rows])
+    torch.testing.assert_close(together, expected)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 150_001])
+@pytest.mark.parametrize("temperature", [0, 0.6, 1])
+def test_the_distribution_is_torchs(kernels, vocabulary, temperature):
+    logits = torch.randn(4, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits *= torch.tensor([[0.0], [1], [4], [90]])
+    logits[1, 2] = -torch.inf
+    sampling = Sampling(1, STOPS, temperature)
+    found, expected = distribution(logits.clone(), sampling, kernels), distribution(logits.double(), sampling)
+    torch.testing.assert_close(found.probs, expected.probs.float(), rtol=2e-5, atol=1e-30)
+    torch.testing.assert_close(found.entropy, expected.entropy.float())
+    assert temperature or found.likeliest.tolist() == expected.likeliest.tolist()
+    logits[0, 1], logits[1, 1] = torch.nan, torch.inf
+    assert distribution(logits, sampling, kernels).probs[:2].isnan().all()
+
+
+@torch.no_grad()
+def assert_decodes_as_its_own_forward_pass(policy):
+    """Branches fork, wait, end and gain runs of any length, across the edges of pages."""
+    assert isinstance(policy.engine, FastEngine), policy.fallback_reason
+    rng, decoder = random.Random(0), policy.engine.decoder()
+
+    def ids(count):
+        return tuple(rng.choices(range(5, 150), k=count))
+
+    start = ids(40)
+    texts = [start, start, start[:16], start[:20], start[:35] + ids(13), ids(1)]
+    logits = decoder.prefill(texts)
+    for _ in range(5):
+        parents = rng.choices(range(len(texts)), k=5)
+        runs = [ids(rng.choice([1, 1, 2, 17, 37])) for _ in range(3)] + [(), ()]
+        texts = [texts[parent] + run for parent, run in zip(parents, runs, strict=True)]
+        logits = decoder.decode(parents, runs)
+        for row, text in zip(logits, texts, strict=False):
+            assert (row - policy.model(input_ids=torch.tensor([text])).logits[0, -1]).abs().max() < 2e-4
+
+
+def test_each_build_attends_alike(family_folder, kernels, threads):
+    policy = tiny.policy(family_folder("gemma2"))
+    policy.engine.kernels = kernels
+    threads(2)
+    assert_decodes_as_its_own_forward_pass(policy)
+
+
+@pytest.mark.parametrize("is_paged", [True, False], ids=["pages", "blocks"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "deepseek_v3"])
+def test_both_caches_take_sinks_shared_keys_and_uneven_heads(family_folder, name, is_paged):
+    policy = tiny.policy(family_folder(name))
+    policy.engine.kernels = native.library() if is_paged else None
+    assert_decodes_as_its_own_forward_pass(policy)
+
+
+def test_many_query_heads_can_share_one_wide_key_head(tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen3", num_attention_heads=7, num_key_value_heads=1, head_dim=80)
+    policy = tiny.policy(folder)
+    policy.engine.kernels = native.library()
+    assert_decodes_as_its_own_forward_pass(policy)
+
+
+@torch.no_grad()
+def test_layers_that_reuse_keys_store_none(family_folder):
+    engine = tiny.policy(family_folder("gemma4")).engine
+    config = engine._model.config.get_text_config()
+    decoder = engine.decoder()
+    decoder.prefill([(5, 6, 7)])
+    stored = {keys.data_ptr() for keys, _ in decoder.cache.states}
+    assert len(stored) == config.num_hidden_layers - config.num_kv_shared_layers < config.num_hidden_layers
+
+
+@torch.no_grad()
+def test_a_shared_prefix_is_held_once_and_a_page_is_freed_with_its_last_branch(model_folder):
+    engine = tiny.policy(model_folder()).engine
+    engine.kernels = native.library()
+    decoder = engine.decoder()
+    decoder.prefill([(*range(10, 74), n) for n in range(8)])
+    pages = [weakref.ref(page) for page in {page for branch in decoder.cache._branches for page in branch}]
+    assert len(pages) == 4 + 8
+    decoder.decode([3], [(5,)])
+    assert sum(page() is not None for page in pages) == 4 + 1
+
+
+def test_kernels_that_decode_otherwise_are_not_used(model_folder, monkeypatch):
+    attend = PagedLayout.attend
+    monkeypatch.setattr(PagedLayout, "attend", lambda *arguments: 0.9 * attend(*arguments))
+    policy, notes = tiny.policy(model_folder()), []
+    policy.warn = notes.append
+    trajectories = sample(policy, requests(), Sampling(6, STOPS))
+    assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 1e-4
+    assert len(notes) == 1 and "without its C kernels" in notes[0]
+
+
+@pytest.mark.parametrize("compiler", [None, "exit 1"], ids=["missing", "broken"])
+def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch, tmp_path, compiler):
+    policy, settings = tiny.policy(model_folder()), Sampling(20, STOPS)
+    expected = [trajectory.tokens for trajectory in sample(policy, requests(), settings)]
+    assert policy.engine.kernels
+    if compiler:
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\n{compiler}\n")
+        (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(builtin, "library", native.library.__wrapped__)
+    assert [trajectory.tokens for trajectory in sample(policy, requests(), settings)] == expected
+    assert not policy.engine.kernels
