@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import tiny
 import torch
 
 import burnish
 from burnish.cli.talk import talk
 from burnish.errors import is_out_of_memory
 from burnish.logs import files
+from burnish.model import devices
 from burnish.training import cluster
 
 
@@ -102,3 +104,22 @@ def test_gpus_without_nccl_use_gloo(monkeypatch, has_nccl, expected):
 )
 def test_each_platforms_words_for_no_memory_are_known(words):
     assert is_out_of_memory(RuntimeError(words))
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_attention_as_on_mps_needs_no_fused_kernel(model_folder, monkeypatch, request, capsys, fast):
+    def outcome():
+        engine = {"fast": fast, "kernels": False}
+        with burnish.Learner(model_folder(), lora=None, device="cpu", engine=engine) as learner:
+            (group,) = learner.sample(["One?"], n=3, max_new_tokens=4)
+            learner.forward_backward(group, lambda logprobs: -logprobs)
+            gradient = torch.cat([parameter.grad.flatten() for parameter in learner.model.parameters()])
+        return [trajectory.tokens for trajectory in group], gradient
+
+    expected = outcome()
+    devices.UNFUSED_ATTENTION.add("cpu")
+    request.addfinalizer(lambda: devices.UNFUSED_ATTENTION.remove("cpu"))
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    tokens, gradient = outcome()
+    assert tokens == expected[0] and tiny.relative_error(gradient, expected[1]) < 1e-5
+    assert "slower path" not in capsys.readouterr().err

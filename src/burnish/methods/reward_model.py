@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish.config.fields import Count, Location
 from burnish.errors import InputError, describe, suggest
-from burnish.model.devices import choose_device, choose_dtype
+from burnish.model.devices import UNFUSED_ATTENTION, choose_device, choose_dtype
 from burnish.model.loading.source import quiet
 from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 
@@ -32,6 +32,7 @@ class RewardModel(Reward):
                 model, report = AutoModelForSequenceClassification.from_pretrained(
                     self._source,
                     dtype=dtype,
+                    attn_implementation="eager" if device.type in UNFUSED_ATTENTION else None,
                     trust_remote_code=False,
                     output_loading_info=True,
                 )

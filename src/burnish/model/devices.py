@@ -9,6 +9,10 @@ from burnish.errors import InputError
 from burnish.ranks import ALONE, Ranks
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Where torch's fused attention has given wrong values with no error, for permuted inputs (pytorch issue
+# 181133), masks that heads share (184180) and causal attention in 16 bits (195910). The probe would not see
+# a fault that the model's own forward pass has too.
+UNFUSED_ATTENTION = {"mps"}
 
 
 def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:

@@ -10,7 +10,7 @@ import torch
 
 from burnish.config.schema import EngineConfig
 from burnish.core.sequences import Ids, TokenSequence
-from burnish.model.devices import check_range
+from burnish.model.devices import UNFUSED_ATTENTION, check_range
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine, Past
 from burnish.model.engines.probe import choose_engine
@@ -49,6 +49,8 @@ class Policy:
         self.is_sharded = ranks.size > 1 and not has_lora
         if not self.is_sharded:  # or it is probed on the CPU, since it may not fit on one device
             model.to(device)
+        if device.type in UNFUSED_ATTENTION:
+            causal_lm.set_attn_implementation("eager")
         self._matmul = "torch"
         if settings.fast and device.type == "cpu" and dtype == torch.float32 and not self.is_sharded:
             self._matmul = ranks.on_main(partial(choose_matmul, settings.matmul, last_matmul))

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from burnish.model.devices import UNFUSED_ATTENTION
 from burnish.model.engines.base import Unsupported
 from burnish.model.tree import Tree
 
@@ -139,7 +140,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sco
 
     Any sinks must broadcast to [batch, heads, tokens, 1].
     """
-    if scoring.softcap is not None or scoring.sinks is not None:  # no kernel of torch's has these
+    has_no_kernel = scoring.softcap is not None or scoring.sinks is not None
+    if has_no_kernel or query.device.type in UNFUSED_ATTENTION:
         if not torch.is_grad_enabled():
             return _unfused(query, key, value, mask, scoring)
         # Kept for the backward pass, the weights would grow with the square of a sequence's length.
