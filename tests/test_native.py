@@ -3,18 +3,23 @@
 import random
 import weakref
 
+import families
 import peft
 import pytest
 import tiny
 import torch
 from test_sampling import STOPS, drawn, requests, rescored, sample
 
+from burnish.config.schema import LoraConfig
 from burnish.core.rollouts import Sampling
 from burnish.model.engines.fast import FastEngine
+from burnish.model.kernels.experts import find_experts
 from burnish.model.kernels.linears import find_linears
 from burnish.model.kernels.matmul import MATMULS
 from burnish.model.kernels.native import library as native
 from burnish.model.kernels.native.packed_copy import PackedCopy
+from burnish.model.loading.models import load_model
+from burnish.model.loading.source import open_source
 from burnish.model.mixers.paged_cache import PagedLayout
 from burnish.rollout import builtin
 from burnish.rollout.draw import distribution
@@ -61,6 +66,28 @@ def test_a_product_is_pefts_and_depends_on_no_other_row_or_thread(
         for rows in (slice(0), slice(1), slice(5, 12), slice(3, 14), slice(0, None, 2), slice(None)):
             assert torch.equal(model(x[:, rows]), together[:, rows])
     torch.testing.assert_close(together, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "targets"),
+    [("qwen3_moe", torch.bfloat16, ["experts"]), ("gpt_oss", torch.float32, ["down_proj"])],
+)
+@torch.no_grad()
+def test_packed_experts_compute_what_transformers_and_peft_do(
+    kernels, threads, family_folder, name, published, targets
+):
+    """gpt-oss has biases, and keeps its weights transposed. One expert gets no token."""
+    source = open_source(family_folder(name))
+    model = load_model(source, LoraConfig(rank=3, targets=targets), published, seed=0).float()
+    tiny.jolt([weight for weight in model.parameters() if weight.requires_grad], 0.1)
+    experts = find_experts(model, torch.float32)[0]
+    chosen = torch.tensor([[0, 3], [3, 1], [1, 0], [3, 0]] * 5)
+    inputs = torch.randn(20, families.WIDTH), chosen, torch.rand(20, 2)
+    expected = experts.layer(*inputs)
+    with PackedCopy([], [], kernels, [experts]).applied():
+        threads(3)
+        torch.testing.assert_close(experts.layer(*inputs), expected)
+        torch.testing.assert_close(experts.layer(*(tensor[:1] for tensor in inputs)), expected[:1])
 
 
 @pytest.mark.parametrize("vocabulary", [5, 150_001])

@@ -192,13 +192,14 @@ class FastEngine:
         """What `sampler_copy` takes at most, or 0 for none: bf16 would round a merged LoRA away."""
         if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
             return 0
-        return self._dtype.itemsize * sum(
-            layer.weight.numel() for layer in (*self._linears, self.head.linear)
-        )
+        weights = [layer.weight for layer in (*self._linears, self.head.linear)]
+        if self._dtype == torch.float32 and self.device.type == "cpu":  # only the C kernels pack experts
+            weights += [weight for layer in self.experts for weight in layer.matrices()]
+        return self._dtype.itemsize * sum(weight.numel() for weight in weights)
 
     def sampler_copy(self) -> SamplerCopy | PackedCopy:
         if self.kernels and self._dtype == torch.float32:
-            return PackedCopy([*self._linears, self.head.linear], self._norms, self.kernels)
+            return PackedCopy([*self._linears, self.head.linear], self._norms, self.kernels, self.experts)
         with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)

@@ -6,7 +6,7 @@ takes the gradient of all of it. Here the adapter is two narrow products beside 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -31,31 +31,30 @@ class Routes:
         ends = self.ends.tolist()
         return [end - start for start, end in zip([0, *ends], ends, strict=False)]
 
-    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """[pairs, inputs] and [experts, inputs, outputs] to [pairs, outputs]."""
-        has_kernel = rows.is_cpu or (rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (8, 0))
-        if has_kernel and not any(size % _ALIGNMENT for size in matrices.shape[1:]):
-            return F.grouped_mm(rows, matrices, offs=self.ends)
-        parts = zip(rows.split_with_sizes(self.sizes), matrices.unbind(), strict=True)
-        return torch.cat([part @ matrix for part, matrix in parts if len(part)])
 
-
-Product = Callable[[Tensor, Routes], Tensor]
+def grouped(matrices: Tensor, rows: Tensor, routes: Routes) -> Tensor:
+    """[experts, inputs, outputs] and [pairs, inputs] to [pairs, outputs]."""
+    rows = rows.to(matrices.dtype)
+    has_kernel = rows.is_cpu or (rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (8, 0))
+    if has_kernel and not any(size % _ALIGNMENT for size in matrices.shape[1:]):
+        return F.grouped_mm(rows, matrices, offs=routes.ends)
+    parts = zip(rows.split_with_sizes(routes.sizes), matrices.unbind(), strict=True)
+    return torch.cat([part @ matrix for part, matrix in parts if len(part)])
 
 
 @dataclass(frozen=True)
 class Projection:
     """One of the two products that an expert makes, for all experts."""
 
-    weight: Tensor  # [experts, inputs, outputs]
+    product: Callable[[Tensor, Routes], Tensor]  # with the experts' own weights
     bias: Tensor | None
     factors: tuple[Tensor, Tensor] | None  # LoRA's, scaled: [experts, inputs, rank], [experts, rank, outputs]
 
     def __call__(self, rows: Tensor, routes: Routes) -> Tensor:
-        rows = rows.to(self.weight.dtype)
-        y = routes.product(rows, self.weight)
+        y = self.product(rows, routes)
         if self.factors:
-            y = y.add_(routes.product(routes.product(rows, self.factors[0]), self.factors[1]))
+            down, up = self.factors
+            y = y.add_(grouped(up, grouped(down, rows, routes), routes))
         return y if self.bias is None else y.add_(self.bias.index_select(0, routes.experts))
 
 
@@ -72,6 +71,10 @@ class Experts:
         names = "gate_up_proj" if self.base.has_gate else "up_proj", "down_proj"
         return {name: getattr(self.base, name) for name in names}
 
+    def matrices(self) -> list[Tensor]:
+        """The weights as [experts, outputs, inputs]."""
+        return [weight.mT if self.base.is_transposed else weight for weight in self.weights.values()]
+
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """`x` is [tokens, hidden]. `chosen` are each token's experts, and `shares` what each counts for."""
         if torch.is_inference_mode_enabled() and self.layer is self.base and not self._is_quicker(x):
@@ -82,7 +85,7 @@ class Experts:
         """To decode without LoRA, transformers casts no weights, and on a GPU chooses by the batch's size."""
         return x.is_cpu and self.base.down_proj.dtype == self.dtype
 
-    def compute(self, products: Sequence[Product], x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def compute(self, products: Sequence[Projection], x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         base, (up, down) = self.base, products
         routes = Routes(chosen, base.num_experts)
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
@@ -97,11 +100,11 @@ class Experts:
         base, adapters = self.base, {wrapper.parameter_name: wrapper for wrapper in _wrappers(self.layer)}
         return [
             Projection(
-                (weight if base.is_transposed else weight.mT).to(self.dtype),
+                partial(grouped, weight.mT.to(self.dtype)),
                 getattr(base, f"{name}_bias").to(self.dtype) if base.has_bias else None,
                 self._factors(adapters[name], len(weight)) if name in adapters else None,
             )
-            for name, weight in self.weights.items()
+            for name, weight in zip(self.weights, self.matrices(), strict=True)
         ]
 
     def _factors(self, wrapper: Any, count: int) -> tuple[Tensor, Tensor] | None:

@@ -131,3 +131,17 @@ void linear(const Layer *l, const float *x, float *y, long count, int threads) {
                        least(rows, (to - panel * tiles) * ROWS));
     }
 }
+
+/* The same for experts, whose panels follow one another, without bias or LoRA. `ends` are where each one's
+   rows end. An expert with no rows is never read. */
+void grouped_linear(const Layer *l, const float *x, float *y, const int *ends, long experts, int threads) {
+    long panels = pieces(l->outputs, panel_columns), size = panels * l->inputs * (panel_columns >> l->is_bf16);
+#pragma omp parallel for collapse(2) schedule(dynamic, 32) num_threads(threads)
+    for (long expert = 0; expert < experts; expert++)
+        for (long panel = 0; panel < panels; panel++) {
+            Layer own = *l;
+            own.weight += expert * size;
+            long first = expert ? ends[expert - 1] : 0;
+            if (first < ends[expert]) fill_panel(&own, x, NULL, y, panel, first, ends[expert]);
+        }
+}

@@ -1,9 +1,10 @@
-"""The sampler's copy of the linear layers, laid out for linear.c, and its norms."""
+"""The sampler's copy of the linear layers and experts, laid out for linear.c, and its norms."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from ctypes import c_int, c_long, c_void_p
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from burnish.model.kernels.experts import Experts, Routes
 from burnish.model.kernels.linears import Linear, forwarding
 from burnish.model.kernels.native.library import readable
 
@@ -28,19 +30,27 @@ class PackedCopy:
     """
 
     @torch.no_grad()
-    def __init__(self, linears: Sequence[Linear], norms: Iterable[nn.Module], kernels: ctypes.CDLL) -> None:
+    def __init__(
+        self,
+        linears: Sequence[Linear],
+        norms: Iterable[nn.Module],
+        kernels: ctypes.CDLL,
+        experts: Sequence[Experts] = (),
+    ) -> None:
         self._kernels, self._norms = kernels, list(norms)
         self._lanes, self._columns = (
             c_int.in_dll(kernels, name).value for name in ("lanes", "panel_columns")
         )
         self._kept = [(linear, self._in_bf16(linear.weight)) for linear in linears]
+        self._experts = [(layer, list(map(self._in_bf16, layer.matrices()))) for layer in experts]
 
     @torch.no_grad()
     def applied(self) -> AbstractContextManager[None]:
         """In here the layers compute with the weights as they are now, and without gradients."""
         forwards = {linear.layer: self._product(linear, kept) for linear, kept in self._kept}
         norms = {norm: partial(_rms_norm, self._kernels, norm, readable(norm.weight)) for norm in self._norms}
-        return forwarding(forwards | norms)
+        experts = {layer.layer: self._expert_products(layer, kept) for layer, kept in self._experts}
+        return forwarding(forwards | norms | experts)
 
     def _in_bf16(self, weight: Tensor) -> Tensor | None:
         if weight.requires_grad or not torch.equal(weight, (narrow := weight.bfloat16()).to(weight.dtype)):
@@ -62,12 +72,23 @@ class PackedCopy:
         layer = _Layer(*addresses, inputs, outputs, rank, kept is not None)
         return partial(_linear, self._kernels.linear, layer, tensors)
 
+    def _expert_products(self, experts: Experts, kept: list[Tensor | None]) -> Callable[..., Tensor]:
+        """Their LoRA is never merged, which would take a product for each expert."""
+        projections = []
+        for projection, matrices, panels in zip(experts.projections(), experts.matrices(), kept, strict=True):
+            weight = readable(_panels(matrices, self._columns)) if panels is None else panels
+            _, outputs, inputs = matrices.shape
+            layer = _Layer(weight.data_ptr(), None, None, None, inputs, outputs, 0, panels is not None)
+            product = partial(_grouped_linear, self._kernels.grouped_linear, layer, weight)
+            projections.append(replace(projection, product=product))
+        return partial(experts.compute, projections)
+
 
 def _panels(weight: Tensor, columns: int) -> Tensor:
-    """[outputs, inputs] as [panels, inputs, columns]."""
-    if padding := -len(weight) % columns:
+    """[..., outputs, inputs] as [..., panels, inputs, columns]."""
+    if padding := -weight.shape[-2] % columns:
         weight = F.pad(weight, (0, 0, 0, padding))
-    return weight.unflatten(0, (-1, columns)).mT
+    return weight.unflatten(-2, (-1, columns)).mT
 
 
 def _linear(kernel: Any, layer: _Layer, held: object, x: Tensor) -> Tensor:
@@ -76,6 +97,15 @@ def _linear(kernel: Any, layer: _Layer, held: object, x: Tensor) -> Tensor:
     assert inputs == layer.inputs
     y = x.new_empty((*rows, layer.outputs))
     kernel(ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), x.numel() // inputs, torch.get_num_threads())
+    return y
+
+
+def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, routes: Routes) -> Tensor:
+    x = readable(x)
+    assert x.shape == (len(routes.order), layer.inputs) and len(routes.ends) == len(panels)
+    y = x.new_empty((len(x), layer.outputs))
+    addresses = ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), routes.ends.data_ptr()
+    kernel(*addresses, len(panels), torch.get_num_threads())
     return y
 
 
