@@ -519,7 +519,7 @@ def test_a_learners_adapter_names_no_base_that_it_was_not_trained_on(load, tmp_p
 
 
 def quantised(model):
-    model.is_quantized = True  # what transformers sets. Its quantisers need a GPU or other packages
+    model.is_quantized = True  # what transformers sets. The quantisers that cannot train need other packages
     return model
 
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class BurnishError(Exception):
@@ -50,6 +51,13 @@ def require(holds: bool, name: str, value: object, wanted: str) -> None:
     """Check an argument of the Python API."""
     if not holds:
         raise InputError(f"'{name}' is {brief(value)}. Make it {wanted}.")
+
+
+def require_bitsandbytes(subject: str) -> None:
+    if not find_spec("bitsandbytes"):
+        raise InputError(
+            f"{subject} needs the package bitsandbytes. Install it with: pip install bitsandbytes"
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

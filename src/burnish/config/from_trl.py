@@ -41,7 +41,7 @@ _NOT_NEEDED = re.compile(
     r"bf16|fp16|tf32|(torch_)?dtype|attn_implementation|gradient_checkpointing.*|use_vllm|vllm_.*|deepspeed"
     r"|fsdp.*|ddp_.*|use_liger.*|dataloader_.*|dataset_num_proc|per_device_eval_batch_size|log_level|do_train"
     r"|logging_(first_step|strategy)|log_completions|overwrite_output_dir|remove_unused_columns|packing.*"
-    r"|padding_free|disable_dropout|precompute_ref_.*|lora_task_type"
+    r"|padding_free|disable_dropout|precompute_ref_.*|lora_task_type|bnb_4bit_quant_storage"
 )
 # Keys for which "off" is not what Burnish does.
 _ALWAYS_ON = re.compile(r"(assistant|completion)_only_loss|shuffle_dataset|use_bias_correction_kl")
@@ -97,7 +97,7 @@ def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Tran
     for theirs, ours in _RENAMED.items():
         if theirs in rest and ours not in foreign_keys(method):
             result.set(ours, rest.pop(theirs))
-    for part in (_data, _lora, _optimizer, _batch, _duration, _loss, _rewards):
+    for part in (_data, _lora, _quantize, _optimizer, _batch, _duration, _loss, _rewards):
         part(rest, result)
     for key, value in rest.items():
         is_idle = _NOT_NEEDED.fullmatch(key) or (value in (False, 0, [])) != bool(_ALWAYS_ON.fullmatch(key))
@@ -159,6 +159,17 @@ def _lora(trl: dict[str, Any], result: Translation) -> None:
         result.set("lora.targets", targets.split() if isinstance(targets, str) else targets)
 
 
+def _quantize(trl: dict[str, Any], result: Translation) -> None:
+    if trl.get("bnb_4bit_quant_type") == "nf4":
+        del trl["bnb_4bit_quant_type"]
+    if not result.settings["lora"]:  # TRL cannot train that either
+        return
+    if trl.pop("load_in_4bit", False):
+        result.set("quantize", "nf4")
+    elif trl.pop("load_in_8bit", False):
+        result.set("quantize", "int8")
+
+
 def _optimizer(trl: dict[str, Any], result: Translation) -> None:
     kind = trl.get("lr_scheduler_type", "linear")
     warmup, share = trl.pop("warmup_steps", 0), trl.pop("warmup_ratio", 0)
@@ -175,8 +186,12 @@ def _optimizer(trl: dict[str, Any], result: Translation) -> None:
         result.set("optimizer.betas", [trl.pop("adam_beta1", 0.9), trl.pop("adam_beta2", 0.999)])
     if result.settings["optimizer"].get("max_grad_norm") == 0:
         result.set("optimizer.max_grad_norm", None)
-    if str(trl.get("optim")).startswith("adamw_torch"):
+    if trl.get("optim") in ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"):
         del trl["optim"]
+    elif re.fullmatch(r"(paged_)?adamw_(bnb_|torch_)?8bit", str(trl.get("optim"))):
+        result.set("optimizer.name", "adamw_8bit")
+        if trl.pop("optim").startswith("paged"):
+            result.notes.append("The optimizer's state stays on the device. It is not paged.")
 
 
 def _batch(trl: dict[str, Any], result: Translation) -> None:

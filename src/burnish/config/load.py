@@ -90,7 +90,14 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     """The SFT run that `sft_first` asks for, if any, and the main run, which starts from its weights."""
     if config.sft_first is None:
         return None, config
-    for key in config.sft_first.keys() & {"method", "model", "lora", "output", *foreign_keys("sft")}:
+    for key in config.sft_first.keys() & {
+        "method",
+        "model",
+        "lora",
+        "quantize",
+        "output",
+        *foreign_keys("sft"),
+    }:
         raise InputError(f"'sft_first.{key}' cannot be set: that stage is SFT on the run's model. Remove it.")
     lora = config.lora
     if lora and not is_adapter(config.model):
@@ -98,9 +105,11 @@ def split_stages(config: Config) -> tuple[Config | None, Config]:
     keys = ("model", "seed", "chat_template_kwargs", "trackers", "display", "device", "dtype", "engine")
     shared = {key: getattr(config, key) for key in keys}
     output, own = f"{config.output}-sft", config.sft_first | _inherited(config, config.sft_first)
+    if isinstance(optimizer := own.get("optimizer", {}), Mapping):  # what one stage needs to fit, both do
+        own["optimizer"] = {"name": config.optimizer.name, **optimizer}
     try:
         first = METHODS["sft"].model_validate(
-            shared | own | {"method": "sft", "output": output, "lora": lora}
+            shared | own | {"method": "sft", "output": output, "lora": lora, "quantize": config.quantize}
         )
     except ValidationError as error:
         raise InputError(explain(error, "sft_first")) from None

@@ -139,6 +139,7 @@ class LoraConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "adamw_8bit"] = "adamw"
     lr: Positive | None = None
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: Annotated[NonNegative, AfterValidator(whole_or_share)] = 0
@@ -168,6 +169,7 @@ class LearnerConfig(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     steps: Count | None = None
     lora: LoraConfig | None = LoraConfig()
+    quantize: Literal["nf4", "int8"] | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
@@ -175,6 +177,15 @@ class LearnerConfig(Section):
     engine: EngineConfig = EngineConfig()
 
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 1e-6)  # the defaults with LoRA, and without
+
+    @model_validator(mode="after")
+    def _trains_no_codes(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError(
+                "'quantize' needs LoRA, because quantised weights cannot be trained, but 'lora' is null. "
+                "Remove one of them. To train all weights in less memory, set optimizer.name=adamw_8bit"
+            )
+        return self
 
     @property
     def peak_lr(self) -> float:

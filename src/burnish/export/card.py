@@ -17,6 +17,8 @@ from burnish.logs.comparisons import COMPARISON
 from burnish.logs.display import printable
 from burnish.logs.files import read_json
 from burnish.methods.intervals import Measure
+from burnish.model.loading.quantization import QUANTIZATION_FILE
+from burnish.model.loading.source import Source
 from burnish.results.comparison import conclude, table
 from burnish.results.saved_run import SavedRun
 from burnish.version import __version__
@@ -28,7 +30,9 @@ _SNAPSHOT = re.compile(r"final|checkpoint-\d+")
 _ACCURACY_NOTE = re.compile(r"An answer is right when the (reward '.*') gives it 1\.", re.DOTALL)
 
 
-def model_card(run: SavedRun, base: str, name: str, request: Request, prompting: Prompting) -> str:
+def model_card(
+    run: SavedRun, base: str, name: str, request: Request, prompting: Prompting, about_base: str = ""
+) -> str:
     config = run.config
     start, earlier = _earlier_stages(config.model)
     stages = [*earlier, (config.method, run.step, bool(config.lora))]
@@ -57,6 +61,7 @@ def model_card(run: SavedRun, base: str, name: str, request: Request, prompting:
         f"# {_text(name)}",
         f"This is {_text(_model_name(start))}, trained with {_text(methods)} by Burnish {__version__}. "
         "The licence and the limits of the starting model and of the training data still apply.",
+        *[about_base] * bool(about_base),
         "## Use",
         *_use(name, request, prompting),
         *_prompting(run, prompting),
@@ -70,6 +75,15 @@ def model_card(run: SavedRun, base: str, name: str, request: Request, prompting:
         _evaluation(run),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def quantization_note(source: Source, request: Request) -> str:
+    if not source.quantization:
+        return ""
+    trained = f"The adapter was trained on the base model quantised to {source.quantization.kind}"
+    if request.format == "adapter":
+        return f"{trained}, as {QUANTIZATION_FILE} records. On other weights its results differ."
+    return f"{trained}. It is merged into those weights, dequantised, and not into the original ones."
 
 
 def _loss_name(loss: Any) -> str:

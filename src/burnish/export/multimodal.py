@@ -14,6 +14,7 @@ from burnish.errors import InputError
 from burnish.model.loading.adapter_files import find_file
 from burnish.model.loading.models import load_weights
 from burnish.model.loading.published import is_multimodal, published_class, published_paths
+from burnish.model.loading.quantized_layers import dequantize_model
 from burnish.model.loading.source import loading, open_source
 from burnish.results.saved_run import SavedRun
 
@@ -49,6 +50,7 @@ def with_published_class(model: Any, origin: Origin) -> Any:
         if not (paths := published_paths(model, config)):
             return model
         whole = load_weights(name, model.dtype, published_class(config), revision)
+        dequantize_model(whole, model.dtype)
     for own, published in paths.items():
         whole.set_submodule(published, model.get_submodule(own))
     whole.config.text_config = model.config  # it may have grown, or been untied

@@ -50,7 +50,7 @@ class Reference:
 
 
 def load_merged(source: Source) -> Any:
-    model = load_trained(source, torch.float32)
+    model = load_trained(source, torch.float32, dequantize=True)
     return merge_adapter(model) if source.adapter else model
 
 

@@ -4,7 +4,7 @@ import torch
 
 from burnish.config.prompting import save_prompting
 from burnish.data.template import Template
-from burnish.export.card import is_on_hub, model_card
+from burnish.export.card import is_on_hub, model_card, quantization_note
 from burnish.export.multimodal import lacks_processor
 from burnish.export.prompting import Prompting, examples, read_prompting
 from burnish.export.request import Request, require_unused
@@ -36,7 +36,10 @@ def write_export(run: SavedRun, request: Request, name: str, display: Display) -
             gap = write_weights(run, source, folder, request.dtype, merge=request.format == "merged")
             save_prompting(dict(config), folder)
             display.note(f"Reloaded in plain transformers, its log-probabilities match to {gap:.1g} a token.")
-        card = model_card(run, source.base if source.adapter else config.model, name, request, prompting)
+        if about_base := quantization_note(source, request):
+            display.note(about_base)
+        base = source.base if source.adapter else config.model
+        card = model_card(run, base, name, request, prompting, about_base)
         (folder / "README.md").write_text(card, encoding="utf-8")
         require_unused(request.folder)  # something may have been put there in the meantime
 

@@ -1,7 +1,9 @@
 """AdamW with clipping, over all ranks, which never lets a non-finite gradient reach the weights."""
 
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,21 +21,29 @@ class Optimizer:
     """Where the weights are sharded, each rank updates its own rows and keeps the state of those alone."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], settings: OptimizerConfig, ranks: Ranks = ALONE
+        self,
+        parameters: dict[str, Tensor],
+        settings: OptimizerConfig,
+        ranks: Ranks = ALONE,
+        embeddings: Iterable[Tensor] = (),
     ) -> None:
         self._parameters, self._max_norm, self._ranks = parameters, settings.max_grad_norm, ranks
         self._own = {name: local(parameter) for name, parameter in parameters.items()}
         self._is_sharded = any(map(is_sharded, parameters.values()))
         matrices = [p for p in self._own.values() if p.ndim > 1]
         vectors = [p for p in self._own.values() if p.ndim <= 1]  # norms and biases do not decay
-        self._adamw = torch.optim.AdamW(
+        kind = partial(torch.optim.AdamW, fused=True)
+        if settings.name == "adamw_8bit":
+            from burnish.learner.adamw_8bit import AdamW8bit  # it needs an extra
+
+            kind = partial(AdamW8bit, embeddings=embeddings)
+        self._adamw = kind(
             [
                 {"params": matrices, "weight_decay": settings.weight_decay},
                 {"params": vectors, "weight_decay": 0},
             ],
             betas=settings.betas,
             eps=settings.eps,
-            fused=True,
         )
 
     def step(self, rate: float) -> float:
@@ -59,7 +69,7 @@ class Optimizer:
         """All ranks call it. Not in torch's own distributed format, which is unpickled on loading."""
         rank, size = self._ranks.rank, self._ranks.size
         state = {
-            f"{name}/{key}": value
+            f"{name}/{key}": torch.as_tensor(value)
             for name, tensor in self._own.items()
             for key, value in self._adamw.state.get(tensor, {}).items()
         }

@@ -33,6 +33,10 @@ class Weights:
         add_stop_ids(self._causal_lm, ids)
 
     @property
+    def embeddings(self) -> list[Tensor]:
+        return [layer.weight for layer in self._model.modules() if isinstance(layer, torch.nn.Embedding)]
+
+    @property
     def has_reference(self) -> bool:
         return self._reference is not None
 

@@ -155,7 +155,7 @@ def start_and_end(run: Subject) -> list[Subject]:
 
 def on_task(own: Subject, task: Config, overrides: Mapping[str, Any]) -> Subject:
     """A run, an export or a config keeps its own way of prompting, unless an override says how."""
-    changes: dict[str, Any] = {"model": own.config.model, "lora": own.config.lora}
+    changes: dict[str, Any] = {key: getattr(own.config, key) for key in ("model", "lora", "quantize")}
     if own.has_prompting:
         given = _keys(overrides)
         data = {key: getattr(own.config.data, key) for key in _PROMPTING if f"data.{key}" not in given}

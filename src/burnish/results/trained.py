@@ -12,9 +12,8 @@ def open_trained(run: SavedRun) -> Source:
     """An adapter is only right for the weights that it was trained on, wherever those are now."""
     if not run.config.lora:
         return open_source(str(run.weights))
-    start = open_source(run.config.model, tokenizer=run.weights)
-    check_start(start, run.recorded)
-    trained = open_source(str(run.weights), start.base)
+    start = _open_start(run)
+    trained = replace(open_source(str(run.weights), start.base), quantization=start.quantization)
     if start.stored and trained.stored and trained.stored.tensors.keys() < start.stored.tensors.keys():
         # Earlier versions trained with the starting adapter's embeddings, but did not save them again.
         whole = replace(trained.stored, tensors=start.stored.tensors | trained.stored.tensors)
@@ -24,9 +23,14 @@ def open_trained(run: SavedRun) -> Source:
 
 def open_weights(subject: Subject) -> Source:
     if (run := subject.run) is None:
-        return open_source(subject.config.model)
+        return open_source(subject.config.model, quantize=subject.config.quantize)
     if not subject.is_start:
         return open_trained(run)
-    start = open_source(run.config.model, tokenizer=run.weights)  # that one has the run's template
+    return replace(_open_start(run), stop_ids=run.recorded["stop_ids"])
+
+
+def _open_start(run: SavedRun) -> Source:
+    """With the run's own tokenizer, which has its template."""
+    start = open_source(run.config.model, tokenizer=run.weights, quantize=run.config.quantize)
     check_start(start, run.recorded)
-    return replace(start, stop_ids=run.recorded["stop_ids"])
+    return start

@@ -18,7 +18,7 @@ from burnish.data.row import Row
 from burnish.data.rows import Rows
 from burnish.data.tally import Reporter, Tally
 from burnish.data.template import Template, add_plain_template
-from burnish.errors import InputError, RunFailed, describe, is_out_of_memory
+from burnish.errors import InputError, RunFailed, describe, is_out_of_memory, require_bitsandbytes
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.schedule import learning_rate
 from burnish.learner.token_learner import TokenLearner
@@ -75,14 +75,26 @@ def build(
     ranks: Ranks = ALONE,
 ) -> tuple[TokenLearner, BuiltInEngine]:
     """`load` gives the model for a precision. `recorded` is what an earlier start of this run noted."""
+    _check_optimizer(config, ranks)
     policy = _policy(config, load, warn, max_new_tokens, recorded or {}, ranks)
     if policy.weights.parameters and (lacking := lacking_targets(policy.model, config.lora)):
         warn(f"lora.targets: this model has no {', '.join(lacking)}, so LoRA goes on the other targets.")
-    optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks)
+    optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks, policy.weights.embeddings)
     schedule = partial(learning_rate, config.optimizer, config.peak_lr, total_steps)
     return TokenLearner(policy, optimizer, schedule), BuiltInEngine(
         policy, config.engine.graphs, config.engine.kernels
     )
+
+
+def _check_optimizer(config: LearnerConfig, ranks: Ranks) -> None:
+    if config.optimizer.name != "adamw_8bit":
+        return
+    if ranks.size > 1 and not config.lora:
+        raise InputError(
+            "optimizer.name=adamw_8bit cannot train all weights on several ranks, because its blocks do not "
+            "follow the shards. Remove the setting: the ranks already divide AdamW's state among them."
+        )
+    require_bitsandbytes("optimizer.name=adamw_8bit")
 
 
 def build_sampler(
@@ -167,6 +179,8 @@ class Setup:
     def __init__(self, config: Config, source: Source, reporter: Reporter, rows: Rows | None = None) -> None:
         """With training `rows` that need one, a model that has no chat template is given one."""
         self._config, self.source, self._reporter = config, source, reporter
+        for caveat in source.caveats:
+            reporter.warn(caveat)
         if rows:  # a run that starts from an export is prompted by its own settings alone
             source.tokenizer.chat_template = without_defaults(source.tokenizer.chat_template)
         if rows and not source.tokenizer.chat_template and _needs_template(config, rows):

@@ -13,6 +13,7 @@ from burnish.data.order import Batches
 from burnish.data.tally import Reporter
 from burnish.data.template import Template
 from burnish.errors import counted, shortened
+from burnish.model.loading.quantization import Quantization
 from burnish.model.policy import Policy
 
 _ROWS_TRIED = 16
@@ -31,8 +32,9 @@ def introduce(
     ranks, spread = policy.ranks.size, "sharded over" if policy.is_sharded else "replicated on"
     spread = f", {spread} {ranks} ranks" * (ranks > 1)
     trained = sum(parameter.numel() for parameter in policy.weights.parameters.values())
+    base = f" on {quantization.kind}" if (quantization := Quantization.of(policy.model.config)) else ""
     reporter.note(
-        f"{config.title}: {'LoRA' if lora else 'all weights'}, {trained:,} parameters, "
+        f"{config.title}: {'LoRA' if lora else 'all weights'}{base}, {trained:,} parameters, "
         f"{policy.facts()['dtype']} on {policy.device}{spread}.",
         "bold",
     )

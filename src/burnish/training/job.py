@@ -74,7 +74,7 @@ class _Job:
         if tokenizer is None and folder.recorded.get("own_tokenizer") and self._progress.step:
             tokenizer = checkpoint_path(folder.path, self._progress.step)
         source, self._has_own_tokenizer = (
-            open_source(config.model, tokenizer=tokenizer),
+            open_source(config.model, tokenizer=tokenizer, quantize=config.quantize),
             tokenizer is not None,
         )
         check_start(source, folder.recorded)

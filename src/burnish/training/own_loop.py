@@ -31,6 +31,7 @@ from burnish.logs.files import as_os_error, replacing_files
 from burnish.methods.rollouts import as_completion
 from burnish.model.loading.checksums import matches_its_files
 from burnish.model.loading.in_memory import LoadedModel
+from burnish.model.loading.quantization import QUANTIZATION_FILE
 from burnish.model.loading.source import open_source
 from burnish.plugins.calls import Plugin
 from burnish.training.build import build, computing, model_loader
@@ -47,8 +48,8 @@ class Learner:
     """A model that samples and takes gradient steps, on the fast path.
 
     `model` is a name, a folder, or a loaded transformers or peft model. The settings are those of a config:
-    `lora`, `optimizer`, `seed`, `chat_template_kwargs`, `device`, `dtype` and `engine`. The learning rate is
-    constant, unless `steps` gives the schedule a length.
+    `lora`, `quantize`, `optimizer`, `seed`, `chat_template_kwargs`, `device`, `dtype` and `engine`. The
+    learning rate is constant, unless `steps` gives the schedule a length.
 
     With `lora=None`, the reference is a second copy of the model. It is kept if `keep_reference` is set, or
     if the first step's loss asks for it. Under torchrun, every rank makes the same calls.
@@ -64,14 +65,16 @@ class Learner:
             self._loaded = None
             self._lacks_base = False
             if isinstance(model, str | os.PathLike):
-                source = open_source(os.path.expanduser(model), tokenizer=tokenizer)  # noqa: PTH111
+                source = open_source(os.path.expanduser(model), None, tokenizer, config.quantize)  # noqa: PTH111
             else:
                 self._loaded = loaded = LoadedModel(model, tokenizer)
                 stack.callback(loaded.hand_back)
                 source, config = loaded.source(), loaded.adapt(config, self._ranks.size > 1)
                 self._lacks_base = bool(config.lora) and not matches_its_files(
-                    loaded.model, may_be_rounded=True, may_be_resized=True
+                    loaded.model, may_be_rounded=True, may_be_resized=True, may_be_quantized=True
                 )
+            for caveat in source.caveats:
+                self._display.warn(caveat)
             self.tokenizer, self._source, self._seed = source.tokenizer, source, config.seed
             self._make_template = partial(
                 Template,
@@ -237,6 +240,8 @@ class Learner:
             with replacing_files(path) as partial_folder, as_os_error():
                 weights.save(partial_folder, collected)
                 self.tokenizer.save_pretrained(partial_folder)
+            if not self._source.quantization:  # it would speak for an adapter that has been replaced
+                (path / QUANTIZATION_FILE).unlink(missing_ok=True)
 
         with self._working(path):
             weights = self._learner.policy.weights

@@ -44,7 +44,7 @@ def try_first_batches(
 ) -> Preflight:
     plugins = PluginState(replace(inputs.code, callbacks=[]).objects())
     with computing(folder.path), plugins.preserved():
-        source = loaded.source() if loaded else open_source(config.model, tokenizer=tokenizer)
+        source = loaded.source() if loaded else open_source(config.model, None, tokenizer, config.quantize)
         setup = Setup(config, source, display, inputs.rows)
         batches = Batches(inputs.rows, setup.encoder, config.seed, None, display)
         held_out = encode_held_out(inputs.eval_rows, setup.encoder, display)

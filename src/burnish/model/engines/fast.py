@@ -60,7 +60,8 @@ class FastEngine:
         forwards: dict[Any, Any] = {
             linear.layer: linear
             for linear in (*self._linears, self.head.linear)
-            if linear.weight.dtype == dtype and (linear.layer is not linear.base or matmul != "torch")
+            if (linear.quantized or linear.weight.dtype == dtype)
+            and (linear.layer is not linear.base or matmul != "torch")
         }
         self.experts = find_experts(model.base_model, dtype)
         forwards |= {experts.layer: experts for experts in self.experts}
@@ -191,6 +192,8 @@ class FastEngine:
     def copy_bytes(self) -> int:
         """What `sampler_copy` takes at most, or 0 for none: bf16 would round a merged LoRA away."""
         if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
+            return 0
+        if any(linear.quantized for linear in self._linears):  # it would take what quantising has saved
             return 0
         weights = [layer.weight for layer in (*self._linears, self.head.linear)]
         if self._dtype == torch.float32 and self.device.type == "cpu":  # only the C kernels pack experts

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model.kernels.matmul import Matmul
+from burnish.model.kernels.matmul import MATMULS, Matmul
+from burnish.model.kernels.quantized import QuantizedWeight, is_quantized
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,13 @@ class Linear:
     base: Any
     matmul: Matmul
 
+    @cached_property
+    def quantized(self) -> QuantizedWeight | None:
+        return QuantizedWeight(self.base) if is_quantized(self.base) else None
+
     @property
     def weight(self) -> Tensor:
-        """[outputs, inputs]. GPT-2 keeps it transposed."""
+        """[outputs, inputs], unless it is `quantized`. GPT-2 keeps it transposed."""
         weight: Tensor = self.base.weight
         return weight.T if type(self.base) is Conv1D else weight
 
@@ -42,11 +48,13 @@ class Linear:
         return torch.addmm(self.weight, up, down, alpha=scale)
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, (down, up, scale) = self.weight, self.adapter or (None, None, 0.0)
+        weight, bias = self.quantized or self.weight, self.base.bias
+        dtype = weight.dtype if isinstance(weight, Tensor) else _compute_dtype(x)
+        down, up, scale = self.adapter or (None, None, 0.0)
         if down is not None and up is not None:
-            down, up = down.to(weight.dtype), up.to(weight.dtype)
-        rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
-        y: Tensor = _Product.apply(rows, weight, self.base.bias, down, up, scale, self.matmul)
+            down, up = down.to(dtype), up.to(dtype)
+        rows, bias = x.reshape(-1, x.shape[-1]).to(dtype), None if bias is None else bias.to(dtype)
+        y: Tensor = _Product.apply(rows, weight, bias, down, up, scale, self.matmul)
         return y.view(*x.shape[:-1], -1)
 
 
@@ -54,12 +62,31 @@ def find_linears(model: nn.Module, matmul: Matmul) -> list[Linear]:
     """The layers that are known to be plain products. Others, such as DoRA's, are left as they are."""
     layer: Any = model
     if not isinstance(layer, lora.LoraLayer):
-        if type(layer) in (nn.Linear, Conv1D):
+        if _is_product(layer):
             return [Linear(layer, layer, matmul)]
         return [linear for child in model.children() for linear in find_linears(child, matmul)]
-    is_plain = type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
-    is_known = is_plain and type(layer.base_layer) in (nn.Linear, Conv1D)
-    return [Linear(layer, layer.base_layer, matmul)] if is_known else []
+    is_lora = type(layer) is lora.Linear or type(layer).__module__ == "peft.tuners.lora.bnb"
+    is_plain = is_lora and not layer.lora_variant and not any(layer.lora_bias.values())
+    return [Linear(layer, layer.base_layer, matmul)] if is_plain and _is_product(layer.base_layer) else []
+
+
+def replace_quantized_forwards(model: nn.Module) -> None:
+    """From now on these layers multiply by their dequantised weights, on the plain path as on the fast."""
+    for layer in filter(is_quantized, model.modules()):
+        layer.forward = partial(_quantized_forward, layer)
+
+
+def _quantized_forward(layer: nn.Module, x: Tensor) -> Tensor:
+    return Linear(layer, layer, MATMULS["torch"])(x)
+
+
+def _is_product(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D) or is_quantized(layer)
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 @contextmanager
@@ -78,31 +105,40 @@ def forwarding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[Non
 
 
 class _Product(torch.autograd.Function):
-    """x @ weight.T + bias + scale * x @ down.T @ up.T. The adapter's part is added in place, both ways."""
+    """x @ weight.T + bias + scale * x @ down.T @ up.T. The adapter's part is added in place, both ways.
+
+    A quantised weight is dequantised again for the backward pass, so that its values are never kept.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | QuantizedWeight,
         bias: Tensor | None,
         down: Tensor | None,
         up: Tensor | None,
         scale: float,
         matmul: Matmul,
     ) -> Tensor:
-        y, narrow = matmul.linear(x, weight, bias), None
+        if isinstance(weight, Tensor):
+            y, kept, ctx.quantized = matmul.linear(x, weight, bias), weight, None
+        else:
+            y, kept, ctx.quantized = weight.linear(x, bias, matmul), None, weight
+        narrow = None
         if down is not None and up is not None:
             narrow = x @ down.T
             y.addmm_(narrow, up.T, alpha=scale)
         ctx.scale, ctx.matmul = scale, matmul
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, weight, down, up, narrow)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, kept, down, up, narrow)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, narrow = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, *wants_adapter = ctx.needs_input_grad
+        if wants_x and ctx.quantized:
+            weight = ctx.quantized.dequantize(grad.dtype)
         grad_x = ctx.matmul.linear(grad, weight.T, None) if wants_x else None
         grad_down = grad_up = None
         if down is not None:

@@ -11,9 +11,16 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
+from burnish.model.kernels.quantized import QuantizedWeight, is_packed
+from burnish.model.loading.quantization import Quantization
+from burnish.model.loading.quantized_layers import quantize_like, quantized_layers, stored_shape
+
 _CHUNK = 2**20
 # What users and trainers set on a config, with no bearing on what the model computes.
-_INCIDENTAL = re.compile(r"_.*|.*dtype|.*_token_id|use_cache|architectures|transformers_version|output_.*")
+_INCIDENTAL = re.compile(
+    r"_.*|.*dtype|.*_token_id|use_cache|architectures|transformers_version|output_.*"
+    r"|quantization_config"  # it has one, but the weights show that
+)
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -37,7 +44,7 @@ def fingerprint(model: Any) -> str:
     is_new = is_untrained(model)
     parts = [
         (base_name(name), p.numel(), 0 if is_new and ".lora_" in name else _checksum(p))
-        for name, p in model.named_parameters()
+        for name, p in (*model.named_parameters(), *_scales(model).items())
     ]
     return hashlib.sha256(repr(sorted(parts)).encode()).hexdigest()[:16]
 
@@ -50,10 +57,13 @@ def published_config(name: str) -> Any:
         return None
 
 
-def matches_its_files(model: Any, may_be_rounded: bool, may_be_resized: bool = False) -> str | None:
+def matches_its_files(
+    model: Any, may_be_rounded: bool, may_be_resized: bool = False, may_be_quantized: bool = False
+) -> str | None:
     """The name that the model was loaded by, if loading that again would give the same base model.
 
     With `may_be_rounded`, it is enough that loading it in the model's precision would.
+    With `may_be_quantized`, it is enough that quantising it as the model was would.
     With `may_be_resized`, embeddings of another size are passed over, since a saved adapter brings them.
     """
     name = model.name_or_path
@@ -68,16 +78,30 @@ def matches_its_files(model: Any, may_be_rounded: bool, may_be_resized: bool = F
         return None
     folder = Path(cached_file(name, "config.json", local_files_only=True)).parent
     own = {base_name(key): p for key, p in model.named_parameters() if not is_adapter_weight(key)}
-    dtypes = {p.dtype for p in own.values()} if may_be_rounded else {torch.float32}
+    dtypes = {p.dtype for p in own.values() if not is_packed(p)} if may_be_rounded else {torch.float32}
+    layers_by_shape = {stored_shape(layer): layer for _, layer in quantized_layers(model)}
+    if Quantization.of(published):
+        own |= {base_name(key): scales for key, scales in _scales(model).items()}
+        dtypes.add(torch.float32)
+    elif layers_by_shape and not may_be_quantized:
+        return None
     stored: dict[str, set[int]] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
-                stored[key] = {_checksum(file.get_tensor(key).to(dtype)) for dtype in dtypes}
+                forms = [file.get_tensor(key).to(dtype) for dtype in dtypes]
+                if layer := layers_by_shape.get(tuple(forms[0].shape)):
+                    forms += [quantize_like(layer, form) for form in forms if may_be_quantized]
+                stored[key] = set(map(_checksum, forms))
     renamed = set().union(*(sums for key, sums in stored.items() if key not in own))  # by transformers
     if not all(id(p) in resized or _checksum(p) in stored.get(key, renamed) for key, p in own.items()):
         return None
     return str(folder.resolve()) if Path(name).is_dir() else str(name)
+
+
+def _scales(model: Any) -> dict[str, Tensor]:
+    """Those of quantised layers are no parameters."""
+    return {f"{name}.scales": QuantizedWeight(layer).scales for name, layer in quantized_layers(model)}
 
 
 def _settings(config: Any) -> dict[str, Any]:

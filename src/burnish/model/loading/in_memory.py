@@ -13,11 +13,14 @@ from transformers import AutoConfig
 
 from burnish.config.schema import LearnerConfig, LoraConfig
 from burnish.errors import InputError
+from burnish.model.kernels.linears import replace_quantized_forwards
+from burnish.model.kernels.quantized import is_packed
 from burnish.model.loading.adapters import apply_adapter, load_adapter, with_adapter
 from burnish.model.loading.checksums import base_name, is_adapter_weight, is_untrained, published_config
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.model_state import ModelState
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
+from burnish.model.loading.quantization import Quantization, choose_quantization, require_lora
 from burnish.model.loading.refusals import check_own_adapter, check_trainable, find_tokenizer
 from burnish.model.loading.source import Source, loading
 from burnish.model.loading.towers import put_towers_back
@@ -46,6 +49,13 @@ class LoadedModel:
 
     def adapt(self, config: C, has_ranks: bool) -> C:
         """With what the settings leave open and the model settles: its adapter's shape, and its GPU."""
+        if config.quantize and not Quantization.of(self.model.config):
+            raise InputError(
+                f"'quantize' is {config.quantize}, but the model is loaded already, and its weights would be "
+                "lost. Pass its name, or load it with a BitsAndBytesConfig."
+            )
+        quantization = choose_quantization("the model", self.model.config, config.quantize)
+        require_lora("the model", quantization, config.lora)
         stays = config.device == "auto" and self.model.device.index and not has_ranks
         device = str(self.model.device) if stays else config.device
         return config.model_copy(update={"lora": self._lora(config.lora), "device": device})
@@ -69,7 +79,12 @@ class LoadedModel:
             if not is_adapter_weight(name)
         }
         self.model._hf_peft_config_loaded = False  # or it would write the adapter alone
-        save_model(self.model, folder, state)
+        quantizer = vars(self.model).pop("hf_quantizer", None)  # with one, it would ignore `state`
+        try:
+            save_model(self.model, folder, state)
+        finally:
+            if quantizer:
+                self.model.hf_quantizer = quantizer
 
     def save_adapter(self, folder: Path, base: str, is_copy: bool) -> None:
         """`base` names the model without it: its own files, or a copy that `save_base` wrote."""
@@ -84,7 +99,10 @@ class LoadedModel:
         """The model as it is now, for work that needs no files."""
         self.equals = name = self.model.name_or_path
         self._published = published_config(name)
-        return self.amend(Source(name, None, self.model.config, self.tokenizer, []))
+        config = self.model.config
+        return self.amend(
+            Source(name, None, config, self.tokenizer, [], quantization=Quantization.of(config))
+        )
 
     def amend(self, source: Source) -> Source:
         """With the stop tokens that it has been given since it was loaded."""
@@ -104,6 +122,7 @@ class LoadedModel:
         """
         put_towers_back(self.model)  # an earlier stage set them aside
         self._state.suspend_checkpointing()
+        replace_quantized_forwards(self.model)
         self._widen(lambda p: dtype not in (None, p.dtype))  # first, or peft would round a new adapter
         name = source.adapter or source.base
         self.model.published_config = self._published or source.config
@@ -163,7 +182,7 @@ class LoadedModel:
     def _widen(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
         """To fp32. The user's weights are never rounded."""
         for parameter in filter(is_wanted, self.model.parameters()):
-            if parameter.is_floating_point():
+            if parameter.is_floating_point() and not is_packed(parameter):
                 parameter.data, parameter.grad = parameter.data.float(), None
 
     def _tell_transformers(self) -> None:

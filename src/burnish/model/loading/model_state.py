@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from burnish.model.kernels.quantized import is_packed
 from burnish.model.loading.checksums import base_name, is_adapter_weight
 from burnish.model.loading.published import language_model
 
@@ -58,7 +59,7 @@ class ModelState:
                 weight.data = weight.data.to(self._dtypes[name])
 
     def _weights(self) -> list[tuple[str, Any]]:
-        return [(base_name(name), weight) for name, weight in self._model.named_parameters()]
+        return [(base_name(name), w) for name, w in self._model.named_parameters() if not is_packed(w)]
 
 
 def _fits(weight: torch.Tensor, dtype: torch.dtype) -> bool:

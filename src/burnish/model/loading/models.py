@@ -1,6 +1,7 @@
 """Reads a model's weights, with or without an adapter, and writes them."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from transformers import AutoConfig, GenerationConfig
 
 from burnish.config.schema import LoraConfig
 from burnish.errors import InputError
+from burnish.model.kernels.linears import replace_quantized_forwards
 from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_adapter
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.published import auto_class, causal_class, published_class
+from burnish.model.loading.quantization import Quantization, require_lora
+from burnish.model.loading.quantized_layers import dequantize_model
+from burnish.model.loading.quantized_reading import cast_plain_weights, one_tensor_at_a_time, reading_options
 from burnish.model.loading.source import Source, loading
 
 
@@ -21,6 +26,7 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
 
     Weights that train stay in fp32, because bf16 rounds a typical update to nothing.
     """
+    require_lora(source.adapter or source.base, source.quantization, lora)
     with loading(source.adapter or source.base), torch.random.fork_rng(devices=[]):
         model = load_base(source, dtype if lora else torch.float32)
         torch.default_generator.manual_seed(seed)
@@ -35,10 +41,12 @@ def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed
     return model.eval()
 
 
-def load_trained(source: Source, dtype: torch.dtype) -> Any:
-    """A model to run and not to train."""
+def load_trained(source: Source, dtype: torch.dtype, dequantize: bool = False) -> Any:
+    """A model to run and not to train. With `dequantize`, plain layers hold the quantised ones' values."""
     with loading(source.adapter or source.base):
         model = load_base(source, dtype)
+        if dequantize:
+            dequantize_model(model, dtype)
         if source.stored:
             model = apply_adapter(model, source.stored, source.vocabulary)
     return model.requires_grad_(False).eval()
@@ -48,22 +56,34 @@ def load_base(source: Source, dtype: torch.dtype) -> Any:
     """The model without its adapter, in the class that the adapter was made on."""
     kind = source.stored.model_class(source.config) if source.stored else None
     is_other = kind not in (None, causal_class(source.config))
-    return load_weights(source.base, dtype, kind if is_other else None, source.revision)
+    return load_weights(source.base, dtype, kind if is_other else None, source.revision, source.quantization)
 
 
-def load_weights(name: str, dtype: torch.dtype, kind: Any = None, revision: str | None = None) -> Any:
+def load_weights(
+    name: str,
+    dtype: torch.dtype,
+    kind: Any = None,
+    revision: str | None = None,
+    quantization: Quantization | None = None,
+) -> Any:
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     config = AutoConfig.from_pretrained(name, **options)
     # The default attention silently leaves soft-capping out.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    model, report = (kind or auto_class(config)).from_pretrained(
-        name, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
-    )
+    quantization = Quantization.of(config) or quantization
+    options |= reading_options(config, kind or causal_class(config), dtype, quantization)
+    with one_tensor_at_a_time() if quantization else nullcontext():
+        model, report = (kind or auto_class(config)).from_pretrained(
+            name, attn_implementation=attention, output_loading_info=True, **options
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would start at random. "
             "Use a checkpoint of a whole causal language model."
         )
+    if quantization:
+        cast_plain_weights(model, dtype)
+        replace_quantized_forwards(model)
     model.published_config = config  # for saving an adapter
     return model
 
@@ -92,6 +112,8 @@ def save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None =
             model.save_pretrained(folder, state_dict=state)
         else:
             save_adapter(model, folder)
+            if quantization := Quantization.of(causal_lm.config):
+                quantization.save(folder)
     finally:
         causal_lm.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer, PreTrainedModel
 from burnish.errors import InputError, brief
 from burnish.model.loading.checksums import base_name, is_adapter_weight
 from burnish.model.loading.published import causal_class, skeleton
+from burnish.model.loading.quantization import Quantization
+from burnish.model.loading.quantized_layers import quantized_layers, stored_shape
 from burnish.model.loading.source import processor_template
 
 
@@ -19,8 +21,17 @@ def check_trainable(model: Any) -> None:
             f"'model' is a {type(model).__name__}. Give a name, a folder, or a causal language model from "
             "transformers or peft."
         )
-    if getattr(model, "is_quantized", False):
-        raise InputError("The model is quantised, which Burnish cannot train. Load it without quantisation.")
+    if getattr(model, "is_quantized", False) and not Quantization.of(model.config):
+        raise InputError(
+            "The model is quantised in a format that cannot be trained. Load it without quantisation, or in "
+            "4 or 8 bits with a BitsAndBytesConfig."
+        )
+    states = (getattr(layer.weight, "quant_state", None) for _, layer in quantized_layers(model))
+    if any(getattr(state, "packing_format_for_cpu", False) for state in states):
+        raise InputError(
+            "bitsandbytes has repacked the model's 4-bit weights for inference on this CPU, which cannot be "
+            "undone exactly. Load the model again, and train it before you run it."
+        )
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:
         raise InputError(
@@ -84,4 +95,6 @@ def find_tokenizer(given: Any, model: Any) -> Any:
 
 def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
     weights = model.named_parameters(remove_duplicate=False)
-    return {base_name(name): tuple(weight.shape) for name, weight in weights if not is_adapter_weight(name)}
+    shapes = {name: tuple(weight.shape) for name, weight in weights}
+    shapes |= {f"{name}.weight": stored_shape(layer) for name, layer in quantized_layers(model)}
+    return {base_name(name): shape for name, shape in shapes.items() if not is_adapter_weight(name)}

@@ -13,6 +13,7 @@ from transformers.utils import cached_file, find_adapter_config_file, logging
 from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
 from burnish.model.loading.published import causal_class, is_multimodal
+from burnish.model.loading.quantization import Quantization, caveats, choose_quantization
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Source:
     tokenizer: Any
     stop_ids: list[int]  # of the generation config
     stored: Adapter | None = None  # the adapter's files
+    quantization: Quantization | None = None  # of the base model, once it is loaded
     resumed: Path | None = None  # the checkpoint whose weights will be loaded
 
     @property
@@ -37,6 +39,11 @@ class Source:
     def revision(self) -> str | None:
         """The hub revision of the base model, if the adapter names one."""
         return self.stored.settings.revision if self.stored else None
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the user must be told before the weights load."""
+        return list(caveats(self.config, self.quantization, self.stored))
 
     def fingerprint(self) -> str:
         """Changes when weights in a local folder do. It reads samples of them, so that it is quick."""
@@ -56,7 +63,8 @@ class Source:
         commit = None if Path(self.base).is_dir() else config.parent.name
         pickled = [(path.name, path.stat().st_mtime) for path in sorted(config.parent.glob("*.bin"))]
         scale = self.stored and self.stored.settings.lora_alpha
-        return [self.fingerprint(), config.read_bytes(), commit, pickled, scale]
+        quantization = [self.quantization.settings] if self.quantization else []
+        return [self.fingerprint(), config.read_bytes(), commit, pickled, scale, *quantization]
 
     @property
     def context_length(self) -> int | None:
@@ -73,7 +81,9 @@ def context_length(config: Any) -> int | None:
     return length if length and length > 0 else None
 
 
-def open_source(name: str, base: str | None = None, tokenizer: Any = None) -> Source:
+def open_source(
+    name: str, base: str | None = None, tokenizer: Any = None, quantize: str | None = None
+) -> Source:
     """If `name` is an adapter, `base` stands in for the model that it names, which may have moved.
 
     `tokenizer`, a loaded one, a name or a folder, stands in for the model's own.
@@ -88,6 +98,7 @@ def open_source(name: str, base: str | None = None, tokenizer: Any = None) -> So
         base = _base_of(adapter, base) if adapter else name
         revision = adapter.settings.revision if adapter else None
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+        quantization = choose_quantization(base, config, quantize, adapter)
         if isinstance(tokenizer, str | Path | None):
             where, at = (tokenizer, None) if tokenizer else _owner("tokenizer_config.json", adapter, base)
             tokenizer = AutoTokenizer.from_pretrained(
@@ -100,7 +111,7 @@ def open_source(name: str, base: str | None = None, tokenizer: Any = None) -> So
             raise InputError(f"{name} is an adapter for {base}, which is not a causal language model.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
-    return Source(base, name if adapter else None, config, tokenizer, stops, adapter)
+    return Source(base, name if adapter else None, config, tokenizer, stops, adapter, quantization)
 
 
 def processor_template(config: Any, name: str | Path, revision: str | None = None) -> Any:

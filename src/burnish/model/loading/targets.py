@@ -59,6 +59,11 @@ def has_experts(model: nn.Module) -> bool:
     return any(map(_stacked_weights, model.modules()))
 
 
+def router_modules(model: Any) -> list[nn.Module]:
+    layers = _language_layers(model)
+    return [module for name in _routers(layers) for module in layers[name].modules()]
+
+
 def _stacked_weights(module: nn.Module) -> list[str]:
     """The names of the module's own weights that hold a matrix for each expert."""
     if not type(module).__name__.endswith("Experts") and not hasattr(module, "num_experts"):
