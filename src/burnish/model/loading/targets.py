@@ -1,5 +1,6 @@
 """Which layers a new LoRA adapter goes on: by default, or by the names in `lora.targets`."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ def find_targets(model: Any, names: Sequence[str] | None) -> Targets:
     linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D)]
     if not names:
         head, skipped = model.get_output_embeddings(), (*_routers(layers), *_read_directly(layers))
+        skipped += _tied({name: layers[name] for name in linear})
         return Targets([n for n in linear if layers[n] is not head and not _is_within(n, skipped)], [])
 
     stacks = [f"{name}.{own}" for name, layer in layers.items() for own in _stacked_weights(layer)]
@@ -112,6 +114,12 @@ def _routers(layers: dict[str, nn.Module]) -> list[str]:
 def _read_directly(layers: dict[str, nn.Module]) -> list[str]:
     """Mamba's kernel reads its output projection's weight, and so would not see an adapter."""
     return [f"{name}.out_proj" for name, layer in layers.items() if "Mixer" in type(layer).__name__]
+
+
+def _tied(linears: dict[str, nn.Module]) -> tuple[str, ...]:
+    """Layers that share a weight. Each would get its own adapter, and those could not be merged into it."""
+    uses = Counter(id(layer.weight) for layer in linears.values())
+    return tuple(name for name, layer in linears.items() if uses[id(layer.weight)] > 1)
 
 
 def _outputs(module: nn.Module) -> int:
