@@ -20,7 +20,9 @@ from burnish.model.kernels.native import library as native
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.loading.models import load_model
 from burnish.model.loading.source import open_source
+from burnish.model.mixers.base import Step
 from burnish.model.mixers.paged_cache import PagedLayout
+from burnish.model.mixers.scan import Inputs, Scan
 from burnish.rollout import builtin
 from burnish.rollout.draw import distribution
 
@@ -131,6 +133,22 @@ def test_each_build_attends_alike(family_folder, kernels, threads):
     policy.engine.kernels = kernels
     threads(2)
     assert_decodes_as_its_own_forward_pass(policy)
+
+
+@pytest.mark.parametrize(
+    ("is_delta", "heads", "gates"),
+    [(True, 2, 1), (True, 1, 9), (False, 3, 1)],
+    ids=["delta", "gated", "mamba2"],
+)
+def test_a_recurrent_step_is_torchs_and_leaves_other_rows_alone(kernels, threads, is_delta, heads, gates):
+    torch.manual_seed(0)
+    threads(3)
+    by_head = torch.randn(2, 2 * heads, 37), -torch.rand(2, 2 * heads, gates), torch.rand(2, 2 * heads, 1)
+    scan = Scan(Inputs(*torch.randn(2, 2, 2, 9), *by_head), is_delta, None)
+    step = Step(torch.tensor([1, 0, 0]), torch.tensor([1.0, 0.0, 1.0]), torch.tensor([2, 0]))
+    ours = (theirs := torch.randn(3, 2, 9, heads, 37)).clone()
+    torch.testing.assert_close(scan.step(step, ours, kernels), scan.step(step, theirs))
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("is_paged", [True, False], ids=["pages", "blocks"])

@@ -275,7 +275,10 @@ class FastDecoder:
         if engine.graphs and isinstance(cache, KVCache) and max(counts) == 1:
             work, inputs = self.step(cache, parents, runs)
             return engine.graphs(work, inputs, (cache.scope, self._carried.scope))[: sum(counts)]
-        tokens, mixing = torch.tensor(list(chain(*runs))), self._carried.extend(parents, counts)
+        tokens, mixing = (
+            torch.tensor(list(chain(*runs))),
+            self._carried.extend(parents, counts, engine.kernels),
+        )
         if cache is None:  # only attention asks for positions
             return engine.hidden(tokens, torch.zeros_like(tokens), None, mixing)
         if isinstance(cache, PagedCache):

@@ -1,5 +1,6 @@
 """What recurrent and convolutional layers have in common: a state of fixed size stands for their past."""
 
+from ctypes import CDLL
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -30,8 +31,11 @@ class Mixer(Protocol):
     def over(self, forest: Forest, states: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens' outputs, and the states at the forest's ends if it has any. Both are differentiable."""
 
-    def step(self, step: Step, states: Tensor) -> Tensor:
-        """The tokens' outputs. The states change in place, and the host reads nothing from the device."""
+    def step(self, step: Step, states: Tensor, kernels: CDLL | None = None) -> Tensor:
+        """The tokens' outputs. The states change in place, and the host reads nothing from the device.
+
+        With `kernels`, no two tokens have the same row.
+        """
 
 
 class Mixing(Protocol):

@@ -1,6 +1,7 @@
 """Short causal convolutions, which treat each channel apart. The state is the last few inputs."""
 
 from collections.abc import Callable
+from ctypes import CDLL
 from dataclasses import dataclass
 
 import torch
@@ -40,7 +41,7 @@ class Convolution:
             return outputs, None
         return outputs, table.index_select(0, windows.ends.view(-1)).view(-1, *states.shape[1:]).float()
 
-    def step(self, step: Step, states: Tensor) -> Tensor:
+    def step(self, step: Step, states: Tensor, kernels: CDLL | None = None) -> Tensor:
         window = torch.cat([states, self.inputs.index_select(0, step.tokens).float()[:, None]], 1)
         states.lerp_(window[:, 1:], step.is_active[:, None, None])  # which is exact at 0 and at 1
         outputs = window.mul_(self.weight.T.contiguous()).sum(1).index_select(0, step.rows)

@@ -9,12 +9,14 @@ Each head's state S is a matrix [key dim, value dim]. For each token:
 """
 
 from collections.abc import Callable
+from ctypes import CDLL
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from burnish.model.kernels.native.library import readable
 from burnish.model.mixers.base import OWN_KERNELS, Step
 from burnish.model.mixers.segments import Forest
 
@@ -76,7 +78,9 @@ class Scan:
         output = torch.cat(outputs).index_select(0, plan.places).to(self.inputs.value.dtype)
         return output, torch.stack([after[end] for end in forest.ends]) if forest.ends else None
 
-    def step(self, step: Step, states: Tensor) -> Tensor:
+    def step(self, step: Step, states: Tensor, kernels: CDLL | None = None) -> Tensor:
+        if kernels:
+            return self._step_in_c(step.rows, states, kernels)
         query, key, *by_head = (field.index_select(0, step.tokens) for field in self._prepared())
         value, decay, rate = (field.unflatten(1, (key.shape[1], -1)) for field in by_head)
         is_active = step.is_active[:, None, None, None]
@@ -88,6 +92,14 @@ class Scan:
         states.addcmul_(key[..., None, None], written[:, :, None])
         output = torch.addcmul(seen, (query * key).sum(2)[..., None, None], written)
         return output.flatten(1, 2).index_select(0, step.rows).to(self.inputs.value.dtype)
+
+    def _step_in_c(self, rows: Tensor, states: Tensor, kernels: CDLL) -> Tensor:
+        query, key, value, decay, rate = map(readable, self._prepared())
+        assert states.is_contiguous() and len(rows) == len(value)
+        tensors = states, rows, query, key, value, decay.exp(), rate, torch.empty_like(value)
+        sizes = len(rows), *states.shape[1:], decay.shape[-1]
+        kernels.scan_step(*map(Tensor.data_ptr, tensors), *sizes, self.is_delta, torch.get_num_threads())
+        return tensors[-1].to(self.inputs.value.dtype)
 
     def _prepared(self) -> Inputs:
         query, key, value, decay, rate = (field.float() for field in self.inputs)

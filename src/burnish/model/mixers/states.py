@@ -1,6 +1,7 @@
 """The states of recurrent and convolutional layers: over a forest, and while decoding."""
 
 from collections.abc import Sequence
+from ctypes import CDLL
 
 import torch
 from torch import Tensor, nn
@@ -28,11 +29,11 @@ class ForestMixing:
 
 
 class StepMixing:
-    def __init__(self, states: Carried, step: Step) -> None:
-        self._states, self._step = states, step
+    def __init__(self, states: Carried, step: Step, kernels: CDLL | None = None) -> None:
+        self._states, self._step, self._kernels = states, step, kernels
 
     def mix(self, layer: nn.Module, mixer: Mixer) -> Tensor:
-        return mixer.step(self._step, self._states[layer])
+        return mixer.step(self._step, self._states[layer], self._kernels)
 
 
 class StateCache:
@@ -43,7 +44,7 @@ class StateCache:
         self.states, self._device, self._steady = states, device, steady
         self._reset(branches, branches)
 
-    def extend(self, parents: Sequence[int], counts: Sequence[int]) -> Mixing | None:
+    def extend(self, parents: Sequence[int], counts: Sequence[int], kernels: CDLL | None) -> Mixing | None:
         """Replace the branches by a child of each of `parents`, which may repeat or leave some out.
 
         Each child gains its count of tokens in the forward pass that is given the result. A model that
@@ -53,7 +54,7 @@ class StateCache:
             return None
         if max(counts) == 1:
             step = self.step(parents, counts, sum(counts))
-            return StepMixing(self.states, Step(*(field.to(self._device) for field in step)))
+            return StepMixing(self.states, Step(*(field.to(self._device) for field in step)), kernels)
         forest = Forest.of_runs([self._rows[parent] for parent in parents], counts, self._device)
         self._reset(len(parents), len(parents))
         return ForestMixing(forest, self.states, self.states)

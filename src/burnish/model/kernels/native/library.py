@@ -26,6 +26,7 @@ _ARGUMENTS: dict[str, list[type]] = {  # each kernel also takes the number of th
     "linear": [c_void_p, c_void_p, c_void_p, c_long],
     "paged_attention": [c_void_p, c_void_p, c_void_p],
     "rms_norm": [c_void_p, c_void_p, c_void_p, c_long, c_long, c_float],
+    "scan_step": [*[c_void_p] * 8, *[c_long] * 7],
     "softmax": [c_void_p, c_void_p, c_void_p, c_long, c_long, c_float],
 }
 
