@@ -176,3 +176,10 @@ def test_the_plain_path_does_not_pad_for_a_model_that_sees_its_padding(model_fol
     policy = tiny.policy(model_folder(), lora=False, fast=False)
     assert policy.engine.use_cache and not policy.engine.pads
     walks.assert_decoding_matches(policy.engine, policy.model)
+
+
+@pytest.mark.parametrize("name", [*MECHANISMS, "lfm2"])
+def test_an_adapter_gets_the_gradient_of_the_models_own_forward_pass(family_folder, name):
+    policy = tiny.policy(family_folder(name))
+    assert isinstance(policy.engine, FastEngine), policy.fallback_reason
+    walks.assert_scores_and_gradients_match(policy, walks.branching()[2:5])

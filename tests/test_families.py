@@ -1,0 +1,57 @@
+"""Each published family on the fast path, against its own forward pass."""
+
+import shutil
+from itertools import cycle
+
+import families
+import jobs
+import pytest
+import tiny
+import torch
+import walks
+import yaml
+
+import burnish
+from burnish.model.engines.fast import FastEngine
+from burnish.model.loading.models import load_trained
+from burnish.model.loading.source import open_source
+from burnish.rollout.builtin import BuiltInEngine
+
+# Methods know nothing of families, so the families take them in turn.
+RUNS = [*zip(families.FAMILIES, cycle(["grpo", "dpo", "sft"])), ("mamba2", "grpo"), ("zamba2", "sft")]
+
+
+@pytest.mark.parametrize("name", [*families.FAMILIES, *families.RELATIVES])
+def test_all_weights_score_train_and_decode_as_the_published_class_does(family_folder, name):
+    policy, published = tiny.policy(family_folder(name), lora=False), families.load(family_folder(name), name)
+    assert isinstance(policy.engine, FastEngine), policy.fallback_reason
+    walks.assert_scores_and_gradients_match(policy, walks.branching())
+    walks.assert_decoding_matches(policy.engine, published)
+    policy.warn = pytest.fail  # which would say that the C kernels are not used
+    BuiltInEngine(policy).prepare()
+    walks.assert_decoding_matches(policy.engine, published)
+
+
+@pytest.mark.parametrize(("name", "method"), RUNS)
+def test_an_adapter_trains_resumes_exactly_and_exports(family_folder, tmp_path, name, method):
+    settings = jobs.job(method, family_folder(name), tmp_path / "run", steps=2, eval_every=None, save_every=1)
+    settings["data"].pop("eval")
+    settings |= {"prompts_per_step": 1} if method == "grpo" else {"batch_size": 1}
+    run = burnish.train(settings).output
+    expected, first = jobs.outcome(run), (run / "checkpoint-1").stat().st_mtime_ns
+    for later in ("checkpoint-2", "final"):
+        shutil.rmtree(run / later)
+    found = jobs.outcome(burnish.train(settings).output)
+    assert (run / "checkpoint-1").stat().st_mtime_ns == first
+    assert (found["weights"], found["samples"]) == (expected["weights"], expected["samples"])
+    assert yaml.safe_load((run / "config.yaml").read_text())["run"]["path"] == "fast"
+    for record in expected["metrics"]:
+        assert record["grad_norm"] > 0 and record.get("sampling/sampling_logp_difference/max", 0) < 2e-4
+
+    ids = torch.tensor([walks.TEXT_IDS[:20]])
+    start, exported = (
+        families.load(folder, name)(input_ids=ids).logits
+        for folder in (family_folder(name), burnish.export(run, tmp_path / "export"))
+    )
+    trained = load_trained(open_source(str(run / "final")), torch.float32)(input_ids=ids).logits
+    assert (exported - trained).abs().max() < 1e-3 < (start - trained).abs().max() / 10
