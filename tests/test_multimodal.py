@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
 import burnish
@@ -105,6 +106,21 @@ def test_a_run_resumes_and_exports_the_published_class(
         messages = [{"role": "user", "content": content}]
         text = tiny.tokenizer(template).apply_chat_template(messages, tokenize=False)
         assert text == f"<|start|>user\n{shown}<|end|>\n"
+
+
+def test_layers_that_attend_to_pictures_are_skipped_on_the_fast_path_too(supervised, tmp_path):
+    """As in Llama 3.2 Vision, of which only the language model is loaded."""
+    text = families.FAMILIES["qwen2"].language | {"num_hidden_layers": 3, "cross_attention_layers": [1]}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_global_layers": 1}
+    tower |= {"attention_heads": 2, "image_size": 28, "vision_output_dim": 16}
+    config = transformers.MllamaConfig(text_config=text | {"tie_word_embeddings": False}, vision_config=tower)
+    original = transformers.MllamaForConditionalGeneration(config)
+    for part in (original, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    run = burnish.train(supervised, model=tmp_path / "model", steps=1, batch_size=1).output
+    assert yaml.safe_load((run / "config.yaml").read_text())["run"]["path"] == "fast"
+    trained = changed(type(original).from_pretrained(burnish.export(run, tmp_path / "export")), original)
+    assert {name.split(".")[3] for name in trained} == {"0", "2"} and all(map(is_language, trained))
 
 
 def test_a_later_stage_exports_the_towers_of_the_first(supervised, family_folder, tmp_path):

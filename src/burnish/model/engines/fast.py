@@ -52,10 +52,12 @@ class FastEngine:
     def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
         config = model.config.get_text_config()
         _check_layers(config)
-        self._recurrent = recurrent_layers(model.base_model)
+        # All but the head. A language model cut out of a multimodal one may give itself as its base.
+        self._body = getattr(model, "model", model) if model.base_model is model else model.base_model
+        self._recurrent = recurrent_layers(self._body)
         self.head = Head(model.get_output_embeddings(), config, dtype, MATMULS[matmul])
         self._model, self._dtype = model, dtype
-        self._linears = find_linears(model.base_model, MATMULS[matmul])
+        self._linears = find_linears(self._body, MATMULS[matmul])
         # fp32 weights that compute in bf16 are left to autocast.
         forwards: dict[Any, Any] = {
             linear.layer: linear
@@ -63,9 +65,9 @@ class FastEngine:
             if (linear.quantized or linear.weight.dtype == dtype)
             and (linear.layer is not linear.base or matmul != "torch")
         }
-        self.experts = find_experts(model.base_model, dtype)
+        self.experts = find_experts(self._body, dtype)
         forwards |= {experts.layer: experts for experts in self.experts}
-        self._norms = fused_norms(model.base_model)
+        self._norms = fused_norms(self._body)
         self._forwards = forwards | self._norms
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
@@ -215,7 +217,7 @@ class FastEngine:
     ) -> Tensor:
         """The last hidden state [tokens, hidden] of a flat run of tokens."""
         with self.active(), autocast(self.device, self._dtype):
-            output = self._model.base_model(
+            output = self._body(
                 input_ids=tokens[None].to(self.device),
                 position_ids=positions[None].to(self.device),
                 use_cache=False,
