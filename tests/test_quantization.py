@@ -322,6 +322,14 @@ def test_both_stages_of_a_run_are_quantised(model_folder, tmp_path):
     assert "trained on int8 weights" in open_source(str(tmp_path / "run/final"), quantize="nf4").caveats[0]
 
 
+def test_layers_that_share_an_8_bit_weight_share_its_scales(family_folder):
+    ours = policy(family_folder("zamba2"), "int8", torch.float32)
+    layers = [layer for _, layer in quantized_layers(ours.model)]
+    assert len({layer.weight.data_ptr() for layer in layers}) < len(layers) and ours.fast
+    for layer in layers:
+        torch.testing.assert_close(QuantizedWeight(layer).dequantize(torch.float32), values(layer))
+
+
 def test_fused_experts_are_said_to_stay_as_they_are(family_folder, capsys):
     with burnish.Learner(family_folder("qwen3_moe"), quantize="nf4", device="cpu") as learner:
         fused = sum(weight.numel() for weight in learner.model.parameters() if weight.ndim == 3)

@@ -33,8 +33,8 @@ class QuantizedWeight:
         layer, weight = self.layer, self.layer.weight
         if self._is_4bit:
             return weight.quant_state.absmax  # type: ignore[no-any-return]
-        if weight.CB is not None:
-            layer.init_8bit_state()
+        if weight.SCB is not None:  # they stay on the weight, which several layers may share
+            return weight.SCB.to(weight.device)  # type: ignore[no-any-return]
         if layer.state.SCB.device != weight.device:  # moving a model leaves these behind
             layer.state.CB, layer.state.SCB = weight.data, layer.state.SCB.to(weight.device)
         return layer.state.SCB  # type: ignore[no-any-return]
