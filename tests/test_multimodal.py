@@ -123,6 +123,13 @@ def test_layers_that_attend_to_pictures_are_skipped_on_the_fast_path_too(supervi
     assert {name.split(".")[3] for name in trained} == {"0", "2"} and all(map(is_language, trained))
 
 
+@pytest.mark.parametrize("kind", ["paligemma", "t5", "clip"])
+def test_a_model_that_is_not_causal_is_refused_by_its_config(tmp_path, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(burnish.InputError, match=f"not a causal language model: its type is {kind}"):
+        open_source(str(tmp_path))
+
+
 def test_a_later_stage_exports_the_towers_of_the_first(supervised, family_folder, tmp_path):
     supervised |= {"steps": 1, "batch_size": 1}
     first = burnish.train(supervised, model=with_processor(family_folder("qwen3_5"), tmp_path), lora=None)

@@ -98,6 +98,12 @@ def open_source(
         base = _base_of(adapter, base) if adapter else name
         revision = adapter.settings.revision if adapter else None
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+        if causal_class(config) is None:
+            subject = f"{name} is an adapter for {base}, which" if adapter else name
+            raise InputError(
+                f"{subject} is not a causal language model: its type is {config.model_type}. Choose a model "
+                "that reads and writes from left to right."
+            )
         quantization = choose_quantization(base, config, quantize, adapter)
         if isinstance(tokenizer, str | Path | None):
             where, at = (tokenizer, None) if tokenizer else _owner("tokenizer_config.json", adapter, base)
@@ -107,8 +113,6 @@ def open_source(
             tokenizer.chat_template = processor_template(config, where, at) or tokenizer.chat_template
         tokenizer.chat_template = tokenizer.chat_template or processor_template(config, base, revision)
         stops = _stop_ids(*_owner("generation_config.json", adapter, base), config)
-        if adapter and causal_class(config) is None:
-            raise InputError(f"{name} is an adapter for {base}, which is not a causal language model.")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
     return Source(base, name if adapter else None, config, tokenizer, stops, adapter, quantization)
