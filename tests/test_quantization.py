@@ -125,11 +125,17 @@ def run(model_folder, tmp_path_factory):
         ("llama", "int8", torch.float32, {"fast": False}),
         ("llama", "nf4", torch.bfloat16, {}),
         ("mamba", "nf4", torch.float32, {}),
+        ("qwen3_next", "nf4", torch.float32, {}),
+        ("nemotron_h", "int8", torch.float32, {}),
     ],
 )
-def test_scores_and_gradients_are_those_of_the_dequantised_model(model_folder, family, kind, dtype, engine):
-    ours = policy(model_folder(family), kind, dtype, **engine)
-    twin = add_lora(plain_twin(model_folder(family), ours.model), LoraConfig(rank=4), None).eval()
+def test_scores_and_gradients_are_those_of_the_dequantised_model(
+    model_folder, family_folder, family, kind, dtype, engine
+):
+    folder = family_folder(family) if family in ("qwen3_next", "nemotron_h") else model_folder(family)
+    ours = policy(folder, kind, dtype, **engine)
+    assert not any(name.endswith("gate") for name, _ in quantized_layers(ours.model))
+    twin = add_lora(plain_twin(folder, ours.model), LoraConfig(rank=4), None).eval()
     twin.load_state_dict(ours.weights.parameters, strict=False)
     expected = PlainEngine(twin.get_base_model(), torch.float32).score(SEQUENCES, 1.0).logprobs
     expected.sum().backward()
@@ -418,6 +424,17 @@ def test_refusals_come_before_any_weight_is_read(model_folder, tmp_path, stored,
             job("sft", relabelled(model_folder(), tmp_path / "m", stored), tmp_path / "run", **changes)
         )
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("kind", "scales"), [("nf4", "weight.absmax"), ("int8", "SCB")])
+def test_experts_that_were_quantised_one_by_one_are_refused(family_folder, tmp_path, kind, scales):
+    """As transformers 4 saved them: in one file, or in several with an index."""
+    key, plain = f"model.layers.0.mlp.experts.0.up_proj.{scales}", family_folder("qwen3_moe")
+    folder = relabelled(plain, tmp_path / "m", FORMATS[kind], kind == "int8" and {key: torch.ones(1)})
+    if kind == "nf4":
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": {key: "absent"}}))
+    with pytest.raises(InputError, match=r"^The experts of .* are quantised one by one"):
+        burnish.Learner(folder)
 
 
 def test_refusals_of_loaded_models(model_folder, tmp_path):

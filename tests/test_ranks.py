@@ -28,6 +28,7 @@ CASES = {  # method, architecture, and settings. A small budget gives ranks uneq
     "grpo-idle": ("grpo", "llama", SPARSE),
     "grpo-episodes": ("grpo", "chatty", EPISODES),
     "dpo": ("dpo", "llama", {}),
+    "sft-quantised": ("sft", "llama", {"quantize": "nf4"}),
     "sft-idle": ("sft", "llama", {"batch_size": 1}),
     "grpo-sharded": ("grpo", "llama", {"lora": None, "engine": {"tokens_per_pass": 40}}),
     "grpo-sharded-idle": ("grpo", "phi", SPARSE | {"lora": None}),

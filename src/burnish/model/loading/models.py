@@ -17,7 +17,12 @@ from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.published import auto_class, causal_class, published_class
 from burnish.model.loading.quantization import Quantization, require_lora
 from burnish.model.loading.quantized_layers import dequantize_model
-from burnish.model.loading.quantized_reading import cast_plain_weights, one_tensor_at_a_time, reading_options
+from burnish.model.loading.quantized_reading import (
+    cast_plain_weights,
+    check_experts,
+    one_tensor_at_a_time,
+    reading_options,
+)
 from burnish.model.loading.source import Source, loading
 
 
@@ -70,6 +75,7 @@ def load_weights(
     config = AutoConfig.from_pretrained(name, **options)
     # The default attention silently leaves soft-capping out.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    check_experts(name, revision, config, kind or causal_class(config))
     quantization = Quantization.of(config) or quantization
     options |= reading_options(config, kind or causal_class(config), dtype, quantization)
     with one_tensor_at_a_time() if quantization else nullcontext():

@@ -1,5 +1,6 @@
 """Has transformers quantise a model's linear layers as it reads them."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,12 @@ from torch import nn
 from transformers import BitsAndBytesConfig, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
+from burnish.errors import InputError
 from burnish.model.kernels.quantized import is_packed
+from burnish.model.loading.adapter_files import find_file
 from burnish.model.loading.published import language_model, skeleton
 from burnish.model.loading.quantization import Quantization, dequantizing_config
-from burnish.model.loading.targets import router_modules
+from burnish.model.loading.targets import has_experts, router_modules
 from burnish.model.memory.allocator import returning_freed_memory
 
 
@@ -33,6 +36,23 @@ def reading_options(
     kept = _kept_layers(skeleton(kind, config))
     settings = BitsAndBytesConfig(**quantization.settings, llm_int8_skip_modules=kept)
     return options | {"dtype": _reading_dtype(config, dtype), "quantization_config": settings}
+
+
+def check_experts(name: str, revision: str | None, config: Any, kind: Any) -> None:
+    """transformers stacks the codes of quantised experts as if they were values, and drops their scales."""
+    if not Quantization.of(config) or not has_experts(skeleton(kind, config)):
+        return
+    keys = []
+    if index := find_file(name, "model.safetensors.index.json", revision):
+        keys = json.loads(index.read_bytes())["weight_map"]
+    elif path := find_file(name, "model.safetensors", revision):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+    if any(re.search(r"\.experts\..*\.(absmax|SCB)$", key) for key in keys):
+        raise InputError(
+            f"The experts of {name} are quantised one by one, which transformers cannot read now that it "
+            "fuses them. Use the 16-bit model that it was made from."
+        )
 
 
 @contextmanager
