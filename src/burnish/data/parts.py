@@ -9,7 +9,7 @@ from burnish.data.probe import Probe
 
 _WORDS = "BurnishP"
 # A conversation that ends in each role, or for the system opens with it. None stands for that message.
-_CONVERSATIONS = {
+_CONVERSATIONS: dict[str, list[str | None]] = {
     "user": [None],
     "assistant": ["user", None],
     "system": [None, "user"],

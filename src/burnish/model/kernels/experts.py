@@ -94,7 +94,7 @@ class Experts:
         if base.has_post_expert_norm:
             y = base._apply_post_expert_norm(y, routes.experts)
         y = y.index_select(0, routes.order.argsort()).unflatten(0, chosen.shape)
-        return (y * shares[..., None]).sum(1).to(x.dtype)
+        return torch.sum(y * shares[..., None], 1).to(x.dtype)
 
     def projections(self) -> list[Projection]:
         base, adapters = self.base, {wrapper.parameter_name: wrapper for wrapper in _wrappers(self.layer)}

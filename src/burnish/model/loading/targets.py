@@ -93,7 +93,7 @@ def _language_layers(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def _routers(layers: dict[str, nn.Module]) -> list[str]:
+def _routers(layers: dict[str, Any]) -> list[str]:
     """What chooses experts or weighs them. Training it on a narrow task would move tokens between experts.
 
     It sits beside the experts, and has one output for each, or a single one for a shared expert.
