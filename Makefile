@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIMES := $(CURDIR)/.venv/runtimes
 
-.PHONY: install demo browser test test-runtimes bench
+.PHONY: install demo browser test test-runtimes bench gpu-report
 
 install: .venv/.installed
 
@@ -44,3 +44,7 @@ test-runtimes: install
 # For example: make bench ARGS="short long"
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It installs nothing, so that it needs no network. Without .venv it takes the packages of $(PYTHON).
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(ARGS)

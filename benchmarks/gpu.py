@@ -1,173 +1,216 @@
-"""Burnish and TRL on a GPU, in bf16, with random weights of real shapes. It downloads nothing.
+"""A report on this machine's GPU: the GPU tests, then Burnish beside TRL, with a profile.
 
-Random weights hardly ever stop, so both trainers sample every completion to its full length. TRL samples
-with `generate`, and not with vLLM.
+It downloads nothing. Jobs run in order of importance until the time is up, and gpu-report.md is rewritten
+after each. It goes to $OUT if that is set, and to runs/ otherwise.
 """
 
 import argparse
 import json
-import random
-import statistics
+import os
+import re
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
-from multiprocessing import get_context
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
-
+ROOT = Path(__file__).resolve().parents[1]
 SHAPES = {  # width, inner width, layers, heads, key heads and vocabulary, as in Qwen2.5
     "tiny": (64, 128, 2, 4, 2, 1000),
     "0.5B": (896, 4864, 24, 14, 2, 151_936),
     "1.5B": (1536, 8960, 28, 12, 2, 151_936),
 }
 PROMPTS, GROUP, PAIRS, STEPS, PROMPT_TOKENS = 8, 8, 16, 4, 200
+TESTS_SHARE, JOB_SHARE = 0.25, 0.2  # the most of the time that the tests, and any one job, may take
+LEAST_SECONDS = 15  # no job can end in less
+WARNING = re.compile(r"warning: (?!.*(truncation:|never ends a reply))")  # but not that random weights run on
 
 
-def save_model(folder: Path, shape: str) -> None:
-    names = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "vocab_size",
+@dataclass(frozen=True)
+class Job:
+    trainer: str  # Burnish, TRL or profile
+    method: str
+    shape: str
+    model: str
+    device: str
+    tokens: int
+    micro_batch: int = 0  # TRL's
+    kernels: bool = True  # Burnish's
+
+    @property
+    def label(self) -> str:
+        setting = f", micro-batch {self.micro_batch}" if self.micro_batch else ""
+        return self.trainer + setting + ("" if self.kernels else ", engine.kernels=false")
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.method}, {self.label}"
+
+
+@dataclass
+class Report:
+    heading: str
+    tests: str = "Not run."
+    results: dict[Job, dict[str, Any]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    pending: list[Job] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        profiles = {job: result for job, result in self.results.items() if job.trainer == "profile"}
+        parts = ["# GPU report", self.heading, "## Tests", self.tests, "## Steps", self._steps()]
+        parts += [f"## Decoding {PROMPTS * GROUP} rows"]
+        parts += [f"- {job.shape}: {found['decode'] * 1e3:.2f} ms a token" for job, found in profiles.items()]
+        problems = self.problems + [f"- {job}: not run." for job in self.pending]
+        parts += ["## Warnings, and jobs without a result", *(problems or ["None."])]
+        for job, result in profiles.items():
+            for name, table in result["profiles"].items():
+                parts += [f"## {name}, {job.shape}", fenced(table)]
+        return "\n\n".join(parts) + "\n"
+
+    def _steps(self) -> str:
+        phases = "step", "first", "sample", "reference", "gradient", "peak"
+        lines = [
+            f"Seconds: the median of {STEPS - 1} steps after the first. Speed is against TRL's best row.\n",
+            "| Shape | Method | Trainer | Step | First | Sample | Reference | Gradient | Peak (GB) | Speed |",
+            "|---" * 10 + "|",
+        ]
+        timed = {job: result for job, result in self.results.items() if job.trainer != "profile"}
+        for job in sorted(timed, key=str):
+            peers = [
+                result["step"]
+                for other, result in timed.items()
+                if (other.trainer, other.shape, other.method) == ("TRL", job.shape, job.method)
+            ]
+            cells = [f"{timed[job][phase]:.2f}" if phase in timed[job] else "" for phase in phases]
+            speed = f"{min(peers) / timed[job]['step']:.1f}x" if peers else ""
+            lines.append(f"| {' | '.join([job.shape, job.method, job.label, *cells, speed])} |")
+        return "\n".join(lines)
+
+
+def fenced(text: str) -> str:
+    return f"```\n{text}\n```"
+
+
+def plan(options: argparse.Namespace, folder: Path) -> list[Job]:
+    """Each shape's GRPO comes first, then DPO, and other settings last."""
+    first, *others = options.micro_batches
+    jobs = partial(Job, device=options.device, tokens=options.tokens)
+    grpo, dpo = (
+        [jobs("Burnish", method, shape, str(folder / shape)) for shape in options.shape]
+        for method in ("grpo", "dpo")
     )
-    config = transformers.LlamaConfig(
-        **dict(zip(names, SHAPES[shape], strict=True)), tie_word_embeddings=True, eos_token_id=0
-    )
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    core = Tokenizer(models.WordLevel({f"w{index}": index for index in range(config.vocab_size)}, "w1"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="w0", pad_token="w0"
-    ).save_pretrained(folder)
 
+    def trl(job: Job, size: int = first) -> Job:
+        return replace(job, trainer="TRL", micro_batch=size)
 
-def rows(method: str, tokens: int) -> list[dict[str, str]]:
-    rng = random.Random(0)
-
-    def words(count: int) -> str:
-        """About so many. Lengths vary, as real ones do, so that nothing gains from shapes that repeat."""
-        return "".join(f" w{rng.randrange(2, 1000)}" for _ in range(round(count * rng.uniform(0.8, 1.2))))
-
-    sides = ("chosen", "rejected") if method == "dpo" else ()
     return [
-        {"prompt": words(PROMPT_TOKENS)} | {side: words(tokens) for side in sides}
-        for _ in range(PAIRS * STEPS)
+        *(each for job in grpo for each in (job, replace(job, trainer="profile"), trl(job))),
+        *(each for job in dpo for each in (job, trl(job))),
+        replace(grpo[0], kernels=False),
+        *(trl(job, size) for size in others for job in (*dpo, *grpo)),
     ]
 
 
-def length(completions: list[str], **_: Any) -> list[float]:
-    return [float(len(text)) for text in completions]
+def run(arguments: list[str], seconds: float, device: str) -> tuple[str | None, list[str]]:
+    """Runs Python. Returns why it did not succeed, if it did not, and the lines that it printed."""
+    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    settings = {"HF_HUB_OFFLINE": "1", "BURNISH_TEST_DEVICE": device, "PYTHONPATH": paths}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", *arguments], cwd=ROOT, env=os.environ | settings, stdout=log, stderr=log
+        )
+        try:
+            problem = f"failed with status {process.returncode}" if process.wait(seconds) else None
+        except subprocess.TimeoutExpired:
+            problem = f"stopped after {seconds:.0f} s"
+            process.send_signal(signal.SIGINT)  # pytest then lists its failures, and a job says where it was
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+        finally:
+            process.kill()
+            process.wait()
+        log.seek(0)
+        return problem, log.read().splitlines()
 
 
-def with_burnish(method: str, folder: Path, options: argparse.Namespace) -> list[float]:
-    import burnish
-
-    settings = {
-        "method": method,
-        "model": folder / "model",
-        "data": {"train": rows(method, options.tokens)},
-        "beta": 0.04,
-    }
-    if method == "grpo":
-        settings |= {
-            "rewards": [length],
-            "prompts_per_step": PROMPTS,
-            "group_size": GROUP,
-            "max_new_tokens": options.tokens,
-        }
-    else:
-        settings |= {"batch_size": PAIRS, "max_length": 4096}
-    run = burnish.train(
-        settings, output=folder / method, steps=STEPS, device=options.device, dtype="bfloat16", display="none"
+def heading(options: argparse.Namespace) -> str:
+    name = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+    device = "A CPU, which only tries the script"
+    if options.device == "cuda":
+        problem, lines = run(["-c", name], 60, "cuda")
+        if problem or not (device := lines[-1]):
+            sys.exit(
+                "torch finds no CUDA device. To try the script on a CPU: make gpu-report ARGS='--device cpu'"
+            )
+    installed = {each.name: each.version for each in metadata.distributions()}
+    versions = [
+        f"{name} {installed.get(name, 'missing')}" for name in ("torch", "triton", "transformers", "trl")
+    ]
+    return (
+        f"{device}. {', '.join(versions)}.\n\nRandom weights in bf16, with LoRA on all linear layers. GRPO "
+        f"takes {PROMPTS} prompts x {GROUP} completions of {options.tokens} tokens, and DPO {PAIRS} pairs of "
+        "about that length. TRL samples with `generate`, not with vLLM."
     )
-    return [json.loads(line)["step_time"] for line in (run.output / "metrics.jsonl").read_text().splitlines()]
 
 
-def with_trl(method: str, folder: Path, options: argparse.Namespace, micro_batch: int) -> list[float]:
-    import trl
-    from datasets import Dataset
-    from trl_side import adapter
-
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as in Burnish
-    ends = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            if options.device == "cuda":
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-        on_train_begin = on_step_end
-
-    settings = {
-        "output_dir": str(folder / "trl"),
-        "model_init_kwargs": {"dtype": torch.bfloat16},
-        "use_cpu": options.device == "cpu",
-        "gradient_checkpointing": False,  # its older name, which every supported transformers takes
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": (PROMPTS * GROUP if method == "grpo" else PAIRS) // micro_batch,
-        "beta": 0.04,
-        "max_steps": STEPS,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    common = {
-        "train_dataset": Dataset.from_list(rows(method, options.tokens)),
-        "peft_config": adapter(),
-        "callbacks": [Clock()],
-    }
-    if method == "grpo":
-        arguments = trl.GRPOConfig(**settings, num_generations=GROUP, max_completion_length=options.tokens)
-        trl.GRPOTrainer(str(folder / "model"), length, arguments, **common).train()
-    else:
-        trl.DPOTrainer(
-            str(folder / "model"), args=trl.DPOConfig(**settings, max_length=4096), **common
-        ).train()
-    return [end - start for start, end in pairwise(ends)]
-
-
-def measure(trainer: Any, *arguments: Any) -> tuple[float, float]:
-    """Seconds a step, without the first, and the device's peak GB."""
-    sys.stdout = sys.stderr
-    seconds = statistics.median(trainer(*arguments)[1:])
-    return seconds, torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else float("nan")
-
-
-def apart(trainer: Any, *arguments: Any) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(measure, trainer, *arguments).result()
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the script")
+    parser.add_argument("--seconds", type=float, default=560, help="the time for everything")
+    parser.add_argument("--shape", choices=SHAPES, nargs="+", default=["0.5B", "1.5B"])
+    parser.add_argument("--tokens", type=int, default=256, help="of a completion or a reply")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 8], help="TRL's")
+    parser.add_argument("--tests", default="", help="which tests to run, as for pytest's -k")
+    if parser.parse_args().device == "cpu":
+        parser.set_defaults(shape=["tiny"], tokens=8, micro_batches=[16], tests="packed_trees and llama")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="0.5B")
-    parser.add_argument("--tokens", type=int, default=256, help="of a completion or a reply")
-    parser.add_argument(
-        "--micro-batches", type=int, nargs="+", default=[8, 16], help="TRL's. The fastest is reported"
-    )
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the script")
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        print("Skipped: there is no CUDA device.")
-        return
-    print("| Method | Burnish (s) | Peak (GB) | TRL (s) | Peak (GB) | Speed |\n|---|---|---|---|---|---|")
+    options = parse()
+    deadline = time.monotonic() + options.seconds
+    report = Report(heading(options))
+    path = Path(os.environ.get("OUT") or ROOT / "runs") / "gpu-report.md"
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        save_model(Path(name, "model"), options.shape)
-        for method in ("grpo", "dpo"):
-            job = method, Path(name), options
-            peer = min(apart(with_trl, *job, size) for size in options.micro_batches)
-            results = apart(with_burnish, *job), peer
-            cells = " | ".join(f"{seconds:.2f} | {peak:.1f}" for seconds, peak in results)
-            print(f"| {method} | {cells} | {results[1][0] / results[0][0]:.1f}x |", flush=True)
+        report.pending = plan(options, Path(name))
+        path.write_text(str(report))
+        print("The GPU tests", flush=True)
+        workers = min((os.cpu_count() or 1) // 4, 4)  # most of their time goes on compiling kernels
+        tests = [
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "--disable-warnings",
+            f"-n{workers}",
+            "tests/test_gpu.py",
+        ]
+        problem, lines = run([*tests, "-k", options.tests], TESTS_SHARE * options.seconds, options.device)
+        report.tests = f"They {problem or 'passed'}.\n\n" + fenced("\n".join(lines[-150:]))
+        has_failed = bool(problem)
+        path.write_text(str(report))
+        while report.pending and (left := deadline - time.monotonic()) > LEAST_SECONDS:
+            job, folder = report.pending.pop(0), Path(tempfile.mkdtemp(dir=name))
+            print(job, flush=True)
+            command = [str(ROOT / "benchmarks/gpu_jobs.py"), json.dumps(asdict(job)), str(folder)]
+            problem, lines = run(command, min(JOB_SHARE * options.seconds, left), options.device)
+            report.problems += [f"- {job}: {line}" for line in lines if WARNING.match(line)]
+            if problem:
+                report.problems += [f"- {job}: {problem}.", fenced("\n".join(lines[-15:]))]
+                has_failed |= problem.startswith("failed")
+            else:
+                report.results[job] = json.loads((folder / "result.json").read_text())
+            path.write_text(str(report))
+            shutil.rmtree(folder)
+    print(f"\n{report}\nWritten to {path}")
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
