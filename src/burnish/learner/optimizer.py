@@ -1,7 +1,7 @@
 """AdamW with clipping, over all ranks, which never lets a non-finite gradient reach the weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ class Optimizer:
         self._is_sharded = any(map(is_sharded, parameters.values()))
         matrices = [p for p in self._own.values() if p.ndim > 1]
         vectors = [p for p in self._own.values() if p.ndim <= 1]  # norms and biases do not decay
-        kind = partial(torch.optim.AdamW, fused=True)
+        kind: Callable[..., torch.optim.Optimizer] = partial(torch.optim.AdamW, fused=True)
         if settings.name == "adamw_8bit":
             from burnish.learner.adamw_8bit import AdamW8bit  # it needs an extra
 

@@ -33,11 +33,11 @@ class QuantizedWeight:
         layer, weight = self.layer, self.layer.weight
         if self._is_4bit:
             return weight.quant_state.absmax  # type: ignore[no-any-return]
-        if weight.SCB is not None:  # they stay on the weight, which several layers may share
-            return weight.SCB.to(weight.device)  # type: ignore[no-any-return]
-        if layer.state.SCB.device != weight.device:  # moving a model leaves these behind
-            layer.state.CB, layer.state.SCB = weight.data, layer.state.SCB.to(weight.device)
-        return layer.state.SCB  # type: ignore[no-any-return]
+        # They are on the weight, which layers may share, until the layer's own forward pass takes them.
+        holder = layer.state if weight.SCB is None else weight
+        if holder.SCB.device != weight.device:  # moving a model leaves these behind
+            holder.CB, holder.SCB = weight.data, holder.SCB.to(weight.device)
+        return holder.SCB  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]. It is rounded once, to `dtype`."""

@@ -56,7 +56,7 @@ class Quantization:
 def stored_format(config: Any) -> dict[str, Any]:
     """The config's `quantization_config`, which is empty for plain weights."""
     found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    settings = next(filter(None, found), {})
+    settings: Any = next(filter(None, found), {})
     return settings if isinstance(settings, dict) else dict(settings.to_dict())
 
 
