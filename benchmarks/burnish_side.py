@@ -17,6 +17,7 @@ from workloads import Step, Workload
 import burnish
 from burnish.core.metrics import Stopwatch
 from burnish.model.kernels.matmul import MATMULS
+from burnish.model.kernels.native.packed_copy import PackedCopy
 
 
 class InTurn:
@@ -81,10 +82,10 @@ def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int,
 def _counting() -> Iterator[list[dict[str, float]]]:
     """The operations of each step, by phase. Attention and LoRA's small products are left out."""
     steps: list[dict[str, float]] = [{}]
-    total, timed = Counter[str](), Stopwatch.phase
+    total, timed, packed = Counter[str](), Stopwatch.phase, PackedCopy._product
 
-    def counted(linear: Any, x: Any, weight: Any, bias: Any) -> Any:
-        y = linear(x, weight, bias)
+    def counted(linear: Any, x: Any, *operands: Any) -> Any:
+        y = linear(x, *operands)
         total["flops"] += 2 * x.numel() * y.shape[-1]
         return y
 
@@ -98,5 +99,9 @@ def _counting() -> Iterator[list[dict[str, float]]]:
             steps.append({})
 
     matmuls = {name: replace(each, linear=partial(counted, each.linear)) for name, each in MATMULS.items()}
-    with patch.dict(MATMULS, matmuls), patch.object(Stopwatch, "phase", phase):
+    with (
+        patch.dict(MATMULS, matmuls),
+        patch.object(PackedCopy, "_product", lambda *parts: partial(counted, packed(*parts))),
+        patch.object(Stopwatch, "phase", phase),
+    ):
         yield steps

@@ -39,13 +39,14 @@ def held_out_accuracy(adapter: Path | None, max_new_tokens: int) -> float:
 
 
 def peak_flops() -> float:
-    """The best rate of a large fp32 product, by either of the libraries that torch has."""
+    """The best rate of a large fp32 product, by torch's two libraries or by our kernel."""
     import torch
 
     from burnish.model.kernels.matmul import MATMULS, has_onednn
+    from burnish.model.kernels.native.library import library
 
     x, seconds = torch.randn(2048, 2048), []
-    for name in ("torch", "onednn")[: 1 + has_onednn()]:
+    for name in ("torch", *["onednn"] * has_onednn(), *["native"] * bool(library())):
         matmul = MATMULS[name]
         weight = matmul.pack(x)
         for _ in range(8):

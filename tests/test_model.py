@@ -17,6 +17,7 @@ from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.plain import PlainEngine
 from burnish.model.head import Head
 from burnish.model.kernels import matmul
+from burnish.model.kernels.native.library import library
 from burnish.model.micro_batches import in_micro_batches
 from burnish.model.mixers import attention
 from burnish.model.splitting import split_sequences
@@ -75,9 +76,11 @@ def assert_same(policy, oracle, sequences, tolerance=1e-4):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", tiny.FAST)
-def test_fast_scores_and_gradients_match_the_plain_path(monkeypatch, model_folder, kind, lora):
-    product = "onednn" if matmul.has_onednn() else "torch"
-    fast = tiny.policy(model_folder(kind), lora, matmul=product)
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "torch"])
+def test_fast_scores_and_gradients_match_the_plain_path(monkeypatch, model_folder, kind, lora, kernels):
+    product = "native" if kernels and library() else "onednn" if matmul.has_onednn() else "torch"
+    fast = tiny.policy(model_folder(kind), lora, matmul=product, kernels=kernels)
+    assert bool(fast.engine.kernels) == (product == "native")
     assert isinstance(fast.engine, FastEngine), fast.fallback_reason
     monkeypatch.setattr(Head, "chunk_rows", 37)
     assert_same(fast, tiny.policy(model_folder(kind), lora, fast=False), forest())

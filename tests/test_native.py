@@ -1,6 +1,8 @@
-"""The C kernels for sampling on a CPU, and both KV caches, against torch and the model's own forward pass."""
+"""The C kernels for a CPU, and both KV caches, against torch and the model's own forward pass."""
 
 import random
+import shutil
+import sys
 import weakref
 
 import families
@@ -8,25 +10,34 @@ import peft
 import pytest
 import tiny
 import torch
-from test_sampling import STOPS, drawn, requests, rescored, sample
+from test_sampling import STOPS, requests, sample
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaModel, LlamaRMSNorm
 
-from burnish.config.schema import LoraConfig
+from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.core.rollouts import Sampling
+from burnish.model import policy as policy_module
 from burnish.model.engines.fast import FastEngine
 from burnish.model.kernels.experts import find_experts
-from burnish.model.kernels.linears import find_linears
+from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
 from burnish.model.kernels.native import library as native
+from burnish.model.kernels.native import product
+from burnish.model.kernels.native.layers import fused_layers
 from burnish.model.kernels.native.packed_copy import PackedCopy
+from burnish.model.kernels.norms import fused_norms
 from burnish.model.loading.models import load_model
 from burnish.model.loading.source import open_source
+from burnish.model.mixers.attention import Scoring, States, TreeLayout
 from burnish.model.mixers.base import Step
 from burnish.model.mixers.paged_cache import PagedLayout
 from burnish.model.mixers.scan import Inputs, Scan
-from burnish.rollout import builtin
+from burnish.model.policy import Policy
+from burnish.model.tree import pack
 from burnish.rollout.draw import distribution
 
-pytestmark = pytest.mark.skipif(not native.library(), reason="the kernels need Linux and gcc")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="the kernels need Linux and gcc"
+)
 _LEVELS = ["AVX512", "AVX2", "DEFAULT"]
 _OWN = torch.backends.cpu.get_cpu_capability()
 
@@ -62,7 +73,7 @@ def test_a_product_is_pefts_and_depends_on_no_other_row_or_thread(
         peft.inject_adapter_in_model(settings, model)
     x = torch.randn(1, 310, inputs)
     expected = model(x)
-    with PackedCopy(find_linears(model, MATMULS["torch"]), [], kernels).applied():
+    with PackedCopy(find_linears(model, MATMULS["torch"]), kernels).applied():
         together = model(x)
         threads(3)
         for rows in (slice(0), slice(1), slice(5, 12), slice(3, 14), slice(0, None, 2), slice(None)):
@@ -86,10 +97,29 @@ def test_packed_experts_compute_what_transformers_and_peft_do(
     chosen = torch.tensor([[0, 3], [3, 1], [1, 0], [3, 0]] * 5)
     inputs = torch.randn(20, families.WIDTH), chosen, torch.rand(20, 2)
     expected = experts.layer(*inputs)
-    with PackedCopy([], [], kernels, [experts]).applied():
+    with PackedCopy([], kernels, [experts]).applied():
         threads(3)
         torch.testing.assert_close(experts.layer(*inputs), expected)
         torch.testing.assert_close(experts.layer(*(tensor[:1] for tensor in inputs)), expected[:1])
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "rank"), [(64, 128, 16), (1301, 333, 21), (3, 1, 600)])
+@pytest.mark.parametrize(
+    "layout", [lambda w: w, lambda w: w.T.contiguous().T, lambda w: w.repeat(2, 2)[::2, ::2]]
+)
+def test_a_training_product_is_torchs_and_depends_on_no_other_row_or_thread(
+    kernels, threads, monkeypatch, inputs, outputs, rank, layout
+):
+    monkeypatch.setattr(product, "library", lambda: kernels)
+    torch.manual_seed(0)
+    x, narrow, bias = torch.randn(41, inputs), torch.randn(41, rank), torch.randn(outputs)
+    weight, up = layout(torch.randn(outputs, inputs) / 30), layout(torch.randn(outputs, rank) / 30)
+    together = product.product(x, weight, bias, (narrow, up))
+    torch.testing.assert_close(together, x @ weight.T + narrow @ up.T + bias)
+    torch.testing.assert_close(product.product(x[None], weight, None), x[None] @ weight.T)
+    threads(3)
+    for rows in (slice(0), slice(1), slice(5, 12), slice(0, None, 2), slice(None)):
+        assert torch.equal(product.product(x[rows], weight, bias, (narrow[rows], up)), together[rows])
 
 
 @pytest.mark.parametrize("vocabulary", [5, 150_001])
@@ -128,6 +158,73 @@ def assert_decodes_as_its_own_forward_pass(policy):
             assert (row - policy.model(input_ids=torch.tensor([text])).logits[0, -1]).abs().max() < 2e-4
 
 
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "window", "known"), [(64, 64, None, 0), (24, 40, 19, 13), (8, 8, 1, 0)]
+)
+def test_attention_over_a_tree_and_its_gradient_are_torchs(kernels, threads, dim, value_dim, window, known):
+    rng, layer = random.Random(0), torch.nn.Identity()
+    start = tuple(range(70))
+    tree = pack(
+        [start[: rng.randint(15, 70)] + tuple(rng.choices(range(2), k=rng.randint(1, 30))) for _ in range(9)]
+    )
+    nodes = len(tree.tokens)
+    inputs = [
+        torch.randn(shape, requires_grad=True)
+        for shape in ((6, nodes, dim), (2, nodes, dim), (2, nodes, value_dim))
+    ]
+    slope = torch.randn(nodes - known, 6, value_dim)
+
+    def results(kernels):
+        prefix = [States(layer, *(each[:, :known] for each in inputs[1:]))] if known else []
+        layout = TreeLayout(tree, torch.device("cpu"), known=prefix, kernels=kernels)
+        out = layout.attend(*(each[:, known:] for each in inputs), Scoring(layer, 0.3, None, window))
+        return out, *torch.autograd.grad(out, inputs, slope)
+
+    found = results(kernels)
+    torch.testing.assert_close(found, results(None), rtol=1e-4, atol=2e-5)
+    threads(3)
+    assert all(map(torch.equal, found, results(kernels)))
+
+
+@pytest.mark.parametrize("width", [64, 44])
+def test_fused_layers_give_the_models_own_output_and_gradient(kernels, width):
+    sizes = {"hidden_size": width, "intermediate_size": width + 3, "num_attention_heads": 2}
+    model = LlamaModel(LlamaConfig(vocab_size=1, num_hidden_layers=1, initializer_range=0.5, **sizes))
+    tiny.jolt(list(model.requires_grad_(False).parameters()), 0.1)
+    x, slope = torch.randn(1, 9, width, requires_grad=True), torch.randn(1, 9, width)
+    forwards = fused_layers(model, fused_norms(model), kernels)
+    assert len(forwards) == 3 + 1 + 1
+
+    def results():
+        out = model(inputs_embeds=x, use_cache=False).last_hidden_state
+        return out, *torch.autograd.grad(out, x, slope)
+
+    with forwarding(forwards):
+        found = results()
+    for own, expected in zip(found, results(), strict=True):
+        assert tiny.relative_error(own, expected) < 1e-4
+
+
+@pytest.mark.parametrize("scale", [None, 3], ids=["as-made", "changed-in-place"])
+def test_a_norms_output_is_made_again_for_the_gradient_unless_the_model_changed_it(scale):
+    norm, layer, x = LlamaRMSNorm(8).requires_grad_(False), torch.nn.Linear(8, 5), torch.randn(3, 8)
+    (linear,), kept = find_linears(layer, MATMULS["native"]), []
+    with forwarding(fused_layers(norm, [norm], native.library())):
+        normed = norm(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t, lambda t: t):
+        linear(normed.mul_(scale) if scale else normed).sum().backward()
+    torch.testing.assert_close(layer.weight.grad[0], norm(x).sum(0) * (scale or 1))
+    assert (normed.data_ptr() in kept) == bool(scale)
+
+
+def test_an_mlp_that_differs_only_for_large_inputs_is_not_fused():
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    assert not fused_layers(Clamped(LlamaConfig(hidden_size=32, intermediate_size=8)), [], native.library())
+
+
 def test_each_build_attends_alike(family_folder, kernels, threads):
     policy = tiny.policy(family_folder("gemma2"))
     policy.engine.kernels = kernels
@@ -154,21 +251,17 @@ def test_a_recurrent_step_is_torchs_and_leaves_other_rows_alone(kernels, threads
 @pytest.mark.parametrize("is_paged", [True, False], ids=["pages", "blocks"])
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "deepseek_v3"])
 def test_both_caches_take_sinks_shared_keys_and_uneven_heads(family_folder, name, is_paged):
-    policy = tiny.policy(family_folder(name))
-    policy.engine.kernels = native.library() if is_paged else None
-    assert_decodes_as_its_own_forward_pass(policy)
+    assert_decodes_as_its_own_forward_pass(tiny.policy(family_folder(name), kernels=is_paged))
 
 
 def test_many_query_heads_can_share_one_wide_key_head(tmp_path):
     folder = tiny.save_model(tmp_path, "qwen3", num_attention_heads=7, num_key_value_heads=1, head_dim=80)
-    policy = tiny.policy(folder)
-    policy.engine.kernels = native.library()
-    assert_decodes_as_its_own_forward_pass(policy)
+    assert_decodes_as_its_own_forward_pass(tiny.policy(folder))
 
 
 @torch.no_grad()
 def test_layers_that_reuse_keys_store_none(family_folder):
-    engine = tiny.policy(family_folder("gemma4")).engine
+    engine = tiny.policy(family_folder("gemma4"), kernels=False).engine
     config = engine._model.config.get_text_config()
     decoder = engine.decoder()
     decoder.prefill([(5, 6, 7)])
@@ -179,7 +272,6 @@ def test_layers_that_reuse_keys_store_none(family_folder):
 @torch.no_grad()
 def test_a_shared_prefix_is_held_once_and_a_page_is_freed_with_its_last_branch(model_folder):
     engine = tiny.policy(model_folder()).engine
-    engine.kernels = native.library()
     decoder = engine.decoder()
     decoder.prefill([(*range(10, 74), n) for n in range(8)])
     pages = [weakref.ref(page) for page in {page for branch in decoder.cache._branches for page in branch}]
@@ -191,11 +283,10 @@ def test_a_shared_prefix_is_held_once_and_a_page_is_freed_with_its_last_branch(m
 def test_kernels_that_decode_otherwise_are_not_used(model_folder, monkeypatch):
     attend = PagedLayout.attend
     monkeypatch.setattr(PagedLayout, "attend", lambda *arguments: 0.9 * attend(*arguments))
-    policy, notes = tiny.policy(model_folder()), []
-    policy.warn = notes.append
-    trajectories = sample(policy, requests(), Sampling(6, STOPS))
-    assert (drawn(trajectories) - rescored(policy, trajectories)).abs().max() < 1e-4
-    assert len(notes) == 1 and "without its C kernels" in notes[0]
+    model, notes = tiny.policy(model_folder(), kernels=False).model, []
+    policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(), warn=notes.append)
+    assert policy.fast and not policy.fast.kernels and not policy.fallback_reason
+    assert len(notes) == 1 and "without Burnish's C kernels" in notes[0]
 
 
 @pytest.mark.parametrize("compiler", [None, "exit 1"], ids=["missing", "broken"])
@@ -208,6 +299,7 @@ def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch,
         (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(builtin, "library", native.library.__wrapped__)
+    monkeypatch.setattr(policy_module, "library", native.library.__wrapped__)
+    policy = tiny.policy(model_folder())
     assert [trajectory.tokens for trajectory in sample(policy, requests(), settings)] == expected
     assert not policy.engine.kernels

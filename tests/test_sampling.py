@@ -30,8 +30,8 @@ def requests(group=5):
     return [Request(prompt, (0, row, n)) for row, prompt in enumerate(PROMPTS) for n in range(group)]
 
 
-def sample(policy, asked, sampling, kernels=True):
-    return BuiltInEngine(policy, cpu_kernels=kernels).submit(asked, sampling)
+def sample(policy, asked, sampling):
+    return BuiltInEngine(policy).submit(asked, sampling)
 
 
 def rescored(policy, trajectories):
@@ -52,12 +52,12 @@ def test_the_sampler_agrees_with_the_trainer_and_with_an_uncached_model(
 ):
     monkeypatch.setattr(kv_cache, "_REPACK", (1, 0.75))  # so that it repacks often
     policy, plain = (
-        tiny.policy(model_folder(kind), sampler_copy=copy),
+        tiny.policy(model_folder(kind), sampler_copy=copy, kernels=kernels),
         tiny.policy(model_folder(kind), fast=False),
     )
     plain.engine.use_cache, policy.warn = False, pytest.fail
     settings = Sampling(24, STOPS, temperature=0.6)
-    trajectories = sample(policy, requests(), settings, kernels)
+    trajectories = sample(policy, requests(), settings)
     assert {(t.prompt_tokens, t.temperature) for t in trajectories} == {(prompt, 0.6) for prompt in PROMPTS}
     assert {trajectory.finished for trajectory in trajectories} == {True, False}
     assert [t.tokens for t in trajectories] == [t.tokens for t in sample(plain, requests(), settings)]
@@ -87,9 +87,11 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(model_folder):
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("matmul", ["auto", "torch", *["onednn"] * has_onednn()])
 def test_sampling_follows_an_update_at_once(model_folder, matmul, lora):
-    policy = tiny.policy(model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True)
+    policy = tiny.policy(
+        model_folder("qwen2"), lora, matmul=matmul, sampler_copy=True, kernels=matmul == "auto"
+    )
     policy.warn = pytest.fail  # which would say that the copy is not used
-    engine = BuiltInEngine(policy, cpu_kernels=matmul == "auto")
+    engine = BuiltInEngine(policy)
     before = engine.submit(requests(), Sampling(6, STOPS))
     tiny.jolt(policy.weights.parameters.values(), 0.5, seed=3)
     after = engine.submit(requests(), Sampling(6, STOPS))
@@ -126,8 +128,8 @@ def test_weights_that_were_published_in_bf16_are_read_in_half_the_bytes(model_fo
         open_source(model_folder("qwen2")), LoraConfig(targets=targets), torch.bfloat16, 0
     ).float()
     model.get_output_embeddings().weight.data += 1e-6  # fp16 would lose this, so the head is left out
-    policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True))
-    policy.warn, engine = pytest.fail, BuiltInEngine(policy, cpu_kernels=False)
+    policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True, kernels=False))
+    policy.warn, engine = pytest.fail, BuiltInEngine(policy)
     for seed in (1, 2):
         tiny.jolt(policy.weights.parameters.values(), 0.05, seed)
         trajectories = engine.submit(requests(), Sampling(12, STOPS))
@@ -152,9 +154,9 @@ def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder
         return torch.nn.functional.linear(x, weight, bias)
 
     monkeypatch.setitem(MATMULS, "torch", Matmul(linear, MATMULS["torch"].pack))
-    policy = tiny.policy(model_folder(), matmul="torch", sampler_copy=True)
+    policy = tiny.policy(model_folder(), matmul="torch", sampler_copy=True, kernels=False)
     before = {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
-    sample(policy, requests(), Sampling(2, STOPS), kernels=False)
+    sample(policy, requests(), Sampling(2, STOPS))
     assert outputs[-9:] == [32 + 16 + 16, 32, 48 + 48, 32] * 2 + [tiny.VOCABULARY]
     assert before == {name: vars(module).get("forward") for name, module in policy.model.named_modules()}
 
@@ -175,15 +177,15 @@ def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_plans_that_are_padded_for_a_gpu_give_the_same_and_seldom_change_shape(model_folder, kind):
-    policy, shapes = tiny.policy(model_folder(kind)), []
-    expected = sample(policy, requests(), Sampling(40, STOPS), kernels=False)
+    policy, shapes = tiny.policy(model_folder(kind), kernels=False), []
+    expected = sample(policy, requests(), Sampling(40, STOPS))
 
     def graph_runner(work, inputs, scope):
         shapes.append((scope, *(tensor.shape for tensor in inputs)))
         return work(*inputs)
 
     policy.engine.graphs = graph_runner
-    trajectories = sample(policy, requests(), Sampling(40, STOPS), kernels=False)
+    trajectories = sample(policy, requests(), Sampling(40, STOPS))
     assert [t.tokens for t in trajectories] == [t.tokens for t in expected]
     torch.testing.assert_close(drawn(trajectories), drawn(expected))
     assert len(shapes) == 39 and len(set(shapes)) <= 5

@@ -154,7 +154,7 @@ class EngineConfig(Section):
     """How a step is split and computed. None of this changes a result beyond rounding."""
 
     fast: bool = True
-    matmul: Literal["auto", "onednn", "torch"] = "auto"
+    matmul: Literal["auto", "native", "onednn", "torch"] = "auto"
     tokens_per_pass: Count | None = None
     decode_rows: Count | None = None
     checkpointing: bool | Literal["auto"] = "auto"

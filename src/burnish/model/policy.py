@@ -16,6 +16,7 @@ from burnish.model.engines.fast import FastEngine, Past
 from burnish.model.engines.probe import choose_engine
 from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
+from burnish.model.kernels.native.library import library
 from burnish.model.loading.towers import set_towers_aside
 from burnish.model.memory.budget import activation_bytes, cache_bytes
 from burnish.model.memory.plan import Footprint, MemoryPlan
@@ -51,10 +52,17 @@ class Policy:
             model.to(device)
         if device.type in UNFUSED_ATTENTION:
             causal_lm.set_attn_implementation("eager")
-        self._matmul = "torch"
-        if settings.fast and device.type == "cpu" and dtype == torch.float32 and not self.is_sharded:
-            self._matmul = ranks.on_main(partial(choose_matmul, settings.matmul, last_matmul))
-        self.engine, self.fallback_reason = choose_engine(causal_lm, dtype, self._matmul, settings.fast)
+        is_on_cpu = settings.fast and device.type == "cpu" and not self.is_sharded
+        has_kernels = is_on_cpu and settings.kernels and all(ranks.gather(lambda: bool(library())))
+        self._matmul, kernels = "torch", library() if has_kernels else None
+        if is_on_cpu and dtype == torch.float32:
+            self._matmul = ranks.on_main(partial(choose_matmul, settings.matmul, has_kernels, last_matmul))
+        self.engine, self.fallback_reason = choose_engine(
+            causal_lm, dtype, self._matmul, settings.fast, kernels
+        )
+        if isinstance(self.engine, FastEngine) and self.fallback_reason:
+            warn(f"This model does without Burnish's C kernels: {self.fallback_reason}.")
+            self._matmul, self.fallback_reason = "torch", None
         # What keeps tensors from one forward pass to the next cannot be used on sharded weights.
         self.fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
         self.routing = Routing(causal_lm, self.engine.shares_prefixes)

@@ -9,7 +9,6 @@ from burnish.core.rollouts import Request, Sampling, WeightSource
 from burnish.core.sequences import Trajectory
 from burnish.errors import is_out_of_memory
 from burnish.model.engines.probe import decoding_fault
-from burnish.model.kernels.native.library import library
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.sampler_copy import SamplerCopy
 from burnish.model.policy import Policy
@@ -17,14 +16,13 @@ from burnish.rollout.decoding import decode_batch, schedule
 
 
 class BuiltInEngine:
-    """Decoding has optimisations of its own: a packed copy of the weights, C kernels on a CPU, and CUDA
-    graphs. Each is checked against scoring before it is used.
+    """Decoding has optimisations of its own: a packed copy of the weights, and CUDA graphs.
+    Each is checked against scoring before it is used.
     """
 
-    def __init__(self, policy: Policy, cuda_graphs: bool = True, cpu_kernels: bool = True) -> None:
+    def __init__(self, policy: Policy, cuda_graphs: bool = True) -> None:
         self._policy, self._version = policy, 0
         self._is_to_try_graphs = cuda_graphs and policy.device.type == "cuda"
-        self._is_to_try_kernels = cpu_kernels and policy.device.type == "cpu"
         self._copy: SamplerCopy | PackedCopy | None = None
 
     def prepare(self) -> None:
@@ -37,11 +35,6 @@ class BuiltInEngine:
             if engine.graphs and (reason := decoding_fault(engine, policy.dtype, nullcontext)):
                 engine.graphs = None
                 policy.warn(f"Sampling does without CUDA graphs: {reason}.")
-        if engine and self._is_to_try_kernels:
-            self._is_to_try_kernels, engine.kernels = False, library()
-            if engine.kernels and (reason := decoding_fault(engine, policy.dtype, nullcontext)):
-                engine.kernels = None
-                policy.warn(f"Sampling does without its C kernels: {reason}.")
         if engine and budget.sampler_copy and not self._copy:
             self._copy = engine.sampler_copy()
             if reason := decoding_fault(engine, policy.dtype, self._copy.applied):

@@ -81,9 +81,7 @@ def build(
         warn(f"lora.targets: this model has no {', '.join(lacking)}, so LoRA goes on the other targets.")
     optimizer = Optimizer(policy.weights.parameters, config.optimizer, ranks, policy.weights.embeddings)
     schedule = partial(learning_rate, config.optimizer, config.peak_lr, total_steps)
-    return TokenLearner(policy, optimizer, schedule), BuiltInEngine(
-        policy, config.engine.graphs, config.engine.kernels
-    )
+    return TokenLearner(policy, optimizer, schedule), BuiltInEngine(policy, config.engine.graphs)
 
 
 def _check_optimizer(config: LearnerConfig, ranks: Ranks) -> None:
@@ -106,7 +104,7 @@ def build_sampler(
     """For a model that is run and not trained."""
     policy = _policy(config, load, warn, max_new_tokens, {}, ALONE)
     policy.memory.widen(max_new_tokens + _PROMPT_SHARE)
-    return BuiltInEngine(policy, config.engine.graphs, config.engine.kernels)
+    return BuiltInEngine(policy, config.engine.graphs)
 
 
 def _policy(

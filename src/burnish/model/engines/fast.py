@@ -17,6 +17,7 @@ from burnish.model.kernels.cuda_graphs import GraphRunner
 from burnish.model.kernels.experts import find_experts
 from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
+from burnish.model.kernels.native.layers import fused_layers
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.norms import fused_norms
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
@@ -49,7 +50,10 @@ class Past(NamedTuple):
 class FastEngine:
     shares_prefixes = True
 
-    def __init__(self, model: Any, dtype: torch.dtype, matmul: str) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, matmul: str, kernels: ctypes.CDLL | None = None
+    ) -> None:
+        """`kernels` are the C ones, for a model on a CPU."""
         config = model.config.get_text_config()
         _check_layers(config)
         # All but the head. A language model cut out of a multimodal one may give itself as its base.
@@ -67,12 +71,13 @@ class FastEngine:
         }
         self.experts = find_experts(self._body, dtype)
         forwards |= {experts.layer: experts for experts in self.experts}
-        self._norms = fused_norms(self._body)
-        self._forwards = forwards | self._norms
+        forwards |= (norms := fused_norms(self._body))
+        if kernels and dtype == torch.float32:
+            forwards |= fused_layers(self._body, norms, kernels)
+        self._forwards, self.kernels = forwards, kernels
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
         self.graphs: GraphRunner | None = None
-        self.kernels: ctypes.CDLL | None = None  # for decoding on a CPU
         with self.active():
             if config._attn_implementation != IMPLEMENTATION:
                 raise Unsupported("its attention cannot be replaced")
@@ -104,7 +109,7 @@ class FastEngine:
     ) -> TokenScores:
         tree = pack([sequence.context for sequence in sequences])
         start, attended, carried = self._prefix
-        layout = TreeLayout(tree, self.device, known=attended)
+        layout = TreeLayout(tree, self.device, known=attended, kernels=self.kernels)
         mixing = ForestMixing(Forest.of_tree(tree, self.device, start), carried) if self._recurrent else None
         hidden = self.hidden(tree.tokens[start:], tree.positions[start:], layout, mixing)
         # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
@@ -132,7 +137,7 @@ class FastEngine:
     def read_tree(self, tree: Tree) -> tuple[Tensor, Past]:
         """The last hidden state of each node, and what the layers need in order to go on from each path."""
         past = Past(len(tree.tokens), [], {})
-        layout = TreeLayout(tree, self.device, past.attended)
+        layout = TreeLayout(tree, self.device, past.attended, kernels=self.kernels)
         mixing = ForestMixing(Forest.of_tree(tree, self.device, to_ends=True), keep=past.carried)
         hidden = self.hidden(tree.tokens, tree.positions, layout, mixing if self._recurrent else None)
         layout.keep = mixing.keep = None  # the graph holds these for recomputing, so they must not hold it
@@ -204,7 +209,7 @@ class FastEngine:
 
     def sampler_copy(self) -> SamplerCopy | PackedCopy:
         if self.kernels and self._dtype == torch.float32:
-            return PackedCopy([*self._linears, self.head.linear], self._norms, self.kernels, self.experts)
+            return PackedCopy([*self._linears, self.head.linear], self.kernels, self.experts)
         with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)

@@ -1,5 +1,6 @@
 """Chooses an engine at start-up, by checking each against the model's own forward pass."""
 
+import ctypes
 import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -24,8 +25,10 @@ _TILE = 64  # queries that an attention kernel takes at once, or a multiple of t
 
 
 @torch.no_grad()
-def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tuple[Engine, str | None]:
-    """The engine to use and, if the fast one was wanted but cannot be, the reason."""
+def choose_engine(
+    model: Any, dtype: torch.dtype, matmul: str, fast: bool, kernels: ctypes.CDLL | None
+) -> tuple[Engine, str | None]:
+    """The engine to use. If it is plain though `fast` was wanted, or lacks the `kernels`, also the reason."""
     sequences = _sequences(model.config.get_text_config().vocab_size)
     plain = PlainEngine(model, dtype)
     try:
@@ -42,18 +45,19 @@ def choose_engine(model: Any, dtype: torch.dtype, matmul: str, fast: bool) -> tu
         raise InputError("The model gives non-finite outputs. Check its weights, or try dtype=float32.")
 
     reason = None
-    if fast:
+    for products, own in [(matmul, kernels), *[("torch", None)] * bool(kernels)] if fast else ():
         try:
-            engine = FastEngine(model, dtype, matmul)
+            engine = FastEngine(model, dtype, products, own)
         except Unsupported as error:
             reason = str(error)
-        else:
-            with engine.active():
-                reason = _leak(model, engine, sequences)
-                reason = reason or _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
-                reason = reason or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
-            if reason is None:
-                return engine, None
+            break
+        with engine.active():
+            fault = _leak(model, engine, sequences)
+            fault = fault or _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
+            fault = fault or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
+        if fault is None:
+            return engine, reason
+        reason = fault
     paddings = (False,) if _sees_padding(model, plain, sequences[0]) else (True, False)
     for plain.use_cache, plain.pads in product((True, False), paddings):  # the first that is right
         if _disagreement(plain, sequences, expected, _TOLERANCE[dtype]) is None:

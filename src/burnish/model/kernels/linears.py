@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
@@ -13,6 +13,17 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.model.kernels.matmul import MATMULS, Matmul
 from burnish.model.kernels.quantized import QuantizedWeight, is_quantized
+from burnish.model.private_torch import times_written
+
+
+class Recipe(NamedTuple):
+    """Makes a tensor again, cheaply, from others that the backward pass keeps anyway.
+
+    A linear layer whose input has one as its `recipe` keeps those in the input's place.
+    """
+
+    make: Callable[..., Tensor]
+    ingredients: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,9 @@ class Linear:
         if down is not None and up is not None:
             down, up = down.to(dtype), up.to(dtype)
         rows, bias = x.reshape(-1, x.shape[-1]).to(dtype), None if bias is None else bias.to(dtype)
-        y: Tensor = _Product.apply(rows, weight, bias, down, up, scale, self.matmul)
+        recipe = vars(x).get("recipe")
+        recipe = None if recipe and times_written(x) else recipe  # the model has changed it since
+        y: Tensor = _Product.apply(rows, weight, bias, down, up, scale, self.matmul, recipe)
         return y.view(*x.shape[:-1], -1)
 
 
@@ -120,32 +133,41 @@ class _Product(torch.autograd.Function):
         up: Tensor | None,
         scale: float,
         matmul: Matmul,
+        recipe: Recipe | None,
     ) -> Tensor:
-        if isinstance(weight, Tensor):
-            y, kept, ctx.quantized = matmul.linear(x, weight, bias), weight, None
+        narrow = None if down is None else matmul.narrow(x, down)
+        kept, ctx.quantized = (weight, None) if isinstance(weight, Tensor) else (None, weight)
+        if narrow is None or up is None:
+            y = (
+                matmul.linear(x, weight, bias)
+                if isinstance(weight, Tensor)
+                else weight.linear(x, bias, matmul)
+            )
+        elif isinstance(weight, Tensor):
+            y = matmul.adapted(x, weight, bias, narrow, up, scale)
         else:
-            y, kept, ctx.quantized = weight.linear(x, bias, matmul), None, weight
-        narrow = None
-        if down is not None and up is not None:
-            narrow = x @ down.T
-            y.addmm_(narrow, up.T, alpha=scale)
-        ctx.scale, ctx.matmul = scale, matmul
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, kept, down, up, narrow)
+            y = weight.linear(x, bias, matmul).addmm_(narrow, up.T, alpha=scale)
+        recipe = recipe or Recipe(lambda x: x, (x,))
+        ctx.scale, ctx.matmul, ctx.make = scale, matmul, recipe.make
+        ctx.save_for_backward(kept, down, up, narrow, *recipe.ingredients * any(ctx.needs_input_grad[1:]))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, down, up, narrow = ctx.saved_tensors
+        weight, down, up, narrow, *ingredients = ctx.saved_tensors
+        x: Any = ctx.make(*ingredients).flatten(0, -2) if ingredients else None
         wants_x, wants_weight, wants_bias, *wants_adapter = ctx.needs_input_grad
         if wants_x and ctx.quantized:
             weight = ctx.quantized.dequantize(grad.dtype)
-        grad_x = ctx.matmul.linear(grad, weight.T, None) if wants_x else None
-        grad_down = grad_up = None
+        matmul, grad_x, grad_down, grad_up = ctx.matmul, None, None, None
         if down is not None:
-            grad_narrow = (grad @ up).mul_(ctx.scale)
+            grad_narrow = matmul.narrow(grad, up.T).mul_(ctx.scale)
             if wants_x:
-                grad_x.addmm_(grad_narrow, down)  # type: ignore[union-attr]
+                grad_x = matmul.adapted(grad, weight.T, None, grad_narrow, down.T, 1)
             if any(wants_adapter):
-                grad_down, grad_up = grad_narrow.T @ x, (narrow.T @ grad).mul_(ctx.scale).T
+                grad_down = matmul.narrow(grad_narrow.T, x.T)
+                grad_up = matmul.narrow(narrow.T, grad.T).mul_(ctx.scale).T
+        elif wants_x:
+            grad_x = matmul.linear(grad, weight.T, None)
         grad_weight, grad_bias = grad.T @ x if wants_weight else None, grad.sum(0) if wants_bias else None
-        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None
+        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None, None

@@ -1,7 +1,7 @@
 """Ways to multiply fp32 matrices on a CPU.
 
-torch sends them to a BLAS that, on some processors, reaches half of oneDNN's rate. Which is faster is
-measured, not assumed.
+torch sends them to a BLAS that, on some processors, reaches half of oneDNN's rate, and neither can add LoRA
+in the same call as our own kernel does. Which is fastest is measured, not assumed.
 """
 
 import statistics
@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.errors import InputError
+from burnish.model.kernels.native.library import library
+from burnish.model.kernels.native.product import product
 from burnish.model.private_torch import half_linear, half_pack, onednn_linear, onednn_pack
 
 
@@ -23,10 +25,34 @@ class Matmul:
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # as F.linear, but not differentiable
     pack: Callable[[Tensor], Tensor]  # lays a weight out for products with few rows
 
+    def narrow(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x @ weight.T, where one of them has as few rows as LoRA's rank."""
+        return x @ weight.T
+
+    def adapted(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, narrow: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        """`linear`, plus scale * narrow @ up.T."""
+        return self.linear(x, weight, bias).addmm_(narrow, up.T, alpha=scale)
+
+
+@dataclass(frozen=True)
+class _Native(Matmul):
+    linear: Callable[..., Tensor]
+
+    def narrow(self, x: Tensor, weight: Tensor) -> Tensor:
+        return product(x, weight, None)
+
+    def adapted(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, narrow: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        return self.linear(x, weight, bias, (narrow if scale == 1 else scale * narrow, up))
+
 
 MATMULS = {
     "torch": Matmul(F.linear, lambda weight: weight.T.contiguous().T if weight.is_cpu else weight),
     "onednn": Matmul(onednn_linear, onednn_pack),
+    "native": _Native(product, lambda weight: weight.T.contiguous().T),
     "half": Matmul(half_linear, half_pack),  # it takes only packed weights
 }
 
@@ -56,22 +82,27 @@ def _has_half() -> bool:
         return False
 
 
-def choose_matmul(setting: str, last: str | None) -> str:
+def choose_matmul(setting: str, kernels: bool, last: str | None) -> str:
     """A resumed run keeps its `last` choice: a new measurement might choose one that rounds otherwise."""
     if setting == "onednn" and not has_onednn():
         raise InputError("This build of torch has no oneDNN. Set engine.matmul=auto.")
+    if setting == "native" and not library():
+        raise InputError("Burnish's C kernels need Linux and gcc. Set engine.matmul=auto.")
     if setting != "auto":
         return setting
-    return last if last in ("onednn", "torch") and has_onednn() else fastest_matmul()
+    names = ("native",) * kernels + ("torch",) + ("onednn",) * has_onednn()
+    return last if last in names else fastest_matmul(names)
 
 
 @cache
-def fastest_matmul() -> str:
-    """Time both on a miniature step: decoding, on weights that outgrow a core's cache, and training."""
-    if not has_onednn():
-        return "torch"
+def fastest_matmul(names: tuple[str, ...]) -> str:
+    """The first, unless another is clearly faster on a miniature step.
+
+    That step decodes too, on weights that outgrow a core's cache, unless the C kernels will do the decoding.
+    """
     few, many, weight = torch.ones(12, 768), torch.ones(384, 768), torch.ones(1024, 768)
-    packed = {name: [MATMULS[name].pack(weight) for _ in range(16)] for name in ("torch", "onednn")}
+    layers = 0 if "native" in names else 16
+    packed = {name: [MATMULS[name].pack(weight) for _ in range(layers)] for name in names}
 
     def seconds(name: str) -> float:
         start, linear = time.perf_counter(), MATMULS[name].linear
@@ -81,5 +112,9 @@ def fastest_matmul() -> str:
         return time.perf_counter() - start
 
     # Side by side and by the median, so that a busy moment does not decide a whole run.
-    ratio = statistics.median(seconds("onednn") / seconds("torch") for _ in range(15))
-    return "onednn" if ratio < 0.9 else "torch"
+    rounds = [list(map(seconds, names)) for _ in range(9)]
+    ratio, name = min(
+        (statistics.median(times[index] / times[0] for times in rounds), name)
+        for index, name in enumerate(names)
+    )
+    return name if ratio < 0.9 else names[0]

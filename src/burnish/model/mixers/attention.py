@@ -4,6 +4,7 @@ The model computes queries, keys and values as always. Which keys a query sees i
 that is passed to its forward call.
 """
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from burnish.model.devices import UNFUSED_ATTENTION
 from burnish.model.engines.base import Unsupported
+from burnish.model.mixers.tree_kernel import TreeKernel
 from burnish.model.tree import Tree
 
 IMPLEMENTATION = "burnish"
@@ -91,11 +93,17 @@ class TreeLayout:
     """
 
     def __init__(
-        self, tree: Tree, device: torch.device, keep: list[States] | None = None, known: Sequence[States] = ()
+        self,
+        tree: Tree,
+        device: torch.device,
+        keep: list[States] | None = None,
+        known: Sequence[States] = (),
+        kernels: ctypes.CDLL | None = None,
     ) -> None:
         """`keep` collects the layers' states. `known` has those of the first nodes, which are skipped."""
         self.keep, self._known = keep, {states.layer: states for states in known}
         self.start = known[0].key.shape[1] if known else 0
+        self._kernel = kernels and TreeKernel(tree, kernels)
         nodes = torch.arange(len(tree.tokens))
         blocks = nodes[self.start :].split(block_size(device))
         seen = [nodes[(nodes <= block[-1]) & (tree.subtree_end > block[0])] for block in blocks]
@@ -117,13 +125,22 @@ class TreeLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self.keep is not None:
             self.keep.append(States(scoring.layer, key, value))
+        if self._known:
+            known = self._known[scoring.layer]
+            key, value = (
+                torch.cat([known.key.to(key.dtype), key], 1),
+                torch.cat([known.value.to(value.dtype), value], 1),
+            )
+        if (
+            self._kernel
+            and query.dtype == torch.float32
+            and scoring.softcap is None
+            and scoring.sinks is None
+        ):
+            return self._kernel(query, key, value, scoring.scale, scoring.window)
         # Tokens first, as the projections wrote them: gathers and splits then move whole rows.
         query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv heads, sharers, dim]
         key, value = key.transpose(0, 1), value.transpose(0, 1)
-        if self._known:
-            known = self._known[scoring.layer]
-            key = torch.cat([known.key.transpose(0, 1).to(key.dtype), key])
-            value = torch.cat([known.value.transpose(0, 1).to(value.dtype), value])
         keys, values = (states.index_select(0, self._keys).split(self._key_sizes) for states in (key, value))
         masks = self._masks(scoring.window, query.dtype)
         if scoring.sinks is not None:

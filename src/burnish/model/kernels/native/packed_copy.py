@@ -1,7 +1,7 @@
-"""The sampler's copy of the linear layers and experts, laid out for linear.c, and its norms."""
+"""The sampler's copy of the linear layers and experts, laid out for linear.c."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from ctypes import c_int, c_long, c_void_p
 from dataclasses import replace
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from burnish.model.kernels.experts import Experts, Routes
 from burnish.model.kernels.linears import Linear, forwarding
@@ -33,11 +33,10 @@ class PackedCopy:
     def __init__(
         self,
         linears: Sequence[Linear],
-        norms: Iterable[nn.Module],
         kernels: ctypes.CDLL,
         experts: Sequence[Experts] = (),
     ) -> None:
-        self._kernels, self._norms = kernels, list(norms)
+        self._kernels = kernels
         self._lanes, self._columns = (
             c_int.in_dll(kernels, name).value for name in ("lanes", "panel_columns")
         )
@@ -48,9 +47,8 @@ class PackedCopy:
     def applied(self) -> AbstractContextManager[None]:
         """In here the layers compute with the weights as they are now, and without gradients."""
         forwards = {linear.layer: self._product(linear, kept) for linear, kept in self._kept}
-        norms = {norm: partial(_rms_norm, self._kernels, norm, readable(norm.weight)) for norm in self._norms}
         experts = {layer.layer: self._expert_products(layer, kept) for layer, kept in self._experts}
-        return forwarding(forwards | norms | experts)
+        return forwarding(forwards | experts)
 
     def _in_bf16(self, weight: Tensor) -> Tensor | None:
         if weight.requires_grad or not torch.equal(weight, (narrow := weight.bfloat16()).to(weight.dtype)):
@@ -61,7 +59,7 @@ class PackedCopy:
     def _product(self, linear: Linear, kept: Tensor | None) -> Callable[[Tensor], Tensor]:
         (outputs, inputs), bias = linear.weight.shape, linear.base.bias
         weight = readable(_panels(linear.merged(), self._columns)) if kept is None else kept
-        bias = None if bias is None else readable(F.pad(bias, (0, -outputs % self._columns)))
+        bias = None if bias is None else readable(bias)
         down, up, rank = None, None, 0
         if kept is not None and (adapter := linear.adapter):
             down = readable(_panels(adapter[0] * adapter[2], self._lanes))
@@ -106,20 +104,4 @@ def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, route
     y = x.new_empty((len(x), layer.outputs))
     addresses = ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), routes.ends.data_ptr()
     kernel(*addresses, len(panels), torch.get_num_threads())
-    return y
-
-
-def _rms_norm(kernels: ctypes.CDLL, norm: Any, weight: Tensor, x: Tensor) -> Tensor:
-    x, size = readable(x), x.shape[-1]
-    assert size == weight.numel()
-    y, rows = torch.empty_like(x), x.numel() // size
-    kernels.rms_norm(
-        x.data_ptr(),
-        weight.data_ptr(),
-        y.data_ptr(),
-        rows,
-        size,
-        norm.variance_epsilon,
-        torch.get_num_threads(),
-    )
     return y

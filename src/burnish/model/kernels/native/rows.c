@@ -12,14 +12,70 @@ static inline Vector piece(const float *row, long place, long size, float filler
     return x;
 }
 
+static inline void save_piece(float *row, long place, long size, Vector x) {
+    if (place + LANES <= size) save(row + place, x);
+    else memcpy(row + place, &x, (size - place) * sizeof(float));
+}
+
+static inline float dot(const float *a, const float *b, long size) {
+    Vector sums = {0};
+    for (long i = 0; i < size; i += LANES) sums += piece(a, i, size, 0) * piece(b, i, size, 0);
+    return total(sums);
+}
+
 void rms_norm(const float *x, const float *weight, float *y, long rows, long size, float epsilon, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * size > 32768)
     for (long row = 0; row < rows; row++) {
         const float *own = x + row * size;
-        Vector squares = {0};
-        for (long i = 0; i < size; i += LANES) squares += piece(own, i, size, 0) * piece(own, i, size, 0);
-        float scale = 1 / sqrtf(total(squares) / size + epsilon);
+        float scale = 1 / sqrtf(dot(own, own, size) / size + epsilon);
         for (long i = 0; i < size; i++) y[row * size + i] = own[i] * scale * weight[i];
+    }
+}
+
+void rms_norm_backward(const float *x, const float *weight, const float *of_y, float *of_x, long rows, long size,
+                       float epsilon, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * size > 32768)
+    for (long row = 0; row < rows; row++) {
+        const float *own = x + row * size;
+        float *slope = of_x + row * size, scale = 1 / sqrtf(dot(own, own, size) / size + epsilon);
+        for (long i = 0; i < size; i++) slope[i] = of_y[row * size + i] * weight[i] * scale;
+        float along = dot(slope, own, size) * scale * scale / size;
+        for (long i = 0; i < size; i++) slope[i] -= along * own[i];
+    }
+}
+
+static inline Vector sigmoid(Vector x) { return 1 / (1 + vector_exp(-larger(splat(-87), x))); }
+
+/* y = silu(gate) * up */
+void swiglu(const float *gate, const float *up, float *y, long size, int threads) {
+#pragma omp parallel for num_threads(threads) if (size > 16384)
+    for (long i = 0; i < size; i += LANES) {
+        Vector x = piece(gate, i, size, 0);
+        save_piece(y, i, size, x * sigmoid(x) * piece(up, i, size, 0));
+    }
+}
+
+void swiglu_backward(const float *gate, const float *up, const float *of_y, float *of_gate, float *of_up, long size,
+                     int threads) {
+#pragma omp parallel for num_threads(threads) if (size > 16384)
+    for (long i = 0; i < size; i += LANES) {
+        Vector x = piece(gate, i, size, 0), share = sigmoid(x), slope = piece(of_y, i, size, 0) * share;
+        save_piece(of_gate, i, size, slope * piece(up, i, size, 0) * (1 + x * (1 - share)));
+        save_piece(of_up, i, size, slope * x);
+    }
+}
+
+/* The rotary embedding of x [tokens, heads, dim] by cos and sin [tokens, dim], or else its transpose. */
+void rotate(const float *x, const float *cos, const float *sin, float *restrict y, long tokens, long heads, long dim,
+            long transposed, int threads) {
+    long half = dim / 2;
+#pragma omp parallel for num_threads(threads) if (tokens * heads * dim > 32768)
+    for (long row = 0; row < tokens * heads; row++) {
+        const float *own = x + row * dim, *c = cos + row / heads * dim, *s = sin + row / heads * dim;
+        for (long i = 0; i < half; i++) {
+            y[row * dim + i] = own[i] * c[i] + own[half + i] * (transposed ? s[half + i] : -s[i]);
+            y[row * dim + half + i] = own[half + i] * c[half + i] + own[i] * (transposed ? -s[i] : s[half + i]);
+        }
     }
 }
 
@@ -41,8 +97,7 @@ void softmax(float *logits, float *entropy, long *likeliest, long rows, long siz
                 Vector weights = vector_exp(shifted);
                 part += weights;
                 moment += weights * larger(shifted, splat(-100));
-                if (i + LANES <= size) save(own + i, weights);
-                else memcpy(own + i, &weights, (size - i) * sizeof(float));
+                save_piece(own, i, size, weights);
             }
             sums += part, moments += moment;
         }

@@ -12,10 +12,16 @@ enum { LANES = 8 };
 enum { LANES = 4 };
 #endif
 
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINED static inline __attribute__((always_inline))
+
 typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
 typedef int Integers __attribute__((vector_size(4 * LANES)));
 typedef unsigned Bits __attribute__((vector_size(4 * LANES)));
+
+static inline long least(long a, long b) { return a < b ? a : b; }
+static inline long pieces(long size, long piece) { return (size + piece - 1) / piece; }
 
 static inline Vector load(const float *place) { return *(const Unaligned *)place; }
 static inline void save(float *place, Vector x) { *(Unaligned *)place = x; }
@@ -38,6 +44,19 @@ static inline float total(Vector x) {
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += x[lane];
     return sum;
+}
+
+static inline void transpose(Vector square[LANES]) {
+    Integers lane;
+    UNROLLED for (int i = 0; i < LANES; i++) lane[i] = i;
+    UNROLLED for (int half = 1; half < LANES; half *= 2) {
+        Integers low = lane + (((lane & half) != 0) & (LANES - half));
+        UNROLLED for (int i = 0; i < LANES; i++)
+            if (!(i & half)) {
+                Vector a = square[i], b = square[i + half];
+                square[i] = __builtin_shuffle(a, b, low), square[i + half] = __builtin_shuffle(a, b, low + half);
+            }
+    }
 }
 
 /* For x up to 88: 2^n times Taylor's series for what is left of x. Below -87 it is 0. */

@@ -1,0 +1,170 @@
+"""Norms, gated MLPs and rotary embeddings by rows.c: one pass through memory each way, and less to keep.
+
+Only those like Llama's are replaced, as most models' are.
+"""
+
+import ctypes
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from burnish.model.kernels.linears import Recipe
+from burnish.model.kernels.native.library import readable
+
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def fused_layers(
+    model: nn.Module, norms: Iterable[nn.Module], kernels: ctypes.CDLL
+) -> dict[nn.Module, Callable[..., Any]]:
+    """Forward functions for a model in fp32 on a CPU."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {norm: partial(_norm, kernels, norm) for norm in norms}
+    for layer in model.modules():
+        forward = inspect.unwrap(type(layer).forward)
+        if _is_llamas_mlp(forward) and type(layer.act_fn) in (SiLUActivation, nn.SiLU):
+            forwards[layer] = partial(_mlp, kernels, layer)
+        elif _rotates_as_llama(forward, kernels):  # the same code, but one of its names stands for ours
+            names = forward.__globals__ | {_ROTARY: partial(_rotary, kernels, forward.__globals__[_ROTARY])}
+            own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+            own.__kwdefaults__ = forward.__kwdefaults__
+            forwards[layer] = partial(own, layer)
+    return forwards
+
+
+def _is_llamas_mlp(forward: Any) -> bool:
+    """By its code, since some differ only in how they clamp large values."""
+    own, known = getattr(forward, "__code__", None), LlamaMLP.forward.__code__
+    return own is not None and (own.co_code, own.co_names) == (known.co_code, known.co_names)
+
+
+def _rotates_as_llama(forward: Any, kernels: ctypes.CDLL) -> bool:
+    if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
+        return False
+    x, cos, sin = torch.arange(72, dtype=torch.float32, device="cpu").sin().view(3, 1, 3, 8)
+    inputs = x[None], -x[None], cos, sin
+    try:
+        theirs = torch.cat(forward.__globals__[_ROTARY](*inputs))
+        return torch.allclose(theirs, torch.cat(_rotary(kernels, None, *inputs)), atol=1e-6)
+    except (KeyError, TypeError, ValueError, IndexError, RuntimeError):  # it takes other arguments
+        return False
+
+
+def _call(kernel: Any, *arguments: Any) -> None:
+    kernel(
+        *(each.data_ptr() if isinstance(each, Tensor) else each for each in arguments),
+        torch.get_num_threads(),
+    )
+
+
+def _apply(function: Any, settings: Any, *tensors: Tensor) -> Tensor:
+    """Without gradients, autograd would take longer than a decode step's kernel does."""
+    if not torch.is_grad_enabled():
+        return function.forward(settings, *tensors)  # type: ignore[no-any-return]
+    y: Tensor = function.apply(settings, *tensors)
+    vars(y)["recipe"] = Recipe(partial(function.forward, settings), tensors)
+    return y
+
+
+class _Fused(torch.autograd.Function):
+    """The backward pass gets the settings and the tensors that the forward pass got."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.settings = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+
+def _norm(kernels: ctypes.CDLL, norm: Any, x: Tensor) -> Tensor:
+    weight, epsilon = norm.weight, float(norm.variance_epsilon)
+    if weight.requires_grad and torch.is_grad_enabled():
+        return torch.rms_norm(x, weight.shape, weight, epsilon)
+    assert x.shape[-1:] == weight.shape
+    return _apply(_Norm, (kernels, epsilon), readable(x), readable(weight))
+
+
+class _Norm(_Fused):
+    @staticmethod
+    def forward(settings: tuple[ctypes.CDLL, float], x: Tensor, weight: Tensor) -> Tensor:
+        (kernels, epsilon), y, size = settings, torch.empty_like(x), x.shape[-1]
+        _call(kernels.rms_norm, x, weight, y, x.numel() // size, size, epsilon)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (kernels, epsilon), (x, weight) = ctx.settings, ctx.saved_tensors
+        of_x, size = torch.empty_like(x), x.shape[-1]
+        _call(kernels.rms_norm_backward, x, weight, readable(grad), of_x, x.numel() // size, size, epsilon)
+        return None, of_x, None
+
+
+def _mlp(kernels: ctypes.CDLL, mlp: Any, x: Tensor) -> Any:
+    gate, up = readable(mlp.gate_proj(x)), readable(mlp.up_proj(x))
+    assert gate.shape == up.shape
+    return mlp.down_proj(_apply(_SwiGLU, kernels, gate, up))
+
+
+class _SwiGLU(_Fused):
+    @staticmethod
+    def forward(kernels: ctypes.CDLL, gate: Tensor, up: Tensor) -> Tensor:
+        y = torch.empty_like(gate)
+        _call(kernels.swiglu, gate, up, y, y.numel())
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
+        _call(ctx.settings.swiglu_backward, gate, up, readable(grad), of_gate, of_up, gate.numel())
+        return None, of_gate, of_up
+
+
+def _rotary(
+    kernels: ctypes.CDLL,
+    theirs: Any,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """[1, heads, tokens, dim] twice, and [1, tokens, dim] twice."""
+    if (
+        rest
+        or options
+        or cos.requires_grad
+        or not cos.shape == sin.shape == (1, *q.shape[2:]) == (len(k), *k.shape[2:])
+    ):
+        return theirs(q, k, cos, sin, *rest, **options)
+    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
+    cos, sin = readable(cos), readable(sin)
+    return rotate(kernels, q, cos, sin), rotate(kernels, k, cos, sin)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: ctypes.CDLL, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.kernels, ctx.cos, ctx.sin = kernels, cos, sin
+        return _rotated(kernels, x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _rotated(ctx.kernels, grad, ctx.cos, ctx.sin, transposed=True), None, None
+
+
+def _rotated(kernels: ctypes.CDLL, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
+    """In memory the tokens come first, as the projections wrote them."""
+    _, heads, tokens, dim = x.shape
+    strides = tokens * heads * dim, dim, heads * dim, 1
+    y = torch.empty_strided(x.shape, strides, dtype=torch.float32)
+    if x.stride() != strides or x.dtype != y.dtype:
+        x = readable(x.transpose(1, 2))
+    _call(kernels.rotate, x, cos, sin, y, tokens, heads, dim, transposed)
+    return y
