@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIMES := $(CURDIR)/.venv/runtimes
 
-.PHONY: install demo browser test test-runtimes bench gpu-report
+.PHONY: install demo browser test test-runtimes test-triton bench gpu-report
 
 install: .venv/.installed
 
@@ -40,6 +40,12 @@ test-runtimes: install
 	@$(call runtime,llama-server,llama.cpp)
 	@$(call runtime,ollama,ollama)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m runtimes tests/test_runtimes.py
+
+# Without a GPU: runs the Triton kernels in Triton's interpreter, and then compiles them for real GPUs.
+test-triton: install
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet --no-deps triton==3.7.1
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest -m triton tests/test_triton.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m triton tests/test_triton.py
 
 # For example: make bench ARGS="short long"
 bench: install

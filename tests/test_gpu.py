@@ -18,26 +18,45 @@ import burnish
 from burnish.core.rollouts import Sampling
 from burnish.core.sequences import TokenSequence
 from burnish.model.engines.base import Wanted
+from burnish.model.engines.kernel_probe import Heads, errors, has_triton
 from burnish.model.mixers import kv_cache
+from burnish.model.mixers.attention import Scoring
 from burnish.rollout.builtin import BuiltInEngine
 
 DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
+HAS_TRITON = torch.cuda.is_available() and has_triton(torch.device(DEVICE))
 
 pytestmark = pytest.mark.skipif(
     DEVICE == "cuda" and not torch.cuda.is_available(), reason="there is no CUDA device"
 )
 
 
+@pytest.mark.skipif(not HAS_TRITON, reason="the Triton kernels are not used on this device")
+@pytest.mark.parametrize(
+    ("heads", "settings"),
+    [
+        (Heads(14, 2, 64, 64, torch.bfloat16), (None, None, None)),
+        (Heads(12, 2, 128, 128, torch.float16), (None, None, None)),
+        (Heads(4, 1, 192, 128, torch.bfloat16), (0.1, 1.5, 128, torch.zeros(1))),
+    ],
+)
+def test_the_triton_kernels_match_the_cpus_attention(heads, settings):
+    found = dict(errors(heads, Scoring(torch.nn.Identity(), *settings), torch.device(DEVICE)))
+    assert all(error < 4 * torch.finfo(heads.dtype).eps for error in found.values()), found
+
+
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "torch"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
 @pytest.mark.parametrize(
     ("kind", "lora"), [("llama", True), ("qwen2", False), ("gemma2", True), ("gpt2", True)]
 )
-def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dtype, tolerance):
+def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dtype, tolerance, kernels):
     policies = (
-        tiny.policy(model_folder(kind), lora, dtype, DEVICE),
+        tiny.policy(model_folder(kind), lora, dtype, DEVICE, kernels=kernels),
         tiny.policy(model_folder(kind), lora, fast=False),
     )
     assert policies[0].engine.shares_prefixes, policies[0].fallback_reason
+    assert policies[0].engine.uses_triton == (kernels and HAS_TRITON)
     for field, wanted in (("logprobs", Wanted()), ("entropy", Wanted(entropy_gradient=True))):
         for policy in policies:
             getattr(policy.score(forest(), 1.0, wanted), field).sum().backward()
@@ -50,7 +69,7 @@ def test_packed_trees_give_the_cpus_plain_gradient(model_folder, kind, lora, dty
 @torch.no_grad()
 def test_the_last_row_is_right_when_it_is_alone_in_its_tile(chatty_folder, length, dtype, tolerance):
     """Without gradients, as the reference is scored. See pytorch issue 191937."""
-    policy = tiny.policy(chatty_folder(), dtype=dtype, device=DEVICE)
+    policy = tiny.policy(chatty_folder(), dtype=dtype, device=DEVICE, kernels=False)
     assert policy.engine.shares_prefixes, policy.fallback_reason
     context = tuple(5 + 7 * n % 300 for n in range(length))
     sequences = [TokenSequence((*context, target), (length,)) for target in range(5, 21)]

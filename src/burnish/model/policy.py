@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.devices import UNFUSED_ATTENTION, check_range
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine, Past
+from burnish.model.engines.kernel_probe import has_triton, use_triton
 from burnish.model.engines.probe import choose_engine
 from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
@@ -67,7 +69,13 @@ class Policy:
         self.fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
         self.routing = Routing(causal_lm, self.engine.shares_prefixes)
         layers = find_layers(causal_lm)
-        self.memory = MemoryPlan(self._footprint(causal_lm.config, has_lora), layers, device, settings)
+        footprint = self._footprint(causal_lm.config, has_lora)
+        if settings.kernels and isinstance(self.engine, FastEngine) and has_triton(device):
+            if reason := use_triton(self.engine, device):
+                warn(f"Attention does without Burnish's Triton kernels: {reason}.")
+            else:
+                footprint = replace(footprint, attended=0)
+        self.memory = MemoryPlan(footprint, layers, device, settings)
         self._shards = None
         if self.is_sharded:
             # The plain path calls the layers once per sequence, and ranks have different numbers of those.

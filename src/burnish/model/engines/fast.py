@@ -77,6 +77,8 @@ class FastEngine:
         self._forwards, self.kernels = forwards, kernels
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
+        self.tree_layout: Callable[..., Any] = partial(TreeLayout, kernels=kernels)
+        self.uses_triton = False
         self.graphs: GraphRunner | None = None
         with self.active():
             if config._attn_implementation != IMPLEMENTATION:
@@ -109,7 +111,7 @@ class FastEngine:
     ) -> TokenScores:
         tree = pack([sequence.context for sequence in sequences])
         start, attended, carried = self._prefix
-        layout = TreeLayout(tree, self.device, known=attended, kernels=self.kernels)
+        layout = self.tree_layout(tree, self.device, known=attended)
         mixing = ForestMixing(Forest.of_tree(tree, self.device, start), carried) if self._recurrent else None
         hidden = self.hidden(tree.tokens[start:], tree.positions[start:], layout, mixing)
         # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
@@ -137,7 +139,7 @@ class FastEngine:
     def read_tree(self, tree: Tree) -> tuple[Tensor, Past]:
         """The last hidden state of each node, and what the layers need in order to go on from each path."""
         past = Past(len(tree.tokens), [], {})
-        layout = TreeLayout(tree, self.device, past.attended, kernels=self.kernels)
+        layout = self.tree_layout(tree, self.device, past.attended)
         mixing = ForestMixing(Forest.of_tree(tree, self.device, to_ends=True), keep=past.carried)
         hidden = self.hidden(tree.tokens, tree.positions, layout, mixing if self._recurrent else None)
         layout.keep = mixing.keep = None  # the graph holds these for recomputing, so they must not hold it

@@ -1,0 +1,124 @@
+"""Checks the Triton kernels at start-up, against torch's attention in fp32 on the CPU.
+
+The inputs are random, with the shapes and settings of the model's layers. So the weights need not be on the
+device yet, and a fault in a single row shows.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from burnish.errors import describe, is_out_of_memory
+from burnish.model.engines.fast import FastEngine
+from burnish.model.mixers.attention import Layout, Scoring, States, TreeLayout
+from burnish.model.tree import SMALLEST, pack
+
+# A prompt and two answers. After the known nodes there are 129, which leaves one alone in the last tile.
+_TREE = pack([(0,) * 80 + (1,) * 50, (0,) * 80 + (2,) * 36])
+_KNOWN, _WINDOW, _PAGE = 37, 40, 16
+_DECODED = slice(None, None, 32)
+_RESULTS = "decoded output", "output", "query gradient", "key gradient", "value gradient", "sink gradient"
+
+
+class Heads(NamedTuple):
+    """The shape of a layer's attention."""
+
+    count: int
+    kv_count: int
+    dim: int
+    value_dim: int
+    dtype: torch.dtype
+
+
+def has_triton(device: torch.device) -> bool:
+    """Triton supports NVIDIA's GPUs from Ampere on."""
+    is_supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_supported and find_spec("triton") is not None
+
+
+def use_triton(engine: FastEngine, device: torch.device) -> str | None:
+    """Switch the engine to the kernels, or say why not."""
+    try:
+        from burnish.model.kernels.gpu.tree import TiledLayout
+
+        for heads, scoring in _kinds(engine):
+            for name, error in errors(heads, scoring, device):
+                if not error <= max(4 * torch.finfo(heads.dtype).eps, 1e-4):
+                    return f"the {name} is off by {error:.2g} of its largest value"
+    except Exception as error:  # compiling needs a C compiler, Python's headers and a folder to write in
+        if is_out_of_memory(error):
+            raise
+        return f"they fail ({describe(error)})"
+    engine.tree_layout, engine.uses_triton = TiledLayout, True
+    return None
+
+
+@torch.no_grad()
+def _kinds(engine: FastEngine) -> list[tuple[Heads, Scoring]]:
+    """One layer of each kind that the model has."""
+    kinds = {}
+
+    class Recording(TreeLayout):
+        def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            heads = Heads(len(query), len(key), key.shape[2], value.shape[2], value.dtype)
+            kinds[heads, scoring.softcap, scoring.window, scoring.sinks is None] = heads, scoring
+            return super().attend(query, key, value, scoring)
+
+    own, engine.tree_layout = engine.tree_layout, Recording
+    try:
+        engine.read(SMALLEST.ids)
+    finally:
+        engine.tree_layout = own
+    return list(kinds.values())
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def errors(heads: Heads, scoring: Scoring, device: torch.device) -> Iterator[tuple[str, float]]:
+    """The largest error in each of the kernels' results, as a share of that result's largest value."""
+    from burnish.model.kernels.gpu.tree import TiledLayout
+
+    generator, nodes = torch.Generator().manual_seed(0), len(_TREE.tokens)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(heads.dtype)
+
+    query = noise(heads.count, nodes - _KNOWN, heads.dim) / (
+        (scoring.scale or heads.dim**-0.5) * heads.dim**0.5
+    )
+    inputs = [query, noise(heads.kv_count, nodes, heads.dim), noise(heads.kv_count, nodes, heads.value_dim)]
+    inputs += [] if scoring.sinks is None else [noise(heads.count).to(scoring.sinks.dtype)]
+    slope = noise(nodes - _KNOWN, heads.count, heads.value_dim)
+
+    def run(layout: Callable[..., Layout], tensors: list[Tensor]) -> list[Tensor]:
+        query, key, value, *sinks = tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+        known = [States(scoring.layer, key[:, :_KNOWN], value[:, :_KNOWN])]
+        output = layout(_TREE, query.device, known=known).attend(
+            query, key[:, _KNOWN:], value[:, _KNOWN:], probed(sinks)
+        )
+        return [output.detach(), *torch.autograd.grad(output, tensors, slope.to(output))]
+
+    def probed(sinks: list[Tensor]) -> Scoring:
+        return replace(scoring, window=scoring.window and _WINDOW, sinks=sinks[0] if sinks else None)
+
+    expected, moved = run(TreeLayout, [each.float() for each in inputs]), [each.to(device) for each in inputs]
+    found = [_paged(moved[0], moved[1], moved[2], probed(moved[3:])), *run(TiledLayout, moved)]
+    for name, one, other in zip(_RESULTS, found, [expected[0][_DECODED], *expected], strict=False):
+        yield name, ((one.cpu() - other).abs().max() / other.abs().max()).item()
+
+
+def _paged(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Each node is decoded in the last branch that has it. The branches share the prompt's pages."""
+    from burnish.model.kernels.gpu import paged
+
+    tables = torch.tensor([[8, 7, 6, 5, 4, 3, 2, 1, 0], [8, 7, 6, 5, 4, 9, 10, 11, 0]])
+    branches = torch.isin(torch.arange(key.shape[1]), _TREE.paths[1]).long()
+    places = paged.Places(*(field.to(key.device) for field in (tables, branches, _TREE.positions)))
+    keys, values = (each.new_full((12, len(each), _PAGE, each.shape[2]), torch.nan) for each in (key, value))
+    paged.store_states(key, value, keys, values, places)
+    asked = paged.Places(places.tables, *(field[_KNOWN:][_DECODED].clone() for field in places[1:]))
+    return paged.attend(query[:, _DECODED], keys, values, asked, scoring)
