@@ -7,7 +7,6 @@ import ctypes
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from burnish.model.kernels.linears import Recipe
 from burnish.model.kernels.native.library import readable
-
-_ROTARY = "apply_rotary_pos_emb"
+from burnish.model.kernels.rotary import rotating_with
 
 
 def fused_layers(
@@ -30,30 +28,13 @@ def fused_layers(
         forward = inspect.unwrap(type(layer).forward)
         if _is_llamas_mlp(forward) and type(layer.act_fn) in (SiLUActivation, nn.SiLU):
             forwards[layer] = partial(_mlp, kernels, layer)
-        elif _rotates_as_llama(forward, kernels):  # the same code, but one of its names stands for ours
-            names = forward.__globals__ | {_ROTARY: partial(_rotary, kernels, forward.__globals__[_ROTARY])}
-            own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-            own.__kwdefaults__ = forward.__kwdefaults__
-            forwards[layer] = partial(own, layer)
-    return forwards
+    return forwards | rotating_with(partial(_rotary, kernels), model)
 
 
 def _is_llamas_mlp(forward: Any) -> bool:
     """By its code, since some differ only in how they clamp large values."""
     own, known = getattr(forward, "__code__", None), LlamaMLP.forward.__code__
     return own is not None and (own.co_code, own.co_names) == (known.co_code, known.co_names)
-
-
-def _rotates_as_llama(forward: Any, kernels: ctypes.CDLL) -> bool:
-    if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
-        return False
-    x, cos, sin = torch.arange(72, dtype=torch.float32, device="cpu").sin().view(3, 1, 3, 8)
-    inputs = x[None], -x[None], cos, sin
-    try:
-        theirs = torch.cat(forward.__globals__[_ROTARY](*inputs))
-        return torch.allclose(theirs, torch.cat(_rotary(kernels, None, *inputs)), atol=1e-6)
-    except (KeyError, TypeError, ValueError, IndexError, RuntimeError):  # it takes other arguments
-        return False
 
 
 def _call(kernel: Any, *arguments: Any) -> None:
@@ -125,24 +106,7 @@ class _SwiGLU(_Fused):
         return None, of_gate, of_up
 
 
-def _rotary(
-    kernels: ctypes.CDLL,
-    theirs: Any,
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *rest: Any,
-    **options: Any,
-) -> Any:
-    """[1, heads, tokens, dim] twice, and [1, tokens, dim] twice."""
-    if (
-        rest
-        or options
-        or cos.requires_grad
-        or not cos.shape == sin.shape == (1, *q.shape[2:]) == (len(k), *k.shape[2:])
-    ):
-        return theirs(q, k, cos, sin, *rest, **options)
+def _rotary(kernels: ctypes.CDLL, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
     cos, sin = readable(cos), readable(sin)
     return rotate(kernels, q, cos, sin), rotate(kernels, k, cos, sin)
