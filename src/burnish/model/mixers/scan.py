@@ -122,16 +122,17 @@ def _chunk(inputs: Inputs, states: Tensor, is_delta: bool, to_end: bool) -> tupl
     value, decay, rate = (field.transpose(1, 2).unflatten(1, (key.shape[1], -1)) for field in inputs[2:])
     flat, has_channels = states.flatten(3), decay.shape[-1] > 1
     total = decay.cumsum(3)
-    since_start = total.clamp(min=_FADED).exp()
-    between = (total[..., None, :] - total[..., None, :, :]).clamp(_FADED, 0).exp()  # [later, earlier, gates]
+    since_start: Tensor = total.clamp(min=_FADED).exp()
+    gaps = total[..., None, :] - total[..., None, :, :]  # [later, earlier, gates]
+    between: Tensor = gaps.clamp(_FADED, 0).exp()
     if has_channels:  # then a group is one head
-        faded_keys = between * key[:, :, None, None]
+        faded_keys: Tensor = between * key[:, :, None, None]
 
     def read(probes: Tensor) -> Tensor:
         """What queries or keys find in the first state, once it has faded."""
         if has_channels:
             return (probes[:, :, None] * since_start) @ flat[:, :, None]
-        return (probes @ flat).unflatten(3, states.shape[3:]).transpose(2, 3) * since_start
+        return torch.unflatten(probes @ flat, 3, states.shape[3:]).transpose(2, 3) * since_start
 
     def pairs(probes: Tensor) -> Tensor:
         """How much of what each token wrote they find. Only the lower triangle means anything."""

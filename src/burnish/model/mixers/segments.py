@@ -83,7 +83,7 @@ class Forest:
                 places.append(len(line) - reach)
                 line.append(first + node)
             ends = [up_to(end, reach) for end in self.ends]
-            self._windows[rows, reach] = Windows(*map(self._tensor, (line, places, ends)))
+            self._windows[rows, reach] = Windows(self._tensor(line), self._tensor(places), self._tensor(ends))
         return self._windows[rows, reach]
 
     def batches(self, shortest: int, longest: int) -> Batches:

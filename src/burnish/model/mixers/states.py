@@ -88,5 +88,6 @@ class StateCache:
                 states[new] = states.index_select(0, old)
 
     def _reset(self, branches: int, size: int) -> None:
-        self._rows, self._size = list(range(branches)), size  # of each branch, and how many there are
+        self._rows = list(range(branches))  # of each branch
+        self._size: int = size  # the rows of the states, spare ones included
         self.scope = object()  # stands for the tensors
