@@ -12,10 +12,11 @@ import walks
 import yaml
 
 import burnish
+from burnish.config.schema import EngineConfig
 from burnish.model.engines.fast import FastEngine
-from burnish.model.loading.models import load_trained
+from burnish.model.loading.models import load_model, load_trained
 from burnish.model.loading.source import open_source
-from burnish.rollout.builtin import BuiltInEngine
+from burnish.model.policy import Policy
 
 # Methods know nothing of families, so the families take them in turn.
 RUNS = [*zip(families.FAMILIES, cycle(["grpo", "dpo", "sft"])), ("mamba2", "grpo"), ("zamba2", "sft")]
@@ -23,12 +24,15 @@ RUNS = [*zip(families.FAMILIES, cycle(["grpo", "dpo", "sft"])), ("mamba2", "grpo
 
 @pytest.mark.parametrize("name", [*families.FAMILIES, *families.RELATIVES])
 def test_all_weights_score_train_and_decode_as_the_published_class_does(family_folder, name):
-    policy, published = tiny.policy(family_folder(name), lora=False), families.load(family_folder(name), name)
+    folder = family_folder(name)
+    model, warned = load_model(open_source(folder), None, torch.float32, seed=0), []
+    policy = Policy(model, torch.device("cpu"), torch.float32, EngineConfig(), warn=warned.append)
     assert isinstance(policy.engine, FastEngine), policy.fallback_reason
+    assert not warned  # that the C kernels are not used
+    published = families.load(folder, name)
     walks.assert_scores_and_gradients_match(policy, walks.branching())
     walks.assert_decoding_matches(policy.engine, published)
-    policy.warn = pytest.fail  # which would say that the C kernels are not used
-    BuiltInEngine(policy).prepare()
+    policy.engine.kernels = None  # which leaves the cache and the recurrent step that a GPU uses
     walks.assert_decoding_matches(policy.engine, published)
 
 

@@ -94,7 +94,7 @@ def test_bf16_is_close(family_folder, name, lora):
 
 
 def test_steps_that_are_padded_for_a_cuda_graph_read_only_their_inputs_and_their_scope(family_folder):
-    policy, recorded, replays = tiny.policy(family_folder("qwen3_5_text"), lora=False), {}, []
+    policy, recorded, replays = tiny.policy(family_folder("qwen3_5_text"), lora=False, kernels=False), {}, []
 
     def graph_runner(work, inputs, scope):
         """As a graph does, it runs again on the tensors that it first saw."""
