@@ -6,7 +6,6 @@ from itertools import cycle
 import families
 import jobs
 import pytest
-import tiny
 import torch
 import walks
 import yaml
