@@ -187,6 +187,14 @@ def test_prose_is_read_as_running_text(read, text, rows):
     assert [row.replies[0] for row in read(text, "d.txt", method="sft")] == (rows or text.splitlines())
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_cells_that_are_full_of_other_delimiters_do_not_decide(tmp_path, separator):
+    rows = [{"prompt": "a | b | c", "answer": str(["x", "y", "z"]), "tags (a;b|c), all": "d;e"}] * 3
+    with (path := tmp_path / "d.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([rows[0], *(row.values() for row in rows)])
+    assert records(path) == rows
+
+
 def test_a_workbook_gives_each_role_its_sheet(tmp_path):
     path = tmp_path / "d.xlsx"
     train = [

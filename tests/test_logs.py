@@ -217,6 +217,23 @@ def test_event_files_of_both_generations(tmp_path, kind):
         assert values(*read_logs([source])) == (STEPS, LOSS, NORM)
 
 
+def test_a_damaged_event_gives_no_wrong_value(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step, loss, _ in ROWS:
+            writer.add_scalar("train/loss", loss, step)
+    (path,) = tmp_path.iterdir()
+    assert read_logs([path])[0].notes == []
+    path.write_bytes(path.read_bytes().replace(np.float32(LOSS[-1]).tobytes(), np.float32(8).tobytes()))
+    (log,) = read_logs([path])
+    assert log["loss"].values.tolist() == LOSS[:-1] and "breaks off" in log.notes[0]
+
+
+@pytest.mark.parametrize("mark", ";\t|")
+def test_a_comma_in_a_runs_name_is_no_delimiter(read, mark):
+    (log,) = read(f"Step{mark}lr=1e-5, beta=0.1 - loss\n" + lines("{}" + mark + "{}"))
+    assert log["loss"].values.tolist() == LOSS
+
+
 def test_event_files_are_read_as_tensorboard_reads_them(shared):
     path = shared / "logs/public/verl-04.tfevents"
     (log,), theirs = read_logs([path]), EventAccumulator(str(path)).Reload()

@@ -10,7 +10,7 @@ DELIMITERS = ",\t;|"
 def header_readings(line: str, delimiters: str = DELIMITERS) -> dict[str, list[str]]:
     """The line's cells under each delimiter. The right one is the one that gives names the caller knows.
 
-    csv.Sniffer counts characters, which misleads it on prose, decimal commas and titles.
+    Sniffers count characters, so a name with a comma misleads them, and so do cells of JSON or code.
     """
     return {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in delimiters}
 

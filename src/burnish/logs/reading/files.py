@@ -14,7 +14,6 @@ from typing import Any
 from burnish.errors import InputError, describe
 from burnish.files.opening import check_format, check_size, chunks, opened, unpacked_name
 from burnish.logs.log import Log
-from burnish.logs.reading.events import is_event_file, read_events
 from burnish.logs.reading.grids import read_grid
 from burnish.logs.reading.names import is_metric, plain
 from burnish.logs.reading.records import read_records
@@ -30,6 +29,8 @@ _USUAL_NAMES = (
 )
 _SUFFIXES = (".db", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".log", ".out", ".txt")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# Its first record is short, and opens with the time of day.
+_EVENT_FILE = re.compile(rb"[^\0].\0{6}.{4}\x09.{8}", re.DOTALL)
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]")
 _ADVICE = (
     "Name a run's folder, a trainer_state.json, a table of metrics, an event file or a console's output."
@@ -83,7 +84,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Log]:
         rivals = [path for path in usual if path.name == usual[0].name][:2]
         yield from max(map(_read_file, rivals), key=lambda logs: logs[-1].steps[-1])
     elif events:
-        yield from tidy(read_events(map(_content, events)), folder.resolve().name)
+        yield from tidy(_events(map(_content, events)), folder.resolve().name)
     else:
         for path in entries:
             with suppress(InputError, csv.Error, TooWide):
@@ -121,6 +122,12 @@ def _content(path: Path) -> bytes:
         return b"".join(chunks(file, path))
 
 
+def _events(files: Iterable[bytes]) -> Table:
+    from burnish.logs.reading.events import read_events  # TensorBoard is slow to import
+
+    return read_events(files)
+
+
 def _is_database(path: Path) -> bool:
     with opened(path) as file:
         return bool(file.read(16) == b"SQLite format 3\0")
@@ -138,8 +145,8 @@ def _table(path: Path) -> Table | None:
         from burnish.logs.reading.stores import read_parquet
 
         return read_parquet(data, path)
-    if is_event_file(data[:32]):
-        return read_events([data])
+    if _EVENT_FILE.match(data):
+        return _events([data])
     check_format(data, path, "Save or export the metrics as CSV or JSON.")
     text = data.decode(json.detect_encoding(data[:4]), "replace")
     del data
