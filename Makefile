@@ -2,16 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIMES := $(CURDIR)/.venv/runtimes
 
-.PHONY: install demo browser test test-runtimes test-triton bench gpu-report
+.PHONY: install demo browser lint pytest test test-runtimes test-triton bench gpu-report
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Burnish needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
 	@# Its server needs none of gradio, whose versions conflict with ours. The rest of what it needs is pinned.
 	$(BIN)/python -m pip install --quiet --no-deps openenv==0.10.0
+	@# pip would compile on one core. A few of these files are for another Python, and fail.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 demo: install
@@ -22,12 +24,19 @@ browser:
 	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
 		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null || true
 
-test: install browser
+test: lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Many tests start Burnish anew, and PYTHONDONTWRITEBYTECODE would have each compile it.
+# Left to itself, xdist runs the files with few tests last, and those are the slowest.
+pytest: install browser
+	$(BIN)/python -m compileall -q src
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Runs exports in llama.cpp and Ollama. They are taken from PATH, or else installed with micromamba.
 # Each gets a folder of its own: in a shared one, Ollama loads llama.cpp's libggml and crashes.
