@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import Python
 from rich.console import Console
 
 from burnish.config.methods import METHODS
@@ -26,7 +27,9 @@ def project(model_folder, tmp_path):
         "rewards: [math, {use: 'rewards.py:brief', weight: 0.5, limit: 10}]\n"
     )
 
-    def run(*arguments, command=(COMMAND,), typed=""):
+    def run(*arguments, command=None, typed=""):
+        if command is None:
+            return Python("-m", "burnish", *arguments, cwd=tmp_path, typed=typed).result()
         return subprocess.run(
             [*command, *arguments], cwd=tmp_path, input=typed, capture_output=True, text=True, timeout=300
         )
@@ -35,13 +38,13 @@ def project(model_folder, tmp_path):
 
 
 def test_training_prints_plain_lines_when_piped_and_the_saved_config_resumes_it(project):
-    result = project("train", "job.yaml", "optimizer.lr=1e-3")
+    result = project("train", "job.yaml", "optimizer.lr=1e-3", command=[COMMAND])
     assert (result.returncode, result.stderr) == (0, "")
     steps = [line for line in result.stdout.splitlines() if line.startswith("step ")]
     assert [line.split()[1:3] for line in steps] == [["1/2", "reward"], ["2/2", "reward"]]
     assert all(word in steps[0] for word in ("length", "cut off", "time left"))
     assert "\x1b" not in result.stdout
-    again = project("train", "runs/job/config.yaml", "steps=3", command=(sys.executable, "-m", "burnish"))
+    again = project("train", "runs/job/config.yaml", "steps=3")
     assert again.returncode == 0
     assert "Resuming after step 2" in again.stdout
 
@@ -70,7 +73,7 @@ def test_from_a_spreadsheet_to_a_verdict_an_export_and_a_chat(project, model_fol
     (tmp_path / "sums.csv").write_text("Question;Answer\n" + "".join(f"{n} + 0?;{n}\n" for n in range(30)))
     (tmp_path / "sft.yaml").write_text(
         f"method: sft\nmodel: {model_folder()}\ndata: {{train: sums.csv, eval_split: 10}}\nsteps: 8\n"
-        "optimizer: {lr: 0.02}\ndevice: cpu\neval_every: 4\n"
+        "optimizer: {lr: 0.02}\ndevice: cpu\neval_every: 4\nmax_new_tokens: 4\n"
     )
     trained = project("train", "sft.yaml")
     assert (trained.returncode, trained.stderr) == (0, "")

@@ -10,8 +10,9 @@ import jobs
 import pytest
 import tiny
 import torch
+from processes import torchrun
 from test_model import forest
-from test_ranks import lines, torchrun, weights
+from test_ranks import lines, weights
 from test_sampling import STOPS, drawn, requests, rescored, sample
 
 import burnish
@@ -138,7 +139,7 @@ def test_two_devices_match_one(model_folder, tmp_path):
         for name, lora in (("lora", {}), ("full", None))
     ]
     (tmp_path / "jobs.json").write_text(json.dumps(configs))
-    torchrun(2, jobs.__file__, tmp_path / "jobs.json")
+    torchrun(2, jobs.__file__, tmp_path / "jobs.json", forked=False)  # CUDA does not survive a fork
     for name, config in zip(("lora", "full"), configs, strict=True):
         alone = burnish.train(config, output=tmp_path / f"{name}-alone").output
         assert tiny.relative_error(weights(tmp_path / name), weights(alone)) < 1e-3

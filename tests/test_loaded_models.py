@@ -5,12 +5,12 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import peft
+import processes
 import pytest
 import tiny
 import torch
@@ -32,7 +32,7 @@ def digits(completion_ids):
 
 
 METHODS = {
-    "grpo": {"rewards": [digits], "beta": 0.1, "prompts_per_step": 1, "group_size": 4, "max_new_tokens": 3},
+    "grpo": {"rewards": [digits], "beta": 0.1, "prompts_per_step": 1, "group_size": 4},
     "dpo": {"batch_size": 2},
     "sft": {"batch_size": 2},
 }
@@ -42,7 +42,7 @@ def settings_for(method, output, **changes):
     rows = PROBLEMS if method == "grpo" else tiny.pairs(PROBLEMS)
     common = {"device": "cpu", "display": "none", "steps": 2, "lora": LORA, "optimizer": {"lr": 1e-2}}
     common |= {"method": method, "output": output, "data": {"train": rows}, "engine": {"matmul": "torch"}}
-    return common | METHODS[method] | changes
+    return common | {"max_new_tokens": 3} | METHODS[method] | changes
 
 
 @pytest.fixture
@@ -343,8 +343,7 @@ def test_a_run_of_a_model_with_no_files_is_used_from_a_new_process(train, load, 
         steps = burnish.train("run/config.yaml", steps=3).steps
         json.dump([measures, reply, steps], open("found.json", "w"))
     """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    processes.output("-c", script, cwd=tmp_path)
     measures, reply, steps = json.loads((tmp_path / "found.json").read_text())
     for side in ("before", "after"):
         assert measures["loss"][side] == pytest.approx(getattr(result, side)["loss"], rel=1e-4)

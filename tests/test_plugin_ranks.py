@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from plugin_runs import weights
+from processes import torchrun
 
 import burnish
 
@@ -52,8 +53,6 @@ def own_loop(model, folder):
 
 
 def test_two_ranks_give_what_one_process_does(model_folder, tmp_path):
-    from test_ranks import torchrun
-
     spread, alone = tmp_path / "spread", tmp_path / "alone"
     torchrun(2, __file__, model_folder(), spread)
     own_loop(model_folder(), alone)

@@ -1,9 +1,6 @@
 """Real ranks, over gloo on loopback, against one process."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 
 import jobs
@@ -11,6 +8,7 @@ import pytest
 import tiny
 import torch
 import yaml
+from processes import Python, torchrun
 from safetensors.torch import load_file
 
 import burnish
@@ -38,17 +36,12 @@ CASES = {  # method, architecture, and settings. A small budget gives ranks uneq
 }
 
 
-def torchrun(ranks, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={tiny.free_port()}", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def spread(tmp_path_factory, model_folder, chatty_folder, family_folder):
-    """Each case is trained for 2 steps on three ranks, and resumed for 2 more on two."""
+    """Each case is trained for 2 steps on three ranks, and resumed for 2 more on two.
+
+    Those two are new interpreters, as a user's are, so that each has its own order for a set.
+    """
     folder, configs = tmp_path_factory.mktemp("ranks"), {}
     for name, (method, kind, changes) in CASES.items():
         save = family_folder if name.endswith("hybrid") else model_folder
@@ -64,7 +57,7 @@ def spread(tmp_path_factory, model_folder, chatty_folder, family_folder):
         (folder / "jobs.json").write_text(
             json.dumps([config | {"steps": steps} for config in configs.values()])
         )
-        shown = torchrun(ranks, jobs.__file__, folder / "jobs.json")
+        shown = torchrun(ranks, jobs.__file__, folder / "jobs.json", forked=ranks == 3)
     return folder, configs, shown
 
 
@@ -128,7 +121,7 @@ def test_one_ranks_failure_ends_the_others_promptly(
     """They are started as on two hosts, where no launcher ends one when the other fails."""
     rewards = [{"use": f"{jobs.__file__}:trouble", "kind": kind}]
     config = jobs.job("grpo", model_folder(), tmp_path / "run", rewards=rewards, lora=lora, eval_every=None)
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config | {"engine": {"matmul": "torch"}}))
     shared = {
         "WORLD_SIZE": "2",
         "MASTER_ADDR": "127.0.0.1",
@@ -139,14 +132,11 @@ def test_one_ranks_failure_ends_the_others_promptly(
         "from burnish.cli.main import main; from burnish.training import cluster; cluster._SILENCE = 8; "
         "main()"
     )
-    command = [sys.executable, "-c", program, "train", tmp_path / "job.yaml"]
     started = time.monotonic()
-    ranks = [
-        subprocess.Popen(command, env=os.environ | shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    errors = [rank.communicate(timeout=180)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == statuses and time.monotonic() - started < 190, errors
+    ranks = [Python("-c", program, "train", tmp_path / "job.yaml", env=shared | {"RANK": n}) for n in "01"]
+    results = [rank.result(timeout=180) for rank in ranks]
+    errors = [result.stderr for result in results]
+    assert [result.returncode for result in results] == statuses and time.monotonic() - started < 190, errors
     assert message in errors[0] and "Traceback" not in errors[0]
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == [f"checkpoint-{saved}"] * bool(
         saved

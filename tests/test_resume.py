@@ -4,11 +4,10 @@ import errno
 import json
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import jobs
+import processes
 import pytest
 import tiny
 from jobs import outcome
@@ -229,9 +228,7 @@ def test_spelling_out_a_default_is_the_same_run(settings):
 
 
 def test_kills_at_random_moments_change_nothing():
-    command = [sys.executable, Path(__file__).with_name("kills.py"), "--kills", "10"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and "No divergence" in result.stdout, result.stdout + result.stderr
+    assert "No divergence" in processes.output(Path(__file__).with_name("kills.py"), "--kills", 10)
 
 
 @pytest.mark.parametrize(

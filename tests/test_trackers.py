@@ -1,11 +1,10 @@
 """Each tracker, through its own library, read back through its own library."""
 
 import json
-import os
-import subprocess
 import sys
 import threading
 
+import processes
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
@@ -46,11 +45,8 @@ def test_all_three_get_every_record_across_a_resume(supervised, tmp_path, read_l
         "WANDB_API_KEY": "k" * 40,
     }
     environment |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb") for name in ("CONFIG", "CACHE", "DATA")}
-    command = [sys.executable, "-c", PROGRAM, json.dumps(supervised)]
-    result = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0 and "The tracker" not in result.stdout, result.stdout + result.stderr
+    shown = processes.output("-c", PROGRAM, json.dumps(supervised), env=environment)
+    assert "The tracker" not in shown, shown
     losses, run = pytest.approx([record["loss"] for record in read_log()]), tmp_path / "run"
 
     assert [
