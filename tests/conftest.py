@@ -1,3 +1,4 @@
+import gc
 import json
 import signal
 from functools import cache
@@ -15,6 +16,13 @@ def ctrl_c():
     """A shell starts a background job with Ctrl-C ignored, and several tests press it."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Otherwise every full collection of garbage walks through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +91,7 @@ def supervised(model_folder, tmp_path):
         "lora": {"rank": 4},
         "optimizer": {"lr": 1e-2},
         "batch_size": 4,
+        "max_new_tokens": 4,  # of answers to held-out rows, which a random model never ends
     }
 
 

@@ -1,5 +1,6 @@
 """Small runs that other processes can do too. As a script, it trains each config in a JSON file."""
 
+import gc
 import json
 import os
 import signal
@@ -59,7 +60,7 @@ def job(method, model, output, **changes):
     settings |= {"lora": {"rank": 4}, "optimizer": {"lr": 3e-3, "eps": 1e-3, "schedule": "constant"}}
     if method == "grpo":
         settings |= {"data": {"train": problems[:7], "eval": problems[7:]}, "rewards": [f"{__file__}:vowels"]}
-        settings |= {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "beta": 0.1}
+        settings |= {"prompts_per_step": 3, "group_size": 4, "beta": 0.1}
     else:
         pairs = [
             {
@@ -70,7 +71,7 @@ def job(method, model, output, **changes):
             for n, row in enumerate(problems)
         ]
         settings |= {"data": {"train": pairs[:7], "eval": pairs[7:]}, "batch_size": 3}
-    return settings | {"eval_every": 2, "max_wasted_steps": None} | changes
+    return settings | {"eval_every": 2, "max_new_tokens": 8, "max_wasted_steps": None} | changes
 
 
 def outcome(folder):
@@ -94,3 +95,4 @@ def outcome(folder):
 if __name__ == "__main__":
     for config in json.loads(Path(sys.argv[1]).read_text()):
         burnish.train(config)
+        gc.freeze()  # or collections walk through all that it has imported

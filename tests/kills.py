@@ -4,6 +4,7 @@ python tests/kills.py --kills 120
 """
 
 import argparse
+import gc
 import os
 import random
 import signal
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    gc.freeze()  # or each fork copies all that is imported, to look for garbage in it
     rng, kills, runs = random.Random(options.seed), Counter(), 0
     with tempfile.TemporaryDirectory() as name:
         folder, unbroken = Path(name), {}

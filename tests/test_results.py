@@ -297,7 +297,7 @@ def test_chat_gives_what_transformers_would_and_remembers(supervised):
 def test_chat_continues_a_line_if_the_run_trained_on_raw_text(supervised):
     rows = [{"text": "How many apples in total?"}]
     run = burnish.train(supervised, data={"train": rows}, steps=40, batch_size=1, lora=None).output
-    assert burnish.chat(run).send("How many") == " apples in total?"
+    assert burnish.chat(run, max_new_tokens=30).send("How many") == " apples in total?"
 
 
 def test_what_is_not_a_sound_run_is_explained(supervised, tmp_path, capsys):
