@@ -23,11 +23,14 @@ def read_grid(text: str) -> Table | None:
     return _ruled(text) or _separated(text)
 
 
-def _is_header(names: list[str]) -> bool:
+def _count_known(names: list[str]) -> int:
     """W&B puts a run's name before each metric's."""
-    known = [plain(name) in (*STEP_NAMES, "epoch") or is_metric(name.rpartition(" - ")[2]) for name in names]
+    return sum(plain(n) in (*STEP_NAMES, "epoch") or is_metric(n.rpartition(" - ")[2]) for n in names)
+
+
+def _is_header(names: list[str]) -> bool:
     is_fragment = any(re.match(r"""\s*[{\[]|.*['"]\s*:""", name) for name in names)
-    return any(known) and not is_fragment and all(number(name) is None for name in names)
+    return _count_known(names) > 0 and not is_fragment and all(number(name) is None for name in names)
 
 
 def _separated(text: str) -> Table | None:
@@ -39,7 +42,7 @@ def _separated(text: str) -> Table | None:
         headers = {mark: names for mark, names in splits.items() if len(names) > 1 and _is_header(names)}
         rest = lines.tell()
         if headers:
-            mark = max(headers, key=lambda mark: len(headers[mark]))
+            mark = max(headers, key=lambda mark: (_count_known(headers[mark]), len(headers[mark])))
             table = _table(
                 headers[mark], csv.reader(lines, delimiter=mark, skipinitialspace=True), text.endswith("\n")
             )
