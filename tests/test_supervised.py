@@ -189,13 +189,13 @@ def test_real_files_train_as_they_are(long_context, shared, tmp_path, read_log, 
         json.loads(path.read_text()) if path.suffix == ".json" else path.read_text().splitlines()
     )
     run = {"model": long_context, "data": {"train": path}, "device": "cpu", "steps": 1}
-    sampling = {"rewards": [lambda completion: len(completion)], "max_new_tokens": 4}
+    sampling = {"rewards": [lambda completion: len(completion)], "max_new_tokens": 4, "prompts_per_step": 2}
     for method in methods.split():
         burnish.train(
             run,
             method=method,
             output=tmp_path / method,
-            **(sampling if method == "grpo" else {"max_length": 8192}),
+            **(sampling if method == "grpo" else {"max_length": 8192, "batch_size": 2}),
         )
         assert read_log(run=method)[0]["grad_norm"] > 0
         assert f"\n{rows:,} rows." in capsys.readouterr().out
