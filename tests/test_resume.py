@@ -256,8 +256,8 @@ def test_a_signal_during_an_evaluation_saves_at_once(supervised, tmp_path, monke
 def test_a_loss_that_is_not_finite_skips_the_step_whatever_the_gradient(supervised, read_log, monkeypatch):
     backward, shares = Objective.backward, []
 
-    def poisoned(self, scores):
-        shares.append(backward(self, scores))  # a step has one micro-batch
+    def poisoned(self, *arguments):
+        shares.append(backward(self, *arguments))  # a step has one micro-batch
         return float("inf") if len(shares) == 2 else shares[-1]
 
     monkeypatch.setattr(Objective, "backward", poisoned)
