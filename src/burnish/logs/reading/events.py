@@ -46,5 +46,5 @@ def _messages(data: bytes) -> Iterator[bytes]:
 def _scalar(entry: Any) -> float | None:
     if entry.HasField("simple_value"):
         return float(entry.simple_value)
-    values = make_ndarray(entry.tensor).ravel() if entry.tensor.dtype in (DT_FLOAT, DT_DOUBLE) else ()
+    values = make_ndarray(entry.tensor).ravel() if entry.tensor.dtype in (DT_FLOAT, DT_DOUBLE) else []
     return float(values[0]) if len(values) == 1 else None
