@@ -115,8 +115,10 @@ def is_partial(path: Path) -> bool:
 
 def sync(path: Path) -> None:
     if os.name == "posix" or path.is_file():  # Windows cannot open a folder
-        # Nor does it flush a file that is only read. In text mode it would cut off a last byte of 0x1A.
-        flags = os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY
+        flags = os.O_RDONLY
+        if sys.platform == "win32":
+            # Nor does it flush a file that is only read. In text mode it would cut off a last byte of 0x1A.
+            flags = os.O_RDWR | os.O_BINARY
         descriptor = os.open(path, flags)
         try:
             os.fsync(descriptor)
