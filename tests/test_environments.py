@@ -266,7 +266,9 @@ def test_the_tools_of_a_server_reach_the_prompt(server, tmp_path):
     environment, said = Environment(config.environment), []
     runner = EpisodeRunner(BuiltInEngine(policy), template, environment, None, said.append)
     for _ in range(2):
-        (rollout,) = runner.run([Row("a row", "Reach 5.", {})], [(0, (0,))], Sampling(2, template.stops))
+        (rollout,) = runner.run(
+            [Row("a row", "Reach 5.", {})], [(0, (0,))], Sampling(2, template.stops), lambda _: None
+        )
     text = template.tokenizer.decode(rollout.trajectory.prompt_tokens)
     assert all(part in text for part in ('"name": "add"', "Raises the total.", '"amount"', "Reach 5."))
     assert len(said) == 1 and "tools written as text" in said[0]

@@ -1,6 +1,7 @@
 """Multi-turn episodes: the tokens that are trained, the limits, and environments that go wrong."""
 
 import asyncio
+import itertools
 import json
 import threading
 import time
@@ -22,6 +23,7 @@ from burnish.learner.token_learner import TokenLearner
 from burnish.methods.base import Parts
 from burnish.methods.grpo import Grpo
 from burnish.model.engines.plain import PlainEngine
+from burnish.model.kernels.native.library import library
 from burnish.rewards.base import TrainerState
 from burnish.rewards.suite import RewardSuite
 from burnish.rollout.builtin import BuiltInEngine
@@ -105,6 +107,34 @@ def test_episodes_do_not_depend_on_who_shares_their_batch(chatty_folder):
         )
     )
     assert others == [together] * 3
+
+
+@pytest.mark.skipif(not library(), reason="only the C kernels give the same bits in any batch")
+def test_an_episode_that_waits_holds_up_no_other_and_changes_no_number(chatty_folder):
+    places, finished = itertools.count(), threading.Semaphore(0)
+
+    class OneWaitsForTheRest(Counting):
+        def reset(self, seed):
+            self.waits = next(places) == 0
+            return super().reset(seed)
+
+        def step(self, action):
+            if self.waits and self.left == 3:
+                assert all(finished.acquire(timeout=20) for _ in range(7))
+            return super().step(action)
+
+        def close(self):
+            finished.release()
+
+    expected, found = (
+        roll_out(
+            chatty_folder(), environment, tiny.policy(chatty_folder(), decode_rows=6), max_new_tokens=200
+        )
+        for environment in (Counting, OneWaitsForTheRest)
+    )
+    assert found.metrics["episodes/failures"] == 0 and found.metrics["episodes/mean_turns"] == 3
+    for one, other in zip(found.sequences, expected.sequences, strict=True):
+        assert (one.tokens, one.logprobs, one.entropy) == (other.tokens, other.logprobs, other.entropy)
 
 
 def test_the_cache_is_kept_between_turns(chatty_folder):

@@ -92,7 +92,7 @@ class Step:
         tiny.jolt(self.parameters, 0.05)  # so the policy is not its reference
 
     def collect(self, rewards, finished=True):
-        def decode_batch(decoder, requests, sampling, version):
+        def decode(make_decoder, requests, sampling, version, *_):
             trajectories = [
                 Trajectory(request.prompt, ids, [0.0] * len(ids), finished, version=version)
                 for request, ids in zip(requests, ANSWERS, strict=False)
@@ -104,7 +104,7 @@ class Step:
             Prompt(Row("row", "", {"scores": rewards}), ids, "") for ids in PROMPTS[: len(rewards) // 2]
         ]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(builtin, "decode_batch", decode_batch)
+            patch.setattr(builtin, "decode", decode)
             batch = self.method.collect(prompts, TrainerState())
         assert batch.rollouts.scores.totals == rewards
         return batch

@@ -239,16 +239,16 @@ def test_the_cache_survives_a_torn_line_and_knows_the_rubric(mock, tmp_path):
 
 
 def test_scoring_overlaps_sampling(mock, settings, chatty_folder, monkeypatch):
-    append, heard = decoding._append_tokens, []
+    append, heard = decoding.next_tokens, []
 
     def slowly(logits, branches, *rest):
         deadline = time.monotonic() + 20
         while len(branches) < 8 and not mock.requests and time.monotonic() < deadline:
             time.sleep(0.01)
         heard.append(len(mock.requests))
-        append(logits, branches, *rest)
+        return append(logits, branches, *rest)
 
-    monkeypatch.setattr(decoding, "_append_tokens", slowly)
+    monkeypatch.setattr(decoding, "next_tokens", slowly)
     burnish.train(settings, model=chatty_folder(), rewards=[mock.judge], steps=1, max_new_tokens=30)
     assert heard[0] == 0 < heard[-1]
 

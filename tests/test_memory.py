@@ -8,7 +8,8 @@ import yaml
 
 import burnish
 from burnish.core.sequences import TokenSequence
-from burnish.model.engines.fast import FastDecoder, FastEngine
+from burnish.model.engines.fast import FastEngine
+from burnish.model.engines.fast_decoder import FastDecoder
 from burnish.model.memory import plan
 from burnish.model.memory.budget import container_free_bytes, fitted
 from burnish.model.tree import tree_size

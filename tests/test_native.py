@@ -3,9 +3,10 @@
 import random
 import shutil
 import sys
-import weakref
+from contextlib import nullcontext
 
 import families
+import numpy as np
 import peft
 import pytest
 import tiny
@@ -33,7 +34,9 @@ from burnish.model.mixers.paged_cache import PagedLayout
 from burnish.model.mixers.scan import Inputs, Scan
 from burnish.model.policy import Policy
 from burnish.model.tree import pack
+from burnish.rollout.decoding import next_tokens
 from burnish.rollout.draw import distribution
+from burnish.rollout.invariance import is_batch_invariant
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("gcc"), reason="the kernels need Linux and gcc"
@@ -269,15 +272,33 @@ def test_layers_that_reuse_keys_store_none(family_folder):
     assert len(stored) == config.num_hidden_layers - config.num_kv_shared_layers < config.num_hidden_layers
 
 
-@torch.no_grad()
-def test_a_shared_prefix_is_held_once_and_a_page_is_freed_with_its_last_branch(model_folder):
-    engine = tiny.policy(model_folder()).engine
-    decoder = engine.decoder()
-    decoder.prefill([(*range(10, 74), n) for n in range(8)])
-    pages = [weakref.ref(page) for page in {page for branch in decoder.cache._branches for page in branch}]
-    assert len(pages) == 4 + 8
-    decoder.decode([3], [(5,)])
-    assert sum(page() is not None for page in pages) == 4 + 1
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [("llama", {}, True), ("qwen2", {}, True), ("qwen3", {"sampler_copy": False}, True),
+     ("gemma2", {}, False), ("llama", {"sampler_copy": False, "matmul": "torch"}, False)],
+)  # fmt: skip
+@torch.inference_mode()
+def test_a_step_that_is_called_batch_invariant_gives_a_row_the_same_bits_in_any_batch(
+    model_folder, threads, kind, settings, expected
+):
+    with torch.inference_mode(False):
+        engine = tiny.policy(model_folder(kind), **{"matmul": "native"} | settings).engine
+
+    def first_row(others):
+        decoder = engine.decoder()
+        decoder.prefill([(5, 6, 7)])
+        runs = [(8, 9, 10), *[tuple(range(20, 21 + other)) for other in range(others)]]
+        logits = decoder.decode([0] * len(runs), runs)
+        return next_tokens(
+            logits, [0], [np.random.default_rng(0)], Sampling(1, STOPS), engine.kernels
+        ), logits[0]
+
+    with engine.active(), nullcontext() if settings else engine.sampler_copy().applied():
+        assert is_batch_invariant(engine.decoder()) == expected
+        drawn, probs = first_row(0)
+        threads(3)
+        for again, own in map(first_row, (1, 6, 50) if expected else ()):
+            assert again == drawn and torch.equal(own, probs)
 
 
 def test_kernels_that_decode_otherwise_are_not_used(model_folder, monkeypatch):

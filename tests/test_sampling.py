@@ -19,7 +19,6 @@ from burnish.model.loading.source import open_source
 from burnish.model.mixers import kv_cache
 from burnish.model.policy import Policy
 from burnish.rollout.builtin import BuiltInEngine
-from burnish.rollout.decoding import schedule
 from burnish.rollout.draw import candidate_ids, draw
 
 PROMPTS = [(9, 8, 7, 20, 21, 22, 23), (9, 8, 7, 30), (40,), (9, 8, 7, 31)]
@@ -218,11 +217,19 @@ def test_each_prompt_is_read_once_and_finished_rows_leave(model_folder):
     assert read[-1] < read[2]
 
 
-def test_a_system_prompt_counts_once_against_a_batch_if_the_cache_holds_it_once():
-    asked = [Request((*range(50), *[row] * 10)) for row in range(100, 108) for _ in range(2)]
-    assert [len(batch) for batch in schedule(asked, 64, 120, shares_prefixes=True)] == [14, 2]
-    assert [len(batch) for batch in schedule(asked, 64, 120, shares_prefixes=False)] == [4] * 4
-    assert [len(batch) for batch in schedule(asked, 3, 5, shares_prefixes=True)] == [2] * 8
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+def test_prompts_that_join_a_running_batch_get_the_tokens_that_they_would_get_at_its_start(
+    model_folder, kind
+):
+    asked = [
+        Request((*range(10, 45), *[row] * (row % 20)), (row, n)) for row in range(60, 78) for n in range(2)
+    ]
+    expected, found = (
+        sample(tiny.policy(model_folder(kind), decode_rows=rows), asked, Sampling(20, STOPS))
+        for rows in (64, 9)
+    )
+    assert [t.tokens for t in found] == [t.tokens for t in expected]
+    assert (drawn(found) - drawn(expected)).abs().max() < 1e-4
 
 
 def test_any_id_of_the_stop_set_ends_a_completion_and_is_kept(model_folder):

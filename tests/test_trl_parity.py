@@ -88,7 +88,7 @@ def run_burnish(model, output, settings, **engine):
         gradients.append(flat(self._parameters.items()))
         return step(self, rate)
 
-    def decode_batch(decoder, requests, sampling, version):
+    def decode(make_decoder, requests, sampling, version, *_):
         trajectories = []
         for request in requests:
             ids = fixed_group(request.prompt)[next(drawn) % GROUP]
@@ -99,7 +99,7 @@ def run_burnish(model, output, settings, **engine):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Optimizer, "step", spy)
-        patch.setattr(builtin, "decode_batch", decode_batch)
+        patch.setattr(builtin, "decode", decode)
         run = {
             "model": model,
             "data": {"train": ROWS, "chat": False},

@@ -30,6 +30,9 @@ class Dialogue(Protocol):
     def answer(self, trajectory: Trajectory) -> None:
         """A turn has ended. This must not wait."""
 
+    def is_answered(self) -> bool:
+        """Whether `observation` would return at once."""
+
     def observation(self) -> Ids | None:
         """Wait for what follows that turn. None ends the episode."""
 
@@ -41,7 +44,7 @@ class Request:
     dialogue: Dialogue | None = None
     token_budget: int | None = None  # for the sampled tokens and the observations together
     on_token: Callable[[Trajectory], None] | None = None
-    on_end: Callable[[Trajectory], None] | None = None  # if the engine can, as soon as a single turn ends
+    on_end: Callable[[Trajectory], object] | None = None  # if the engine can, as soon as it has ended
 
 
 class WeightSource(Protocol):

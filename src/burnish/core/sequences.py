@@ -87,3 +87,7 @@ class Trajectory:
             trained.append(len(ids))
             ids.append(token)
         return TokenSequence(tuple(ids), trained, self.candidates or None)
+
+
+def shared_length(a: Ids, b: Ids) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

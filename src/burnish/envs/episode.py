@@ -49,6 +49,10 @@ class Episode:
     def is_out_of_turns(self) -> bool:
         return not self.is_done and self.turns == self._max_turns
 
+    @property
+    def is_answered(self) -> bool:
+        return self._worker.is_ready
+
     def first_messages(self) -> list[Message] | None:
         """The row's prompt with what `reset` adds to it, or None if the episode could not start."""
         messages: list[Message] | None = self._wait()

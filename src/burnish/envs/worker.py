@@ -32,6 +32,11 @@ class Worker:
         self._submitted, self._deadline = time.monotonic(), time.monotonic() + self._left
         self._calls.put((call, self._future))
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether `result` would not wait."""
+        return self._future.done() or time.monotonic() >= self._deadline
+
     def result(self) -> Any:
         """What the last call returned or raised."""
         wait([self._future], max(0, self._deadline - time.monotonic()))

@@ -99,25 +99,19 @@ class Collector:
 
     def _sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seeds], sampling: Sampling) -> list[Rollout]:
         """Rewards hear of each completion as it ends, so that a judge works while the rest are sampled."""
+        if self._episodes:
+            return list(self._episodes.run([p.row for p in prompts], seeds, sampling, self.rewards.begin))
         rollouts: dict[int, Rollout] = {}
 
-        def ended(index: int, rollout: Rollout) -> None:
-            rollout.trajectory.text, rollouts[index] = rollout.completion.text, rollout
-            self.rewards.begin(rollout.completion)
+        def ended(index: int, trajectory: Trajectory) -> None:
+            completion = as_completion(prompts[index], trajectory, self._template)
+            trajectory.text, rollouts[index] = completion.text, Rollout(trajectory, completion)
+            self.rewards.begin(completion)
 
-        def turn_ended(index: int, trajectory: Trajectory) -> None:
-            ended(index, Rollout(trajectory, as_completion(prompts[index], trajectory, self._template)))
-
-        if self._episodes:
-            for index, rollout in enumerate(self._episodes.run([p.row for p in prompts], seeds, sampling)):
-                ended(index, rollout)
-        else:
-            requests = [
-                Request(p.ids, seeds[i][1], on_end=partial(turn_ended, i)) for i, p in enumerate(prompts)
-            ]
-            for index, trajectory in enumerate(self._engine.submit(requests, sampling)):
-                if index not in rollouts:  # an engine need not call on_end
-                    turn_ended(index, trajectory)
+        requests = [Request(p.ids, seeds[i][1], on_end=partial(ended, i)) for i, p in enumerate(prompts)]
+        for index, trajectory in enumerate(self._engine.submit(requests, sampling)):
+            if index not in rollouts:  # an engine need not call on_end
+                ended(index, trajectory)
         return [rollouts[index] for index in range(len(prompts))]
 
 

@@ -34,15 +34,24 @@ class EpisodeRunner:
         if environment.has_tools:
             check_calls_are_read(template)
 
-    def run(self, rows: Sequence[Row], seeds: Sequence[Seeds], sampling: Sampling) -> Iterator[Rollout]:
-        """One episode per row. An episode that could not start is still there, with no tokens."""
+    def run(
+        self,
+        rows: Sequence[Row],
+        seeds: Sequence[Seeds],
+        sampling: Sampling,
+        on_end: Callable[[Completion], None],
+    ) -> Iterator[Rollout]:
+        """One episode per row. An episode that could not start is still there, with no tokens.
+
+        `on_end` hears of each as soon as its last turn is over, while others go on.
+        """
         size = self._environment.config.concurrency
         for start in range(0, len(rows), size):
             sides: list[_Dialogue] = []
             try:
                 for row, (seed, stream) in zip(rows[start : start + size], seeds[start:], strict=False):
                     episode = Episode(self._environment, row, seed)
-                    sides.append(_Dialogue(episode, self._template, row, stream, self._tally))
+                    sides.append(_Dialogue(episode, self._template, row, stream, self._tally, on_end))
                 rollouts = self._together(sides, sampling)
             except BaseException:
                 for side in sides:
@@ -59,22 +68,31 @@ class EpisodeRunner:
         trajectories = dict(
             zip(requests, self._engine.submit(list(requests.values()), sampling), strict=True)
         )
+        rollouts = [side.end(trajectories.get(side)) for side in sides]
         for side in sides:
-            side.episode.end()
+            side.episode.close()
         for event in self._tally.events()[said:]:
             self._warn(f"Episodes {event}.")
-        return [side.close(trajectories.get(side)) for side in sides]
+        return rollouts
 
 
 class _Dialogue:
     """The model's side of an episode, in tokens."""
 
     def __init__(
-        self, episode: Episode, template: Template, row: Row, stream: tuple[int, ...], tally: Tally
+        self,
+        episode: Episode,
+        template: Template,
+        row: Row,
+        stream: tuple[int, ...],
+        tally: Tally,
+        on_end: Callable[[Completion], None],
     ) -> None:
         self.episode, self._template, self._stream, self._tally = episode, template, stream, tally
         self._prompt = Prompt(row, (), "")
         self._last_turn, self._answered = "", 0  # tokens
+        self._on_end = on_end
+        self._rollout: Rollout | None = None
 
     def open(self, max_tokens: int | None) -> Request | None:
         messages, toolbox = self.episode.first_messages(), self.episode.toolbox
@@ -89,7 +107,7 @@ class _Dialogue:
             return None
         self._context, self._prefill = self._prompt.ids, self._prompt.prefill
         budget = max_tokens and max_tokens - len(self._prompt.ids)
-        return Request(self._prompt.ids, self._stream, dialogue=self, token_budget=budget)
+        return Request(self._prompt.ids, self._stream, dialogue=self, token_budget=budget, on_end=self.end)
 
     def answer(self, trajectory: Trajectory) -> None:
         ids, self._answered, self._stop = (
@@ -103,6 +121,9 @@ class _Dialogue:
             message = read_turn(self._template, self._prompt.row, self._context, ids, self._prefill)
         self.episode.act(message)
 
+    def is_answered(self) -> bool:
+        return self.episode.is_answered
+
     def observation(self) -> Ids | None:
         messages = self.episode.observation()
         if messages is None:
@@ -113,12 +134,15 @@ class _Dialogue:
         )
         return self._context
 
-    def close(self, sampled: Trajectory | None) -> Rollout:
+    def end(self, sampled: Trajectory | None) -> Rollout:
+        """The environment starts on its reward. The engine may have called this already."""
+        if self._rollout:
+            return self._rollout
         trajectory = sampled or Trajectory(self._prompt.ids)
         if rest := trajectory.tokens[self._answered :]:  # cut off, so the environment never saw it
             self._last_turn = self._text(rest)
             self.episode.transcript.append({"role": "assistant", "content": self._last_turn})
-        self.episode.close()
+        self.episode.end()
         completion = Completion(
             self._prompt.row,
             self._last_turn,
@@ -128,7 +152,9 @@ class _Dialogue:
             self.episode,
             self._template.delimiters,
         )
-        return Rollout(trajectory, completion)
+        trajectory.text, self._rollout = completion.text, Rollout(trajectory, completion)
+        self._on_end(completion)
+        return self._rollout
 
     def _text(self, ids: list[int]) -> str:
         return self._prefill + self._template.text(ids, self._context if self._prefill else ())

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from burnish.core.sequences import TokenSequence
-from burnish.model.tree import shared_length, sorted_sizes, tree_size
+from burnish.core.sequences import TokenSequence, shared_length
+from burnish.model.tree import sorted_sizes, tree_size
 
 
 def split_sequences(sequences: Sequence[TokenSequence], budget: int, shared: bool = True) -> list[list[int]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from burnish.core.sequences import Ids, TokenSequence
+from burnish.core.sequences import Ids, TokenSequence, shared_length
 
 SMALLEST = TokenSequence((0, 0), (1,))  # for a forward pass that must happen and has nothing to score
 
@@ -63,7 +63,3 @@ def sorted_sizes(sequences: Sequence[TokenSequence], shared: bool) -> tuple[list
     return order, [
         len(b) - shared * shared_length(a, b) for a, b in zip([(), *contexts], contexts, strict=False)
     ]
-
-
-def shared_length(a: Ids, b: Ids) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -62,13 +62,9 @@ class CachedEngine:
         kept = [self._recall(request, sampling) for request in requests]
         missing = [request for request, trajectory in zip(requests, kept, strict=True) if not trajectory]
         self._progress.advance(len(requests) - len(missing), is_stored=True)
-        watched = [r if r.dialogue else replace(r, on_end=partial(self._keep, r, sampling)) for r in missing]
-        fresh = self._engine().submit(watched, sampling) if watched else []
-        for request, trajectory in zip(missing, fresh, strict=True):
-            if request.dialogue:
-                self._keep(request, sampling, trajectory)
-        remaining = iter(fresh)
-        return [trajectory or next(remaining) for trajectory in kept]
+        watched = [replace(request, on_end=partial(self._keep, request, sampling)) for request in missing]
+        fresh = iter(self._engine().submit(watched, sampling) if watched else [])
+        return [trajectory or next(fresh) for trajectory in kept]
 
     def recover(self, error: Exception, requests: int) -> bool:
         if isinstance(error, _Diverged):

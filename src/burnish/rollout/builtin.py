@@ -11,8 +11,15 @@ from burnish.errors import is_out_of_memory
 from burnish.model.engines.probe import decoding_fault
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.sampler_copy import SamplerCopy
+from burnish.model.memory.budget import PROMPT_SHARE
 from burnish.model.policy import Policy
-from burnish.rollout.decoding import decode_batch, schedule
+from burnish.rollout.decoding import decode
+from burnish.rollout.invariance import is_batch_invariant
+from burnish.rollout.scheduler import Limits
+
+# Without pages, a query is multiplied with every key in its cache block, so a large group takes several.
+_BLOCK_WIDTH = 8
+_SLOW_REFILL = 0.25  # a step that reads prompts is slower for every row of a hybrid model
 
 
 class BuiltInEngine:
@@ -24,6 +31,7 @@ class BuiltInEngine:
         self._policy, self._version = policy, 0
         self._is_to_try_graphs = cuda_graphs and policy.device.type == "cuda"
         self._copy: SamplerCopy | PackedCopy | None = None
+        self._is_invariant: dict[bool, bool] = {}  # with the copy, and without
 
     def prepare(self) -> None:
         """Make what is missing, and drop the copy if the budget no longer has it."""
@@ -49,12 +57,28 @@ class BuiltInEngine:
     @torch.inference_mode()
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
         self.prepare()
-        engine, budget = self._policy.engine, self._policy.memory.budget
-        trajectories, kernels = [], self._policy.fast.kernels if self._policy.fast else None
+        engine, fast = self._policy.engine, self._policy.fast
         with engine.active(), self._copy.applied() if self._copy else nullcontext():
-            for batch in schedule(requests, budget.decode_rows, 2 * budget.tokens_per_pass, bool(kernels)):
-                trajectories += decode_batch(engine.decoder(), batch, sampling, self._version, kernels)
-        return trajectories
+            limits = self._limits(sampling, any(request.dialogue for request in requests))
+            return decode(
+                engine.decoder, requests, sampling, self._version, limits, fast.kernels if fast else None
+            )
+
+    def _limits(self, sampling: Sampling, has_episodes: bool) -> Limits:
+        """On a CPU a run repeats bit for bit. So timing may decide who shares a batch only if that changes
+        no number, which is asked of the layers as they compute now.
+        """
+        policy, fast, budget = self._policy, self._policy.fast, self._policy.memory.budget
+        rows, read = budget.decode_rows, 2 * budget.tokens_per_pass
+        if not (fast and fast.kernels):
+            return Limits(rows, read, read, siblings=_BLOCK_WIDTH, is_eager=policy.device.type == "cuda")
+        has_copy, is_eager = bool(self._copy), False
+        if has_episodes and not sampling.truncates:
+            if has_copy not in self._is_invariant:
+                self._is_invariant[has_copy] = is_batch_invariant(fast.decoder())
+            is_eager = self._is_invariant[has_copy]
+        held = max(read, rows * PROMPT_SHARE)
+        return Limits(rows, read, held, _SLOW_REFILL * fast.is_hybrid, is_eager=is_eager)
 
     def recover(self, error: Exception, requests: int) -> bool:
         budget = self._policy.memory.budget

@@ -67,6 +67,6 @@ def draw(probs: Tensor, rows: Tensor, streams: Sequence[np.random.Generator]) ->
         probs = F.pad(probs, (0, padding))
     probs = probs.view(-1, blocks, _BLOCK)
     times = np.stack([stream.standard_exponential(blocks + _BLOCK, dtype=np.float32) for stream in streams])
-    noise = torch.from_numpy(times).clamp_(min=1e-30).to(probs.device)
+    noise = torch.from_numpy(times).clamp_(min=1e-30).to(probs.device, non_blocking=probs.is_cuda)
     block = (probs.sum(-1)[rows] / noise[:, :blocks]).argmax(-1)
     return block * _BLOCK + (probs[rows, block] / noise[:, blocks:]).argmax(-1)

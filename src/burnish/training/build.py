@@ -29,14 +29,13 @@ from burnish.model.loading.lora import lacking_targets
 from burnish.model.loading.models import load_model, load_trained
 from burnish.model.loading.source import Source, quiet
 from burnish.model.memory.allocator import keep_freed_memory
+from burnish.model.memory.budget import PROMPT_SHARE
 from burnish.model.policy import Policy
 from burnish.plugins import load_function
 from burnish.ranks import ALONE, Ranks
 from burnish.rewards.suite import RewardSuite
 from burnish.rollout.builtin import BuiltInEngine
 from burnish.training.inputs import UserCode, start_rewards
-
-_PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need for its prompt and observations
 
 
 @contextmanager
@@ -103,7 +102,7 @@ def build_sampler(
 ) -> BuiltInEngine:
     """For a model that is run and not trained."""
     policy = _policy(config, load, warn, max_new_tokens, {}, ALONE)
-    policy.memory.widen(max_new_tokens + _PROMPT_SHARE)
+    policy.memory.widen(max_new_tokens + PROMPT_SHARE)
     return BuiltInEngine(policy, config.engine.graphs)
 
 
@@ -129,7 +128,7 @@ def _policy(
         )
         gc.collect()  # the first copy must leave the device
         policy = in_precision(torch.float32)
-    policy.memory.fit(max_new_tokens + _PROMPT_SHARE, recorded, ranks)
+    policy.memory.fit(max_new_tokens + PROMPT_SHARE, recorded, ranks)
     if policy.fallback_reason:
         warn(f"This model takes the plain, slower path, not the fast one: {policy.fallback_reason}.")
     return policy

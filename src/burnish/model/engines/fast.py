@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Unsupported, Wanted, autocast
+from burnish.model.engines.fast_decoder import FastDecoder
 from burnish.model.head import Head, Targets
 from burnish.model.kernels.cuda_graphs import GraphRunner
 from burnish.model.kernels.experts import find_experts
@@ -25,13 +25,11 @@ from burnish.model.loading.published import language_model
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
 from burnish.model.mixers.base import Carried, Mixing, Step
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
-from burnish.model.mixers.paged_cache import PagedCache
 from burnish.model.mixers.recurrent import HybridLayout, recurrent_layers
 from burnish.model.mixers.segments import Forest
-from burnish.model.mixers.states import ForestMixing, StateCache, StepMixing
+from burnish.model.mixers.states import ForestMixing, StepMixing
 from burnish.model.tree import SMALLEST, Tree, pack
 
-_RUN = 32  # tokens that a branch gains in one decode step, which bounds the attention masks
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
@@ -87,6 +85,10 @@ class FastEngine:
     @property
     def device(self) -> torch.device:
         return cast(torch.device, self._model.device)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self._recurrent)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -216,7 +218,7 @@ class FastEngine:
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)
 
-    def decoder(self) -> "FastDecoder":
+    def decoder(self) -> FastDecoder:
         return FastDecoder(self)
 
     def hidden(
@@ -238,63 +240,6 @@ class FastEngine:
         plan = Plan(*fields[: len(Plan._fields)])
         mixing = StepMixing(carried, Step(*fields[len(plan) :])) if carried else None
         return self.hidden(tokens, plan.positions, CacheLayout(states, plan), mixing)
-
-
-class FastDecoder:
-    def __init__(self, engine: FastEngine) -> None:
-        self._engine = engine
-
-    def prefill(self, prompts: Sequence[Ids]) -> Tensor:
-        tree, steady = pack(prompts), self._engine.graphs is not None
-        hidden, (_, states, carried) = self._engine.read_tree(tree)
-        self._carried = StateCache(carried, len(prompts), self._engine.device, steady)
-        self.cache: KVCache | PagedCache | None = None
-        if states:
-            kernels = self._engine.kernels
-            self.cache = PagedCache(tree, states, kernels) if kernels else KVCache(tree, states, steady)
-        return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
-
-    def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
-        if max(map(len, runs)) == 1:
-            return self._engine.head.logits(self._read(parents, runs))
-        last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
-        for start in range(0, max(map(len, runs)), _RUN):
-            pieces = [run[start : start + _RUN] for run in runs]
-            hidden, ends = (
-                self._read(range(len(runs)) if start else parents, pieces),
-                accumulate(map(len, pieces)),
-            )
-            last |= {branch: hidden[end - 1] for branch, end in enumerate(ends) if pieces[branch]}
-        return self._engine.head.logits(torch.stack(list(last.values())))
-
-    def step(
-        self, cache: KVCache, parents: Sequence[int], runs: Sequence[Ids]
-    ) -> tuple[Callable[..., Tensor], list[Tensor]]:
-        """For runs of at most one token: work that a CUDA graph can record, and its inputs."""
-        tokens, counts = list(chain(*runs)), list(map(len, runs))
-        plan = cache.extend(parents, counts)
-        tokens += tokens[:1] * (len(plan.positions) - len(tokens))
-        step = self._carried.step(parents, counts, len(tokens)) if self._carried.states else ()
-        work = partial(self._engine.decode, cache.states, self._carried.states)
-        return work, [torch.tensor(tokens), *plan, *step]
-
-    def _read(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
-        """The hidden state of each token of the runs."""
-        engine, cache, counts = self._engine, self.cache, list(map(len, runs))
-        if engine.graphs and isinstance(cache, KVCache) and max(counts) == 1:
-            work, inputs = self.step(cache, parents, runs)
-            return engine.graphs(work, inputs, (cache.scope, self._carried.scope))[: sum(counts)]
-        tokens, mixing = (
-            torch.tensor(list(chain(*runs))),
-            self._carried.extend(parents, counts, engine.kernels),
-        )
-        if cache is None:  # only attention asks for positions
-            return engine.hidden(tokens, torch.zeros_like(tokens), None, mixing)
-        if isinstance(cache, PagedCache):
-            layout = cache.extend(parents, counts)
-            return engine.hidden(tokens, layout.positions, layout, mixing)
-        plan = Plan(*(tensor.to(engine.device) for tensor in cache.extend(parents, counts)))
-        return engine.hidden(tokens, plan.positions, CacheLayout(cache.states, plan), mixing)
 
 
 def _check_layers(config: Any) -> None:

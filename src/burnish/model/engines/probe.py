@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.core.sequences import TokenSequence
+from burnish.core.sequences import TokenSequence, shared_length
 from burnish.errors import InputError, describe, is_out_of_memory
 from burnish.model.devices import check_range
 from burnish.model.engines.base import Engine, Unsupported
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.plain import PlainEngine
-from burnish.model.tree import shared_length
 
 # The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2, torch.float16: 0.04}

@@ -19,6 +19,7 @@ _TOKENS = {"cpu": (256, 1024)}
 _TOKENS_ELSEWHERE = (2048, 16384)
 _ROWS = {"cpu": 64}
 _ROWS_ELSEWHERE = 256
+PROMPT_SHARE = 256  # tokens of the cache that a completion is taken to need for its prompt and observations
 _USABLE = 0.5  # of the free memory. The rest is for gradients in flight, logits and fragmentation
 
 

@@ -1,8 +1,7 @@
 """The keys and values of sequences that are being decoded on a CPU, for kernels/native/paged_attention.c.
 
-A page holds 16 tokens' keys and values, of all layers. A branch is a list of pages. Full pages are shared by
-all the branches that begin with their tokens, so a system prompt is held and read once. A page that is
-still filling belongs to one branch, and a fork copies it. A page is freed with the last branch that has it.
+A page holds its tokens' keys and values of all layers. Each is a tensor of its own, so that pages fit into
+the memory that training has freed.
 """
 
 import ctypes
@@ -17,9 +16,10 @@ from torch import Tensor
 
 from burnish.model.kernels.native.library import readable
 from burnish.model.mixers.attention import Scoring, States, owners
+from burnish.model.mixers.pages import PAGE, PageTable
 from burnish.model.tree import Tree
 
-_PAGE, _PADDED, _ROWS = 16, 32, 4  # as in the kernel
+_PADDED, _ROWS = 32, 4  # as in the kernel
 _PAGES_AT_ONCE = 32
 
 
@@ -45,43 +45,26 @@ class PagedCache:
         self._kernels, firsts = kernels, owners(states)
         stored = [own for layer, own in enumerate(states) if firsts[layer] == layer]
         sizes = [
-            (firsts[layer] == layer) * _PAGE * len(key) * (key.shape[-1] + _padded(value.shape[-1]))
+            (firsts[layer] == layer) * PAGE * len(key) * (key.shape[-1] + _padded(value.shape[-1]))
             for layer, (_, key, value) in enumerate(states)
         ]
         *offsets, self._page_size = accumulate(sizes, initial=0)
         self._layers = [(offsets[first], first == layer) for layer, first in enumerate(firsts)]
 
-        nodes: dict[tuple[int, int], list[int]] = {}  # of each page, by its last node and its sole owner
-        tables = []
-        for branch, path in enumerate(path.tolist() for path in tree.paths):
-            runs = [path[start : start + _PAGE] for start in range(0, len(path), _PAGE)]
-            table = {(run[-1], -1 if len(run) == _PAGE else branch): run for run in runs}
-            nodes |= {key: run + run[-1:] * (_PAGE - len(run)) for key, run in table.items()}
-            tables.append(table)
-        batches = torch.tensor(list(nodes.values())).split(_PAGES_AT_ONCE)
-        filled = (page.clone() for batch in batches for page in _filled(stored, batch))
-        pages = dict(zip(nodes, filled, strict=True))
-        self._branches = [[pages[key] for key in table] for table in tables]
-        self._lengths = [len(path) for path in tree.paths]
+        self._table = PageTable([path.tolist() for path in tree.paths])
+        batches = torch.tensor(self._table.nodes).split(_PAGES_AT_ONCE)
+        self.pages = [page.clone() for batch in batches for page in _filled(stored, batch)]
 
     def extend(self, parents: Sequence[int], counts: Sequence[int]) -> "PagedLayout":
-        """Replace the branches by a child of each of `parents`, which may repeat or leave some out.
-
-        Each child gains its count of tokens, which the layout takes child after child.
-        """
-        branches, continued = [], set()
-        for parent, count in zip(parents, counts, strict=True):
-            pages, length = list(self._branches[parent]), self._lengths[parent]
-            if parent in continued and length % _PAGE:
-                pages[-1] = pages[-1].clone()
-            continued.add(parent)
-            while len(pages) * _PAGE < length + count:  # zeros, since arithmetic on stray bits can be slow
-                pages.append(torch.zeros(self._page_size, dtype=torch.float32))
-            branches.append(pages)
-        starts = [self._lengths[parent] for parent in parents]
-        self._branches = branches
-        self._lengths = [start + count for start, count in zip(starts, counts, strict=True)]
-        return PagedLayout(branches, list(map(range, starts, self._lengths)), self._layers, self._kernels)
+        """As `PageTable.extend`. The layout takes the new tokens child after child."""
+        table, pages = self._table, self.pages
+        copies = table.extend(parents, counts)
+        # Zeros, since arithmetic on stray bits can be slow.
+        pages += [torch.zeros(self._page_size, dtype=torch.float32) for _ in range(table.size - len(pages))]
+        for source, copy in copies:
+            pages[copy].copy_(pages[source])
+        new = [range(length - count, length) for length, count in zip(table.lengths, counts, strict=True)]
+        return PagedLayout(pages, table.branches, new, self._layers, self._kernels)
 
 
 class PagedLayout:
@@ -89,20 +72,22 @@ class PagedLayout:
 
     def __init__(
         self,
-        branches: list[list[Tensor]],
+        pages: list[Tensor],
+        branches: list[list[int]],
         new: list[range],
         layers: list[tuple[int, bool]],
         kernels: ctypes.CDLL,
     ) -> None:
         """`new` has each branch's new positions. A layer has an offset in a page, and may write there."""
-        self._pages, self._layers, self._kernel = branches, iter(layers), kernels.paged_attention
+        self._pages, self._layers, self._kernel = pages, iter(layers), kernels.paged_attention
         self.positions = torch.tensor([position for positions in new for position in positions])
         self._branches = torch.tensor([branch for branch, positions in enumerate(new) for _ in positions])
-        self._addresses = np.zeros((len(branches), max(map(len, branches))), np.uintp)
-        for row, pages in zip(self._addresses, branches, strict=True):
-            row[: len(pages)] = [page.data_ptr() for page in pages]
+        table = np.zeros((len(branches), max(map(len, branches))), np.intp)
+        for row, own in zip(table, branches, strict=True):
+            row[: len(own)] = own
+        self._addresses = np.array([page.data_ptr() for page in pages], np.uintp)[table]
         self._threads, width = torch.get_num_threads(), self._addresses.shape[1]
-        self._scratch = torch.empty(self._threads * _ROWS * width * _PAGE, dtype=torch.float32)
+        self._scratch = torch.empty(self._threads * _ROWS * width * PAGE, dtype=torch.float32)
         self._common = self._addresses.ctypes.data, self._branches.data_ptr(), self.positions.data_ptr()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
