@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import turns
 import workloads as spec
 from workloads import Step, Workload
 
 import burnish
 from burnish.core.metrics import Stopwatch
+from burnish.model.engines.fast import FastEngine
+from burnish.model.head import Head
 from burnish.model.kernels.matmul import MATMULS
-from burnish.model.kernels.native.packed_copy import PackedCopy
 
 
 class InTurn:
@@ -82,12 +84,24 @@ def _train(config: Any, settings: dict[str, Any], workload: Workload, seed: int,
 def _counting() -> Iterator[list[dict[str, float]]]:
     """The operations of each step, by phase. Attention and LoRA's small products are left out."""
     steps: list[dict[str, float]] = [{}]
-    total, timed, packed = Counter[str](), Stopwatch.phase, PackedCopy._product
+    total, timed, hidden, logits = Counter[str](), Stopwatch.phase, FastEngine.hidden, Head.logits
 
     def counted(linear: Any, x: Any, *operands: Any) -> Any:
         y = linear(x, *operands)
-        total["flops"] += 2 * x.numel() * y.shape[-1]
+        total["flops"] += 2 * x.numel() * y.shape[-1] * (not torch.is_inference_mode_enabled())
         return y
+
+    # Sampling has products of its own, so it is counted by its tokens.
+    def counted_body(engine: FastEngine, tokens: Any, *rest: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            total["flops"] += 2 * len(tokens) * weights(engine)
+        return hidden(engine, tokens, *rest)
+
+    def counted_head(head: Head, rows: Any) -> Any:
+        total["flops"] += 2 * len(rows) * head.linear.weight.numel()
+        return logits(head, rows)
+
+    weights = cache(lambda engine: sum(linear.weight.numel() for linear in engine._linears))
 
     @contextmanager
     def phase(clock: Stopwatch, name: str) -> Iterator[None]:
@@ -101,7 +115,8 @@ def _counting() -> Iterator[list[dict[str, float]]]:
     matmuls = {name: replace(each, linear=partial(counted, each.linear)) for name, each in MATMULS.items()}
     with (
         patch.dict(MATMULS, matmuls),
-        patch.object(PackedCopy, "_product", lambda *parts: partial(counted, packed(*parts))),
+        patch.object(FastEngine, "hidden", counted_body),
+        patch.object(Head, "logits", counted_head),
         patch.object(Stopwatch, "phase", phase),
     ):
         yield steps

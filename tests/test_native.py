@@ -12,12 +12,14 @@ import pytest
 import tiny
 import torch
 from test_sampling import STOPS, requests, sample
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaModel, LlamaRMSNorm
 
 from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.core.rollouts import Sampling
 from burnish.model import policy as policy_module
 from burnish.model.engines.fast import FastEngine
+from burnish.model.engines.whole_layers import WholeLayers
 from burnish.model.kernels.experts import find_experts
 from burnish.model.kernels.linears import find_linears, forwarding
 from burnish.model.kernels.matmul import MATMULS
@@ -34,6 +36,7 @@ from burnish.model.mixers.paged_cache import PagedLayout
 from burnish.model.mixers.scan import Inputs, Scan
 from burnish.model.policy import Policy
 from burnish.model.tree import pack
+from burnish.rollout.builtin import BuiltInEngine
 from burnish.rollout.decoding import next_tokens
 from burnish.rollout.draw import distribution
 from burnish.rollout.invariance import is_batch_invariant
@@ -299,6 +302,35 @@ def test_a_step_that_is_called_batch_invariant_gives_a_row_the_same_bits_in_any_
         threads(3)
         for again, own in map(first_row, (1, 6, 50) if expected else ()):
             assert again == drawn and torch.equal(own, probs)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_whole"),
+    [("llama", True), ("qwen2", True), ("qwen3", True), ("mistral", True), ("granite", False)],
+)
+def test_a_layer_in_one_call_gives_the_bits_that_its_parts_give(tmp_path, monkeypatch, name, is_whole):
+    sizes = {"hidden_size": 40, "intermediate_size": 28, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        name, vocab_size=tiny.VOCABULARY, num_hidden_layers=2, head_dim=12, sliding_window=7, **sizes
+    )
+    model = AutoModelForCausalLM.from_config(config).eval()
+    tiny.jolt(list(model.parameters()), 0.1)
+    policy, calls = (
+        Policy(model, torch.device("cpu"), torch.float32, EngineConfig(sampler_copy=True), warn=pytest.fail),
+        [],
+    )
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+
+    def sampled():
+        engine = BuiltInEngine(policy)
+        engine.prepare()
+        calls.clear()
+        return [(each.tokens, each.logprobs) for each in engine.submit(requests(), Sampling(20, STOPS))]
+
+    found = sampled()
+    assert (len(calls) == 1) == is_whole  # only the prefill
+    monkeypatch.setattr(WholeLayers, "__call__", lambda *_: {})
+    assert sampled() == found
 
 
 def test_kernels_that_decode_otherwise_are_not_used(model_folder, monkeypatch):

@@ -12,6 +12,7 @@ from torch import Tensor
 from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Unsupported, Wanted, autocast
 from burnish.model.engines.fast_decoder import FastDecoder
+from burnish.model.engines.whole_layers import WholeLayers
 from burnish.model.head import Head, Targets
 from burnish.model.kernels.cuda_graphs import GraphRunner
 from burnish.model.kernels.experts import find_experts
@@ -69,9 +70,10 @@ class FastEngine:
         }
         self.experts = find_experts(self._body, dtype)
         forwards |= {experts.layer: experts for experts in self.experts}
-        forwards |= (norms := fused_norms(self._body))
+        self._norms = fused_norms(self._body)
+        forwards |= self._norms
         if kernels and dtype == torch.float32:
-            forwards |= fused_layers(self._body, norms, kernels)
+            forwards |= fused_layers(self._body, self._norms, kernels)
         self._forwards, self.kernels = forwards, kernels
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
@@ -213,7 +215,8 @@ class FastEngine:
 
     def sampler_copy(self) -> SamplerCopy | PackedCopy:
         if self.kernels and self._dtype == torch.float32:
-            return PackedCopy([*self._linears, self.head.linear], self.kernels, self.experts)
+            whole = WholeLayers(self._body, self._norms, self.kernels)
+            return PackedCopy([*self._linears, self.head.linear], self.kernels, self.experts, whole)
         with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)

@@ -20,7 +20,7 @@ def rotating_with(rotate: Rotate, model: nn.Module) -> dict[nn.Module, Callable[
     """A forward function for each such layer. It has the same code, but one of its names stands for ours."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for layer in model.modules():
-        if _rotates_as_llama(forward := inspect.unwrap(type(layer).forward)):
+        if rotates_as_llama(forward := inspect.unwrap(type(layer).forward)):
             names = forward.__globals__ | {_NAME: partial(_rotary, rotate, forward.__globals__[_NAME])}
             own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
             own.__kwdefaults__ = forward.__kwdefaults__
@@ -28,7 +28,7 @@ def rotating_with(rotate: Rotate, model: nn.Module) -> dict[nn.Module, Callable[
     return forwards
 
 
-def _rotates_as_llama(forward: Any) -> bool:
+def rotates_as_llama(forward: Any) -> bool:
     if not inspect.isfunction(forward) or _NAME not in forward.__code__.co_names:
         return False
     x, cos, sin = torch.arange(72, dtype=torch.float32, device="cpu").sin().view(3, 1, 3, 8)

@@ -86,29 +86,36 @@ class PagedLayout:
         for row, own in zip(table, branches, strict=True):
             row[: len(own)] = own
         self._addresses = np.array([page.data_ptr() for page in pages], np.uintp)[table]
-        self._threads, width = torch.get_num_threads(), self._addresses.shape[1]
-        self._scratch = torch.empty(self._threads * _ROWS * width * PAGE, dtype=torch.float32)
+        self.threads, width = torch.get_num_threads(), self._addresses.shape[1]
+        self.scratch = torch.empty(self.threads * _ROWS * width * PAGE, dtype=torch.float32)
         self._common = self._addresses.ctypes.data, self._branches.data_ptr(), self.positions.data_ptr()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        (offset, stores), dtype, (heads, tokens, dim) = next(self._layers), value.dtype, query.shape
+        dtype, (heads, tokens, dim) = value.dtype, query.shape
         assert tokens == key.shape[1] == value.shape[1] == len(self.positions)
-        query, key, value = map(_in_rows, (query, key, value))
+        states = list(map(_in_rows, (query, key, value)))
+        places = [(each.data_ptr(), *each.stride()[:2]) for each in states]
+        step = self.next_layer(places, (heads, key.shape[0], dim, value.shape[2]), scoring)
         sinks = None if scoring.sinks is None else readable(scoring.sinks)
-        step = _Step(
+        step.sinks = None if sinks is None else sinks.data_ptr()
+        output = states[0].new_empty(tokens, heads, value.shape[2])
+        self._kernel(ctypes.addressof(step), output.data_ptr(), self.scratch.data_ptr(), self.threads)
+        return output if dtype == output.dtype else output.to(dtype)
+
+    def next_layer(
+        self, places: Sequence[tuple[int, ...]], sizes: tuple[int, int, int, int], scoring: Scoring
+    ) -> _Step:
+        """The kernel's argument, without sinks. `places` are the address and strides of the queries, the keys
+        and the values. `sizes` are the numbers of query and key heads, and the dims of keys and values.
+        """
+        (offset, stores), (query, key, value) = next(self._layers), places
+        return _Step(
             *self._common,
-            *(tokens, self._addresses.shape[1], offset, heads, key.shape[0]),
-            *(dim, value.shape[2], scoring.window or 0),
-            (query.data_ptr(), *query.stride()[:2]),
-            (key.data_ptr() if stores else None, *key.stride()[:2]),
-            (value.data_ptr(), *value.stride()[:2]),
-            None if sinks is None else sinks.data_ptr(),
-            scoring.scale or dim**-0.5,
+            *(len(self.positions), self._addresses.shape[1], offset, *sizes, scoring.window or 0),
+            *(query, key if stores else (None, 0, 0), value, None),
+            scoring.scale or sizes[2] ** -0.5,
             scoring.softcap or 0,
         )
-        output = query.new_empty(tokens, heads, value.shape[2])
-        self._kernel(ctypes.addressof(step), output.data_ptr(), self._scratch.data_ptr(), self._threads)
-        return output if dtype == output.dtype else output.to(dtype)
 
 
 def _filled(states: list[States], nodes: Tensor) -> Tensor:

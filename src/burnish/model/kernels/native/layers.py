@@ -25,16 +25,19 @@ def fused_layers(
     """Forward functions for a model in fp32 on a CPU."""
     forwards: dict[nn.Module, Callable[..., Any]] = {norm: partial(_norm, kernels, norm) for norm in norms}
     for layer in model.modules():
-        forward = inspect.unwrap(type(layer).forward)
-        if _is_llamas_mlp(forward) and type(layer.act_fn) in (SiLUActivation, nn.SiLU):
+        if is_llamas_mlp(layer):
             forwards[layer] = partial(_mlp, kernels, layer)
     return forwards | rotating_with(partial(_rotary, kernels), model)
 
 
-def _is_llamas_mlp(forward: Any) -> bool:
-    """By its code, since some differ only in how they clamp large values."""
-    own, known = getattr(forward, "__code__", None), LlamaMLP.forward.__code__
-    return own is not None and (own.co_code, own.co_names) == (known.co_code, known.co_names)
+def has_code_of(layer: nn.Module, known: type[nn.Module]) -> bool:
+    """No probe could tell this, since some layers differ only in how they clamp large values."""
+    own, other = (getattr(inspect.unwrap(kind.forward), "__code__", None) for kind in (type(layer), known))
+    return bool(own and other and (own.co_code, own.co_names) == (other.co_code, other.co_names))
+
+
+def is_llamas_mlp(layer: nn.Module) -> bool:
+    return has_code_of(layer, LlamaMLP) and type(layer.act_fn) in (SiLUActivation, nn.SiLU)
 
 
 def _call(kernel: Any, *arguments: Any) -> None:

@@ -22,6 +22,7 @@ _FOLDER = Path(__file__).parent
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp"]
 _INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
 _ARGUMENTS: dict[str, list[type]] = {  # each kernel also takes the number of threads
+    "decoder_layer": [*[c_void_p] * 8, c_long, c_long],
     "grouped_linear": [c_void_p, c_void_p, c_void_p, c_void_p, c_long],
     "linear": [c_void_p, c_void_p, c_void_p, c_long],
     "paged_attention": [c_void_p, c_void_p, c_void_p],

@@ -1,16 +1,16 @@
 """The sampler's copy of the linear layers and experts, laid out for linear.c."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes import c_int, c_long, c_void_p
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.model.kernels.experts import Experts, Routes
 from burnish.model.kernels.linears import Linear, forwarding
@@ -24,6 +24,23 @@ class _Layer(ctypes.Structure):
     )
 
 
+@dataclass(frozen=True)
+class PackedLinear:
+    kernel: Any
+    layer: _Layer
+    held: object  # keeps the tensors alive whose addresses are in `layer`
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, (*rows, inputs) = readable(x), x.shape
+        assert inputs == self.layer.inputs
+        y, count = x.new_empty((*rows, self.layer.outputs)), x.numel() // inputs
+        self.kernel(ctypes.addressof(self.layer), x.data_ptr(), y.data_ptr(), count, torch.get_num_threads())
+        return y
+
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
 class PackedCopy:
     """Frozen weights that were published in bf16 are packed once, in bf16, with LoRA beside them. Into
     others it is merged. Whatever trains is copied anew for each round of sampling, so nothing can be stale.
@@ -35,11 +52,12 @@ class PackedCopy:
         linears: Sequence[Linear],
         kernels: ctypes.CDLL,
         experts: Sequence[Experts] = (),
+        joined: Callable[[Forwards], Forwards] = lambda _: {},
     ) -> None:
-        self._kernels = kernels
-        self._lanes, self._columns = (
-            c_int.in_dll(kernels, name).value for name in ("lanes", "panel_columns")
-        )
+        """`joined` makes forward functions for whole layers out of those of their linear ones."""
+        self._kernels, self._joined = kernels, joined
+        self._lanes = c_int.in_dll(kernels, "lanes").value
+        self._columns = c_int.in_dll(kernels, "panel_columns").value
         self._kept = [(linear, self._in_bf16(linear.weight)) for linear in linears]
         self._experts = [(layer, list(map(self._in_bf16, layer.matrices()))) for layer in experts]
 
@@ -48,7 +66,7 @@ class PackedCopy:
         """In here the layers compute with the weights as they are now, and without gradients."""
         forwards = {linear.layer: self._product(linear, kept) for linear, kept in self._kept}
         experts = {layer.layer: self._expert_products(layer, kept) for layer, kept in self._experts}
-        return forwarding(forwards | experts)
+        return forwarding({**forwards, **experts, **self._joined(forwards)})
 
     def _in_bf16(self, weight: Tensor) -> Tensor | None:
         if weight.requires_grad or not torch.equal(weight, (narrow := weight.bfloat16()).to(weight.dtype)):
@@ -67,8 +85,8 @@ class PackedCopy:
             up = readable(_panels(F.pad(adapter[1], (0, rank - len(adapter[0]))), self._columns))
         tensors = weight, bias, down, up
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        layer = _Layer(*addresses, inputs, outputs, rank, kept is not None)
-        return partial(_linear, self._kernels.linear, layer, tensors)
+        layer = _Layer(*addresses, inputs, outputs, rank, int(kept is not None))
+        return PackedLinear(self._kernels.linear, layer, tensors)
 
     def _expert_products(self, experts: Experts, kept: list[Tensor | None]) -> Callable[..., Tensor]:
         """Their LoRA is never merged, which would take a product for each expert."""
@@ -76,7 +94,7 @@ class PackedCopy:
         for projection, matrices, panels in zip(experts.projections(), experts.matrices(), kept, strict=True):
             weight = readable(_panels(matrices, self._columns)) if panels is None else panels
             _, outputs, inputs = matrices.shape
-            layer = _Layer(weight.data_ptr(), None, None, None, inputs, outputs, 0, panels is not None)
+            layer = _Layer(weight.data_ptr(), None, None, None, inputs, outputs, 0, int(panels is not None))
             product = partial(_grouped_linear, self._kernels.grouped_linear, layer, weight)
             projections.append(replace(projection, product=product))
         return partial(experts.compute, projections)
@@ -87,15 +105,6 @@ def _panels(weight: Tensor, columns: int) -> Tensor:
     if padding := -weight.shape[-2] % columns:
         weight = F.pad(weight, (0, 0, 0, padding))
     return weight.unflatten(-2, (-1, columns)).mT
-
-
-def _linear(kernel: Any, layer: _Layer, held: object, x: Tensor) -> Tensor:
-    """`held` keeps the tensors alive whose addresses are in `layer`."""
-    x, (*rows, inputs) = readable(x), x.shape
-    assert inputs == layer.inputs
-    y = x.new_empty((*rows, layer.outputs))
-    kernel(ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), x.numel() // inputs, torch.get_num_threads())
-    return y
 
 
 def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, routes: Routes) -> Tensor:

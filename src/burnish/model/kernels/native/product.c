@@ -6,6 +6,7 @@ A thread lays a block of weights out in panels, which stay in its cache while al
 #include "tiles.h"
 
 enum { BLOCK = 40 * 1024, DEPTH = 576 }; /* the floats in a block, and its most inputs */
+enum { AHEAD = 16 }; /* rows of a weight that are being fetched while one is laid out */
 
 /* x [rows, inputs] @ weight [outputs, inputs].T. One of the weight's two strides is 1. */
 typedef struct {
@@ -26,13 +27,16 @@ static void lay_out(Block b, float *panels) {
 #define PLACE(output, input) (panels + ((output) / COLUMNS * b.inputs + (input)) * COLUMNS + (output) % COLUMNS)
     if (per_output == 1)
         for (long input = 0; input < inputs; input++)
-            for (unsigned long output = 0; output < outputs; output += LANES)
+            for (unsigned long output = 0; output < outputs; output += LANES) {
+                __builtin_prefetch(from + (input + AHEAD) * per_input + output);
                 save(PLACE(output, input), load(from + input * per_input + output));
+            }
     else
         for (unsigned long output = 0; output < outputs; output += LANES)
             for (long input = 0; input < inputs; input += LANES) {
                 Vector square[LANES];
                 UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + (output + i) * per_output + input);
+                UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(from + (output + LANES + i) * per_output + input, 0, 2);
                 transpose(square);
                 UNROLLED for (int i = 0; i < LANES; i++) save(PLACE(output, input + i), square[i]);
             }

@@ -27,7 +27,7 @@ def product(
         return product(x, weight, bias).add_(product(*beside, None))
     if not weight.numel():
         return F.linear(x, weight, bias)
-    kernels, terms, held = library(), (_Term * 2)(), []
+    kernels, terms, held = library(), (_Term * 2)(), list[Tensor]()
     y = torch.empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
     for index, (rows, matrix) in enumerate([(x, weight), beside] if beside else [(x, weight)]):
         assert (*rows.shape, len(matrix)) == (*x.shape[:-1], matrix.shape[1], y.shape[-1])
