@@ -12,7 +12,7 @@ from burnish.errors import RunFailed
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.token_learner import TokenLearner
 from burnish.model.head import log_distribution
-from burnish.model.kernels.linears import Linear
+from burnish.model.kernels.linears import Linear, find_linears
 from burnish.model.kernels.matmul import MATMULS, Matmul, fits_half, has_onednn
 from burnish.model.loading.models import load_model
 from burnish.model.loading.source import open_source
@@ -162,7 +162,7 @@ def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
-    """Merged into bf16 weights, a small adapter would vanish. So then no copy is made."""
+    """With LoRA, a CPU makes no copy."""
     with_copy, without = (
         sample(
             tiny.policy(model_folder(), lora, torch.bfloat16, sampler_copy=copy),
@@ -172,6 +172,24 @@ def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
         for copy in (True, False)
     )
     torch.testing.assert_close(drawn(with_copy), drawn(without), atol=0 if lora else 0.02, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+def test_the_copy_for_a_gpu_adds_a_16_bit_adapter_as_the_learner_does(model_folder, kind):
+    """The weights cancel, so the output is the adapter's part, which merging would have rounded away."""
+    policy = tiny.policy(model_folder(kind), dtype=torch.bfloat16, kernels=False)
+    linears = [linear for linear in find_linears(policy.model, MATMULS["torch"]) if linear.adapter]
+    copy = policy.fast.sampler_copy()
+    with torch.no_grad():
+        for linear in linears:
+            linear.weight[:, ::2], linear.weight[:, 1::2] = 256, -256
+        with copy.applied():
+            for linear in linears:
+                x = torch.ones(1, 3, linear.weight.shape[1], dtype=torch.bfloat16)
+                torch.testing.assert_close(linear.layer(x), linear(x), atol=0.01, rtol=0.01)
+                assert (
+                    linear(x) - torch.nn.functional.linear(x, linear.weight, linear.base.bias)
+                ).abs().max() > 0.05
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.model.kernels.linears import Linear, forwarding
@@ -39,7 +40,9 @@ def find_groups(linears: Sequence[Linear], run: Callable[[], object]) -> list[Gr
 
 
 class SamplerCopy:
-    """Frozen weights that fit fp16 are packed once, with LoRA beside them. Into others it is merged."""
+    """With fp32 compute, frozen weights that fit fp16 are packed once, with LoRA beside them, and into others
+    it is merged. In 16 bits it is never merged, since that would round a small adapter away.
+    """
 
     @torch.no_grad()
     def __init__(self, groups: Sequence[Group], dtype: torch.dtype) -> None:
@@ -57,7 +60,10 @@ class SamplerCopy:
         """In here the layers compute with the weights as they are now, and without gradients."""
         forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
         for group, half in zip(self._groups, self._halves, strict=True):
-            product = _merged(group, self._dtype) if half is None else _beside(group, half)
+            if self._dtype != torch.float32 and any(linear.adapter for linear in group):
+                product = _stacked(group, self._dtype)
+            else:
+                product = _merged(group, self._dtype) if half is None else _beside(group, half)
             if len(group) == 1:
                 forwards[group[0].layer] = product
             else:
@@ -76,7 +82,7 @@ def _beside(group: Group, half: Tensor) -> Callable[[Tensor], Tensor]:
     product, bias = MATMULS["half"].linear, _bias(group, torch.float32)
     if not any(linear.adapter for linear in group):
         return lambda x: product(x, half, bias)
-    adapters = [linear.adapter or (linear.weight[:0], linear.weight[:, :0], 0.0) for linear in group]
+    adapters = _adapters(group)
     down = torch.cat([scale * down for down, _, scale in adapters]).T.contiguous()
     up = torch.block_diag(*(up.T for _, up, _ in adapters))
 
@@ -85,6 +91,27 @@ def _beside(group: Group, half: Tensor) -> Callable[[Tensor], Tensor]:
         return product(rows, half, bias).addmm_(rows.mm(down), up).view(*x.shape[:-1], -1)
 
     return forward
+
+
+def _stacked(group: Group, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Two kernels for the whole group: LoRA's first factors are further rows of the weight."""
+    adapters, outputs = _adapters(group), sum(len(linear.weight) for linear in group)
+    up = torch.block_diag(*(scale * up.T for _, up, scale in adapters)).to(dtype)
+    parts = [*(linear.weight for linear in group), *(down for down, _, _ in adapters)]
+    padding = parts[0].new_zeros(-len(up) % 8, parts[0].shape[1])  # tensor cores want rows aligned
+    weight, up = torch.cat([part.to(dtype) for part in (*parts, padding)]), F.pad(up, (0, 0, 0, len(padding)))
+    bias = None if (own := _bias(group, dtype)) is None else F.pad(own, (0, len(up)))
+
+    def forward(x: Tensor) -> Tensor:
+        y = F.linear(x.flatten(0, -2).to(dtype), weight, bias)
+        return y[:, :outputs].addmm_(y[:, outputs:], up).view(*x.shape[:-1], -1)
+
+    return forward
+
+
+def _adapters(group: Group) -> list[tuple[Tensor, Tensor, float]]:
+    """One of rank 0 stands in where a layer has none."""
+    return [linear.adapter or (linear.weight[:0], linear.weight[:, :0], 0.0) for linear in group]
 
 
 def _bias(group: Group, dtype: torch.dtype) -> Tensor | None:
@@ -110,4 +137,4 @@ class _Joint:
             self._outputs = dict(enumerate(self._product(x).split_with_sizes(self._sizes, -1)))
         y = self._outputs.pop(index)
         self._input = x if self._outputs else None
-        return y.contiguous()
+        return y.contiguous() if y.dtype == torch.float32 else y  # on a GPU the copy would be a kernel
