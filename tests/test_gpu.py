@@ -20,8 +20,9 @@ from burnish.core.rollouts import Sampling
 from burnish.core.sequences import TokenSequence
 from burnish.model.engines.base import Wanted
 from burnish.model.engines.kernel_probe import Heads, errors, has_triton
-from burnish.model.mixers import kv_cache
+from burnish.model.mixers import kv_cache, pooled_cache
 from burnish.model.mixers.attention import Scoring
+from burnish.rollout import builtin
 from burnish.rollout.builtin import BuiltInEngine
 
 DEVICE = os.environ.get("BURNISH_TEST_DEVICE", "cuda")
@@ -42,7 +43,7 @@ pytestmark = pytest.mark.skipif(
     ],
 )
 def test_the_triton_kernels_match_the_cpus_attention(heads, settings):
-    found = dict(errors(heads, Scoring(torch.nn.Identity(), *settings), torch.device(DEVICE)))
+    found = errors(heads, Scoring(torch.nn.Identity(), *settings), torch.device(DEVICE))
     assert all(error < 4 * torch.finfo(heads.dtype).eps for error in found.values()), found
 
 
@@ -83,17 +84,26 @@ def test_the_last_row_is_right_when_it_is_alone_in_its_tile(chatty_folder, lengt
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
-@pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize(
+    ("kind", "kernels"),
+    [*((kind, True) for kind in (*tiny.FAST, "lfm2")), ("llama", False), ("gemma2", False)],
+)
 def test_decoding_with_cuda_graphs_gives_the_cpus_plain_scores(
-    model_folder, monkeypatch, kind, dtype, tolerance, lora
+    model_folder, monkeypatch, kind, kernels, dtype, tolerance, lora
 ):
-    monkeypatch.setattr(kv_cache, "_REPACK_STEADY", (4, 0.25))  # so that it records many graphs
-    policy = tiny.policy(model_folder(kind), lora, dtype, DEVICE, sampler_copy=True)
+    # So that it records many graphs, and goes back to earlier ones.
+    monkeypatch.setattr(kv_cache, "_REPACK_STEADY", (4, 0.25))
+    monkeypatch.setattr(pooled_cache, "_LEAST_ROWS", 2)
+    monkeypatch.setattr(builtin, "_RESERVED_TOKENS", 0)
+    policy = tiny.policy(
+        model_folder(kind), lora, dtype, DEVICE, sampler_copy=True, kernels=kernels, decode_rows=12
+    )
     oracle = tiny.policy(model_folder(kind), lora, fast=False)
     policy.warn = pytest.fail  # which would say that graphs or the copy are not used
     engine = BuiltInEngine(policy)
     engine.prepare()
     assert policy.facts()["graphs"] == (DEVICE == "cuda")
+    assert policy.engine.uses_triton == (kernels and HAS_TRITON)
     for seed in (1, 2):  # a graph must not outlive the weights that it was recorded with
         trajectories = engine.submit(requests(), Sampling(40, STOPS))
         assert (drawn(trajectories) - rescored(oracle, trajectories)).abs().mean() < tolerance

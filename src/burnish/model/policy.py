@@ -14,7 +14,7 @@ from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.devices import UNFUSED_ATTENTION, check_range
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine, Past
-from burnish.model.engines.kernel_probe import has_triton, use_triton
+from burnish.model.engines.kernel_probe import has_triton, triton_fault
 from burnish.model.engines.probe import choose_engine
 from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
@@ -71,9 +71,10 @@ class Policy:
         layers = find_layers(causal_lm)
         footprint = self._footprint(causal_lm.config, has_lora)
         if settings.kernels and isinstance(self.engine, FastEngine) and has_triton(device):
-            if reason := use_triton(self.engine, device):
+            if reason := triton_fault(self.engine, device):
                 warn(f"Attention does without Burnish's Triton kernels: {reason}.")
             else:
+                self.engine.use_triton()
                 footprint = replace(footprint, attended=0)
         self.memory = MemoryPlan(footprint, layers, device, settings)
         self._shards = None
@@ -148,7 +149,7 @@ class Policy:
             trained=sum(parameter.nbytes for parameter in trained)
             // (self.ranks.size if self.is_sharded else 1),
             sampler_copy=self.fast.copy_bytes() if self.fast else 0,
-            kept_copy=0.5 * has_lora,
+            kept_copy=0.5 * (has_lora and self.dtype == torch.float32),
             merged_experts=merged_bytes(self.model, self.fast.experts if self.fast else ()),
             gathered_to_sample=whole,
             gathered_to_train=3 * whole * (not self.engine.shares_prefixes),

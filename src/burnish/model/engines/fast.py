@@ -21,11 +21,13 @@ from burnish.model.kernels.matmul import MATMULS
 from burnish.model.kernels.native.layers import fused_layers
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.norms import fused_norms
+from burnish.model.kernels.rotary import rotating_with
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
 from burnish.model.loading.published import language_model
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
 from burnish.model.mixers.base import Carried, Mixing, Step
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
+from burnish.model.mixers.pooled_cache import Places, PooledCache, PooledLayout
 from burnish.model.mixers.recurrent import HybridLayout, recurrent_layers
 from burnish.model.mixers.segments import Forest
 from burnish.model.mixers.states import ForestMixing, StepMixing
@@ -78,7 +80,8 @@ class FastEngine:
         self._own_attention, self._is_active = config._attn_implementation, False
         self._prefix = Past(0, [], {})
         self.tree_layout: Callable[..., Any] = partial(TreeLayout, kernels=kernels)
-        self.uses_triton = False
+        self.uses_triton = False  # for decoding
+        self._rotating: dict[Any, Any] = {}
         self.graphs: GraphRunner | None = None
         with self.active():
             if config._attn_implementation != IMPLEMENTATION:
@@ -192,19 +195,28 @@ class FastEngine:
         if pairs:
             torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
 
+    def use_triton(self) -> None:
+        from burnish.model.kernels.gpu import rotary, tree
+
+        self.tree_layout, self.uses_triton = tree.TiledLayout, True
+        self._rotating = rotating_with(rotary.rotate, self._body)
+
     @torch.inference_mode()
     def use_graphs(self) -> None:
         """Run decode steps as CUDA graphs from now on, if this model's can be recorded."""
         graphs, decoder = GraphRunner(self.device), FastDecoder(self)
         decoder.prefill([SMALLEST.ids])
-        if isinstance(decoder.cache, KVCache) and graphs.can_record(
+        if isinstance(decoder.cache, KVCache | PooledCache) and graphs.can_record(
             *decoder.step(decoder.cache, [0], [(0,)])
         ):
             self.graphs = graphs
 
     def copy_bytes(self) -> int:
-        """What `sampler_copy` takes at most, or 0 for none: bf16 would round a merged LoRA away."""
-        if self._dtype != torch.float32 and any(linear.adapter for linear in self._linears):
+        """What `sampler_copy` takes at most, or 0 for none."""
+        has_adapter = any(linear.adapter for linear in self._linears)
+        if (
+            self._dtype != torch.float32 and has_adapter and self.device.type != "cuda"
+        ):  # it only saves launches
             return 0
         if any(linear.quantized for linear in self._linears):  # it would take what quantising has saved
             return 0
@@ -221,8 +233,8 @@ class FastEngine:
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)
 
-    def decoder(self) -> FastDecoder:
-        return FastDecoder(self)
+    def decoder(self, spare_pages: int = 0) -> FastDecoder:
+        return FastDecoder(self, spare_pages)
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, layout: Layout | None, mixing: Mixing | None
@@ -239,10 +251,22 @@ class FastEngine:
         return hidden
 
     def decode(self, states: Blocks, carried: Carried, tokens: Tensor, *fields: Tensor) -> Tensor:
-        """One step, from tensors alone: the fields of a `Plan`, and then of a `Step` if any is `carried`."""
-        plan = Plan(*fields[: len(Plan._fields)])
-        mixing = StepMixing(carried, Step(*fields[len(plan) :])) if carried else None
-        return self.hidden(tokens, plan.positions, CacheLayout(states, plan), mixing)
+        """A step from tensors: the fields of a cache's plan, then of a `Step` if any is `carried`."""
+        if not carried:
+            return self.hidden_after(states, tokens, fields, None)
+        split = -len(Step._fields)
+        return self.hidden_after(states, tokens, fields[:split], StepMixing(carried, Step(*fields[split:])))
+
+    def hidden_after(
+        self, states: Blocks, tokens: Tensor, plan: Sequence[Tensor], mixing: Mixing | None
+    ) -> Tensor:
+        """As `hidden`, for tokens that follow a cache's `states`. Its `plan` is on the device."""
+        if not self.uses_triton:
+            blocks = Plan(*plan)
+            return self.hidden(tokens, blocks.positions, CacheLayout(states, blocks), mixing)
+        places = Places(*plan)
+        with self.active(), forwarding(self._rotating):
+            return self.hidden(tokens, places.positions, PooledLayout(states, places), mixing)
 
 
 def _check_layers(config: Any) -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from burnish.core.sequences import Ids
-from burnish.model.mixers.kv_cache import CacheLayout, KVCache, Plan
+from burnish.model.mixers.kv_cache import KVCache
 from burnish.model.mixers.paged_cache import PagedCache
+from burnish.model.mixers.pooled_cache import PooledCache
 from burnish.model.mixers.states import StateCache
 from burnish.model.tree import pack
 
@@ -21,15 +22,18 @@ _RUN = 32  # without pages, the tokens that a branch gains in one pass, which bo
 
 
 class FastDecoder:
-    def __init__(self, engine: "FastEngine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "FastEngine", spare_pages: int = 0) -> None:
+        """A GPU's cache reserves `spare_pages` beside those of the prompts."""
+        self._engine, self._spare_pages = engine, spare_pages
 
     def prefill(self, prompts: Sequence[Ids]) -> Tensor:
         tree, steady = pack(prompts), self._engine.graphs is not None
         hidden, (_, states, carried) = self._engine.read_tree(tree)
         self._carried = StateCache(carried, len(prompts), self._engine.device, steady)
-        self.cache: KVCache | PagedCache | None = None
-        if states:
+        self.cache: KVCache | PagedCache | PooledCache | None = None
+        if states and self._engine.uses_triton:
+            self.cache = PooledCache(tree, states, self._spare_pages, steady)
+        elif states:
             kernels = self._engine.kernels
             self.cache = PagedCache(tree, states, kernels) if kernels else KVCache(tree, states, steady)
         return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
@@ -39,7 +43,7 @@ class FastDecoder:
             return self._engine.head.logits(self._read(parents, runs))
         last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
         longest = max(map(len, runs))
-        size = longest if isinstance(self.cache, PagedCache) else _RUN
+        size = longest if isinstance(self.cache, PagedCache | PooledCache) else _RUN
         for start in range(0, longest, size):
             pieces = [run[start : start + size] for run in runs]
             hidden, ends = (
@@ -50,7 +54,7 @@ class FastDecoder:
         return self._engine.head.logits(torch.stack(list(last.values())))
 
     def step(
-        self, cache: KVCache, parents: Sequence[int], runs: Sequence[Ids]
+        self, cache: KVCache | PooledCache, parents: Sequence[int], runs: Sequence[Ids]
     ) -> tuple[Callable[..., Tensor], list[Tensor]]:
         """For runs of at most one token: work that a CUDA graph can record, and its inputs."""
         tokens, counts = list(chain(*runs)), list(map(len, runs))
@@ -63,7 +67,7 @@ class FastDecoder:
     def _read(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
         """The hidden state of each token of the runs."""
         engine, cache, counts = self._engine, self.cache, list(map(len, runs))
-        if engine.graphs and isinstance(cache, KVCache) and max(counts) == 1:
+        if engine.graphs and isinstance(cache, KVCache | PooledCache) and max(counts) == 1:
             work, inputs = self.step(cache, parents, runs)
             return engine.graphs(work, inputs, (cache.scope, self._carried.scope))[: sum(counts)]
         tokens, mixing = (
@@ -75,5 +79,5 @@ class FastDecoder:
         if isinstance(cache, PagedCache):
             layout = cache.extend(parents, counts)
             return engine.hidden(tokens, layout.positions, layout, mixing)
-        plan = Plan(*(tensor.to(engine.device) for tensor in cache.extend(parents, counts)))
-        return engine.hidden(tokens, plan.positions, CacheLayout(cache.states, plan), mixing)
+        fields = [tensor.to(engine.device) for tensor in cache.extend(parents, counts)]
+        return engine.hidden_after(cache.states, tokens, fields, mixing)

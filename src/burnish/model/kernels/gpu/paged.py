@@ -3,32 +3,33 @@
 The host needs only the shapes of its inputs, so a CUDA graph can record it.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from burnish.model.kernels.gpu.tiles import NO_WINDOW, absorb, begin, load, padded, score, store, tile_rows
+from burnish.model.kernels.gpu.tiles import (
+    NO_WINDOW,
+    absorb,
+    begin,
+    load,
+    padded,
+    score,
+    store,
+    strided,
+    tile_rows,
+)
 from burnish.model.mixers.attention import Scoring
+from burnish.model.mixers.pooled_cache import Places
 
 _STORED_ROWS = 16
-
-
-class Places(NamedTuple):
-    """Where a step's new tokens belong. All are contiguous."""
-
-    tables: Tensor  # [branches, width] the pages of each branch, in order
-    branches: Tensor  # [tokens] -1 for padding, which stores nothing and whose output is zero
-    positions: Tensor  # [tokens]
 
 
 def store_states(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Places) -> None:
     """Put [kv heads, tokens, dim] into a layer's pools, which are [pages, kv heads, page size, dim]."""
     with torch.cuda.device_of(key):
         _store[triton.cdiv(key.shape[0] * key.shape[1], _STORED_ROWS),](
-            *_strided(key), *_strided(value), keys, values, *places, places.tables.shape[1], key.shape[1],
+            *strided(key), *strided(value), keys, values, *places, places.tables.shape[1], key.shape[1],
             *keys.shape[1:], values.shape[3], _STORED_ROWS,
         )  # fmt: skip
 
@@ -39,16 +40,11 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, places: Places, scoring:
     output, rows = query.new_empty(tokens, heads, value_dim), tile_rows(max(dim, value_dim), query.itemsize)
     with torch.cuda.device_of(query):
         _attend[tokens, keys.shape[1]](
-            *_strided(query), keys, values, scoring.sinks, output, *places, places.tables.shape[1],
+            *strided(query), keys, values, scoring.sinks, output, *places, places.tables.shape[1],
             scoring.window or NO_WINDOW, float(scoring.scale or dim**-0.5), scoring.softcap,
             heads // keys.shape[1], *keys.shape[1:], value_dim, rows, num_stages=2,
         )  # fmt: skip
     return output
-
-
-def _strided(states: Tensor) -> tuple[Tensor, int, int]:
-    states = states if states.stride(2) == 1 else states.contiguous()
-    return states, states.stride(0), states.stride(1)
 
 
 # fmt: off

@@ -1,4 +1,4 @@
-"""What the attention kernels do with a tile: some rows of queries, keys or values.
+"""What the kernels do with a tile: some rows of queries, keys or values.
 
 A softmax is taken over one tile of keys after another. For each query it keeps `top`, the largest score so
 far, `total`, the sum of exp(score - top), and `weighted`, the values summed with those weights.
@@ -6,6 +6,7 @@ far, `total`, the sum of exp(score - top), and `weighted`, the values summed wit
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 NO_WINDOW = 2**30
 
@@ -19,6 +20,12 @@ def padded(size: int) -> int:
 def tile_rows(dim: int, itemsize: int) -> int:
     """Wide heads take fewer rows, so that a kernel's tiles fit in shared memory."""
     return max(16, min(64, 16384 // (padded(dim) * itemsize)))
+
+
+def strided(states: Tensor) -> tuple[Tensor, int, int]:
+    """[heads, tokens, dim] as a kernel's arguments: the tensor, and the strides of a head and of a token."""
+    states = states if states.stride(2) == 1 else states.contiguous()
+    return states, states.stride(0), states.stride(1)
 
 
 @triton.jit
