@@ -136,7 +136,7 @@ def test_states_count_in_the_budget_by_row_and_by_segment(tmp_path, monkeypatch)
     folder = families.save(tmp_path, "qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
     policy, calls = tiny.policy(folder), []
     state = 2 * 4 * (4 * 128 * 128 + 3 * 8 * 128)  # two layers in fp32: four heads, and three inputs
-    assert policy.engine.hybrid_bytes() == (2 * 2 * 24 * 4, state)
+    assert policy.engine.past_bytes() == (2 * 2 * 24 * 4, state)
     monkeypatch.setattr(plan, "free_bytes", lambda *_: 80 * state)
     policy.memory.fit(10, {}, policy.ranks)
     assert policy.memory.budget.decode_rows == 16

@@ -18,6 +18,7 @@ NOT_TORCH = {
     *("_asdict", "_fields", "_replace"),  # of named tuples
     "_exit",  # of os
     *("_attn_implementation", "_from_config", "_hf_peft_config_loaded"),  # of transformers
+    *("_get_dtype_plan", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),  # of its models
     *("_apply_gate", "_apply_post_expert_norm"),  # what its experts offer to an implementation of theirs
 }
 
@@ -79,12 +80,29 @@ def test_forward_hooks_are_off_inside_and_come_back_even_after_an_error():
     assert calls == ["before", "after", "after"]
 
 
+def test_operators_are_intercepted_after_autocast():
+    seen, rows, ends = {}, torch.ones(4, 8), torch.tensor([1, 4], dtype=torch.int32)
+
+    def compute(operator, arguments, options):
+        seen[operator] = arguments[0]
+        return operator(*arguments, **options)
+
+    with private_torch.intercepted(compute):
+        F.grouped_mm(rows, rows.new_ones(2, 8, 8), offs=ends)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert (rows @ rows.T).eq(8).all()
+    assert seen[private_torch.grouped_product()] is rows
+    assert seen[torch.ops.aten.mm.default].dtype == torch.bfloat16
+
+
 def test_every_wrapper_is_tested_here():
     def nodes(path):
         return list(ast.walk(ast.parse(Path(path).read_text(encoding="utf-8"))))
 
     wrappers = {node.name for node in nodes(private_torch.__file__) if isinstance(node, ast.FunctionDef)}
-    assert wrappers <= {node.attr for node in nodes(__file__) if isinstance(node, ast.Attribute)}
+    assert wrappers - {"__torch_dispatch__"} <= {
+        node.attr for node in nodes(__file__) if isinstance(node, ast.Attribute)
+    }
 
 
 def private_uses(source):

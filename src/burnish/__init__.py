@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from burnish.core.sequences import TokenSequence, Trajectory
     from burnish.doctor.api import convert, diagnose, report
     from burnish.doctor.findings import Diagnosis, Finding
+    from burnish.doctor.fit import Fit
     from burnish.doctor.preflight import Preflight
     from burnish.results.comparison import Comparison
     from burnish.results.sweep import Sweep
@@ -41,6 +42,7 @@ __all__ = [
     "Comparison",
     "Diagnosis",
     "Finding",
+    "Fit",
     "InputError",
     "Learner",
     "Preflight",

@@ -5,13 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from burnish.config.load import ConfigSource
 from burnish.config.methods import METHODS
 from burnish.config.prompting import with_rows_prompting, with_sources_template
 from burnish.config.starter import write_recipe, write_translation
+from burnish.data.held_out import load_data
 from burnish.doctor.findings import SEVERITIES
+from burnish.doctor.fit import Fit, read_size
 from burnish.doctor.preflight import Preflight
 from burnish.doctor.report import REPORT
 from burnish.errors import InputError, counted, require
@@ -28,7 +30,7 @@ from burnish.results.sweep import Sweep
 from burnish.results.sweep_runs import plan_sweep, run_sweep
 from burnish.training.checkpoints import checkpoint_path
 from burnish.training.earlier_stage import warn_of_earlier_overlap, warn_of_lost_prompting
-from burnish.training.inputs import RowCache, checked_inputs
+from burnish.training.inputs import RowCache, checked_inputs, row_use
 from burnish.training.launch import joined_ranks
 from burnish.training.stages import Stages, read_stages
 
@@ -103,11 +105,20 @@ def _train(stages: Stages, display: Display, ranks: Ranks) -> Result:
     return Result(folder.path, folder.path / FINAL, progress.step, before, after, best)
 
 
-def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
+@overload
+def check(config: ConfigSource, /, *, fit: None = None, **overrides: Any) -> Preflight: ...
+@overload
+def check(config: ConfigSource, /, *, fit: str | float, **overrides: Any) -> Fit: ...
+def check(config: ConfigSource, /, *, fit: str | float | None = None, **overrides: Any) -> Preflight | Fit:
     """Try a run's first batches, and say what would waste it and how long it will take.
 
     It takes what `train` takes. Nothing is trained or written, but rewards and judges are really called.
+
+    With `fit`, a size such as "16GB", it only estimates whether the run fits in that much memory, and which
+    settings would make it fit. No weights are downloaded or read, and `device` need not be in this machine.
     """
+    if fit is not None:
+        return _check_fit(config, read_size(fit), overrides)
     warnings: list[str] = []
     with read_stages(config, overrides, ALONE, warnings.append) as stages:
         display, first, findings = _display(stages.main.display, warnings), stages.first, []
@@ -120,6 +131,23 @@ def check(config: ConfigSource, /, **overrides: Any) -> Preflight:
     return replace(
         result, findings=sorted(result.findings + findings, key=lambda f: -SEVERITIES.index(f.severity))
     )
+
+
+def _check_fit(config: ConfigSource, memory: float, overrides: Mapping[str, Any]) -> Fit:
+    warnings: list[str] = []
+    with read_stages(config, overrides, ALONE, warnings.append) as stages:
+        if stages.loaded:
+            raise InputError("'fit' reads no weights. Give the model's name or folder, not a loaded model.")
+        display, first = _display(stages.main.display, warnings), stages.first
+        configs = [first, stages.main.model_copy(update={"model": first.model})] if first else [stages.main]
+        data = [load_data(each.data, row_use(each), display) for each in configs]
+
+        from burnish.training.fit import check_fit
+
+        result = check_fit(configs, data, stages.tokenizer, memory, display)
+    for line in result.lines():
+        display.paragraph(*line)
+    return result
 
 
 def _check(stages: Stages, display: Display) -> Preflight:

@@ -84,12 +84,27 @@ def train(config: Config, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(config: Config, overrides: Overrides = None, as_json: Json = False, fail_on: FailOn = None) -> None:
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    fit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Only estimate whether it fits in this much memory, such as 16GB. It needs no weights.",
+        ),
+    ] = None,
+    as_json: Json = False,
+    fail_on: FailOn = None,
+) -> None:
     """Try a run's data, rewards, memory and time, and train nothing."""
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        result = burnish.check(config, **_settings(overrides))
+        options: dict[str, Any] = {"fit": fit} | _settings(overrides)
+        result = burnish.check(config, **options)
     if as_json:
         print(to_json(result.as_dict(), indent=2))
+    if isinstance(result, burnish.Fit):
+        raise typer.Exit(0 if result.fits else 1)
     _exit_on(result.findings, fail_on)
 
 

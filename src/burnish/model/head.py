@@ -37,6 +37,10 @@ class Targets:
         )
 
 
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    return max(1, _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS_ELSEWHERE) // vocabulary)
+
+
 class Head:
     """A model's output layer, with the scaling and soft-capping that its config declares."""
 
@@ -50,8 +54,7 @@ class Head:
 
     @property
     def chunk_rows(self) -> int:
-        weight = self.linear.weight
-        return max(1, _CHUNK_LOGITS.get(weight.device.type, _CHUNK_LOGITS_ELSEWHERE) // len(weight))
+        return chunk_rows(len(self.linear.weight), self.linear.weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocabulary] in fp32, as the model's own forward pass gives them."""

@@ -16,16 +16,13 @@ from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted
 from burnish.model.engines.fast import FastEngine, Past
 from burnish.model.engines.kernel_probe import has_triton, triton_fault
 from burnish.model.engines.probe import choose_engine
-from burnish.model.kernels.experts import merged_bytes
 from burnish.model.kernels.matmul import choose_matmul
 from burnish.model.kernels.native.library import library
 from burnish.model.loading.towers import set_towers_aside
-from burnish.model.memory.budget import activation_bytes, cache_bytes
-from burnish.model.memory.plan import Footprint, MemoryPlan
+from burnish.model.memory.footprint import measure_footprint
+from burnish.model.memory.plan import MemoryPlan
 from burnish.model.memory.recompute import find_layers
 from burnish.model.memory.shards import Shards
-from burnish.model.mixers.attention import key_copies
-from burnish.model.mixers.scan import CHUNK
 from burnish.model.routing import Routing
 from burnish.model.tree import SMALLEST, tree_size
 from burnish.model.weights import Weights
@@ -69,7 +66,7 @@ class Policy:
         self.fast = self.engine if isinstance(self.engine, FastEngine) and not self.is_sharded else None
         self.routing = Routing(causal_lm, self.engine.shares_prefixes)
         layers = find_layers(causal_lm)
-        footprint = self._footprint(causal_lm.config, has_lora)
+        footprint = measure_footprint(model, self.engine, device, dtype, ranks.size if self.is_sharded else 1)
         if settings.kernels and isinstance(self.engine, FastEngine) and has_triton(device):
             if reason := triton_fault(self.engine, device):
                 warn(f"Attention does without Burnish's Triton kernels: {reason}.")
@@ -132,26 +129,3 @@ class Policy:
     def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
-
-    def _footprint(self, config: Any, has_lora: bool) -> Footprint:
-        """Measured before the weights are sharded."""
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        hybrid = self.engine.hybrid_bytes() if isinstance(self.engine, FastEngine) else None
-        cache, state = hybrid or (cache_bytes(config, self.dtype), 0)
-        whole = self.is_sharded * self.dtype.itemsize * sum(parameter.numel() for parameter in trained)
-        with self.engine.active():
-            activations = activation_bytes(partial(self.engine.score, temperature=1.0))
-        return Footprint(
-            activations=activations + state / CHUNK,
-            cache=cache,
-            attended=cache * key_copies(config, self.device),
-            prefix=cache * (1 + 8 / self.dtype.itemsize),
-            trained=sum(parameter.nbytes for parameter in trained)
-            // (self.ranks.size if self.is_sharded else 1),
-            sampler_copy=self.fast.copy_bytes() if self.fast else 0,
-            kept_copy=0.5 * (has_lora and self.dtype == torch.float32),
-            merged_experts=merged_bytes(self.model, self.fast.experts if self.fast else ()),
-            gathered_to_sample=whole,
-            gathered_to_train=3 * whole * (not self.engine.shares_prefixes),
-            state=state,
-        )

@@ -1,11 +1,13 @@
 """Every use of torch that is not part of its public API. tests/test_private_torch.py checks each one."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,3 +47,18 @@ def without_forward_hooks(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module, own in zip(modules, hooks, strict=True):
             module._forward_pre_hooks, module._forward_hooks = own
+
+
+def intercepted(compute: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+    """In here `compute` is given each operator and its arguments, once autograd and autocast have acted."""
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return compute(func, args, kwargs or {})
+
+    return Mode()
+
+
+def grouped_product() -> Any:
+    """The operator behind F.grouped_mm."""
+    return torch.ops.aten._grouped_mm.default

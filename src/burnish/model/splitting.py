@@ -31,7 +31,7 @@ def split_sequences(sequences: Sequence[TokenSequence], budget: int, shared: boo
         order, key=lambda index: sequences[index].ids[: sequences[index].trained[0]]
     ):
         group = list(members)
-        limit = max(budget, len(prompt) + budget // 2) if shared else budget
+        limit = limit_with_prompt(budget, len(prompt)) if shared else budget
         for piece in [group] if size(group, []) <= limit else [[index] for index in group]:
             if not micro_batches or size(piece, micro_batches[-1]) > spare:
                 micro_batches.append([])
@@ -39,6 +39,11 @@ def split_sequences(sequences: Sequence[TokenSequence], budget: int, shared: boo
             spare -= size(piece, micro_batches[-1])
             micro_batches[-1] += piece
     return micro_batches
+
+
+def limit_with_prompt(budget: int, prompt: int) -> int:
+    """The most tokens in a micro-batch of completions that share a prompt of this length."""
+    return max(budget, prompt + budget // 2)
 
 
 def split_groups(

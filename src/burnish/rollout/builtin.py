@@ -12,7 +12,6 @@ from burnish.errors import is_out_of_memory
 from burnish.model.engines.probe import decoding_fault
 from burnish.model.kernels.native.packed_copy import PackedCopy
 from burnish.model.kernels.sampler_copy import SamplerCopy
-from burnish.model.memory.budget import PROMPT_SHARE
 from burnish.model.mixers.pages import PAGE
 from burnish.model.policy import Policy
 from burnish.rollout.decoding import decode
@@ -80,8 +79,7 @@ class BuiltInEngine:
         no number, which is asked of the layers as they compute now.
         """
         policy, fast, budget = self._policy, self._policy.fast, self._policy.memory.budget
-        rows, read = budget.decode_rows, 2 * budget.tokens_per_pass
-        held = max(read, rows * PROMPT_SHARE)
+        rows, read, held = budget.decode_rows, budget.prefill_tokens, budget.paged_tokens
         if fast and fast.uses_triton:
             return Limits(rows, read, held, _SLOW_REFILL, is_eager=policy.device.type == "cuda")
         if not (fast and fast.kernels):

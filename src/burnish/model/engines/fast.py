@@ -160,10 +160,8 @@ class FastEngine:
         return len(set(layers)) == len(layers)
 
     @torch.no_grad()
-    def hybrid_bytes(self) -> tuple[int, int] | None:
-        """A token's keys and values, and a sequence's recurrent states. None if there are no such states."""
-        if not self._recurrent:
-            return None
+    def past_bytes(self) -> tuple[int, int]:
+        """A token's keys and values, and a sequence's recurrent states."""
         past = self.read(SMALLEST.ids[:1])
         cache = sum(key.numel() + value.numel() for _, key, value in past.attended) * self._dtype.itemsize
         return cache, sum(states.nbytes for states in past.carried.values())
@@ -211,17 +209,15 @@ class FastEngine:
         ):
             self.graphs = graphs
 
-    def copy_bytes(self) -> int:
+    def copy_bytes(self, device: torch.device) -> int:
         """What `sampler_copy` takes at most, or 0 for none."""
         has_adapter = any(linear.adapter for linear in self._linears)
-        if (
-            self._dtype != torch.float32 and has_adapter and self.device.type != "cuda"
-        ):  # it only saves launches
+        if self._dtype != torch.float32 and has_adapter and device.type != "cuda":  # it only saves launches
             return 0
         if any(linear.quantized for linear in self._linears):  # it would take what quantising has saved
             return 0
         weights = [layer.weight for layer in (*self._linears, self.head.linear)]
-        if self._dtype == torch.float32 and self.device.type == "cpu":  # only the C kernels pack experts
+        if self._dtype == torch.float32 and device.type == "cpu":  # only the C kernels pack experts
             weights += [weight for layer in self.experts for weight in layer.matrices()]
         return self._dtype.itemsize * sum(weight.numel() for weight in weights)
 

@@ -77,8 +77,8 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path | None:
     return Path(found) if found else None
 
 
-def open_adapter(name: str) -> Adapter | None:
-    """None if `name` is not an adapter."""
+def open_adapter(name: str, has_weights: bool = True) -> Adapter | None:
+    """None if `name` is not an adapter. Without `has_weights`, only its settings are read."""
     if not (path := find_adapter_config_file(name)):
         return None
     if (kind := json.loads(Path(path).read_bytes())["peft_type"]) != "LORA":
@@ -90,6 +90,8 @@ def open_adapter(name: str) -> Adapter | None:
             f"{name} is an activated LoRA, which applies only after its alora_invocation_tokens. "
             "Use an adapter that applies to every token."
         )
+    if not has_weights:
+        return Adapter(name, folder, settings, {})
     if not any(find_file(name, file) for file in WEIGHT_FILES):
         raise InputError(f"{name} has an adapter_config.json but no {' or '.join(WEIGHT_FILES)}. Restore it.")
     return Adapter(name, folder, settings, read_tensors(folder))

@@ -15,6 +15,8 @@ from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
 from burnish.model.loading.published import causal_class, is_multimodal
 from burnish.model.loading.quantization import Quantization, caveats, choose_quantization
 
+_TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -82,11 +84,16 @@ def context_length(config: Any) -> int | None:
 
 
 def open_source(
-    name: str, base: str | None = None, tokenizer: Any = None, quantize: str | None = None
+    name: str,
+    base: str | None = None,
+    tokenizer: Any = None,
+    quantize: str | None = None,
+    has_weights: bool = True,
 ) -> Source:
     """If `name` is an adapter, `base` stands in for the model that it names, which may have moved.
 
-    `tokenizer`, a loaded one, a name or a folder, stands in for the model's own.
+    `tokenizer`, a loaded one, a name or a folder, stands in for the model's own. Without `has_weights`,
+    the model will never be loaded: an adapter's tensors are not read, and the tokenizer may be None.
     """
     folder = Path(name)
     if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
@@ -94,7 +101,7 @@ def open_source(
     if (folder / "final").is_dir() and not (folder / "config.json").exists():
         raise InputError(f"{name} is a run's folder. Set 'model' to the weights in it: {folder / 'final'}")
     with loading(name):
-        adapter = open_adapter(name)
+        adapter = open_adapter(name, has_weights)
         base = _base_of(adapter, base) if adapter else name
         revision = adapter.settings.revision if adapter else None
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
@@ -107,6 +114,8 @@ def open_source(
         quantization = choose_quantization(base, config, quantize, adapter)
         if isinstance(tokenizer, str | Path | None):
             where, at = (tokenizer, None) if tokenizer else _owner("tokenizer_config.json", adapter, base)
+            if not (has_weights or tokenizer or any(find_file(str(where), f, at) for f in _TOKENIZER_FILES)):
+                return Source(base, name if adapter else None, config, None, [], adapter, quantization)
             tokenizer = AutoTokenizer.from_pretrained(
                 where, revision=at, config=config, trust_remote_code=False
             )

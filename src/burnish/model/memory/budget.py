@@ -31,6 +31,16 @@ class Budget:
     sampler_copy: bool = False
 
     @property
+    def prefill_tokens(self) -> int:
+        """The prompts that a decode batch may read at once."""
+        return 2 * self.tokens_per_pass
+
+    @property
+    def paged_tokens(self) -> int:
+        """The prompts that a paged cache may hold, since it takes in more as it goes."""
+        return max(self.prefill_tokens, self.decode_rows * PROMPT_SHARE)
+
+    @property
     def sizes(self) -> dict[str, int]:
         """The part that decides how a step rounds."""
         return {

@@ -41,16 +41,24 @@ class MemoryPlan:
     def __init__(
         self, footprint: Footprint, layers: list[nn.Module], device: torch.device, settings: EngineConfig
     ) -> None:
-        self._footprint, self._layers, self._device, self._settings = footprint, layers, device, settings
+        self.footprint, self._layers, self._device, self._settings = footprint, layers, device, settings
         self.can_recompute = bool(layers) and settings.checkpointing is not False
         self.budget = self._as_set(most(device))
 
     def fit(self, sampled_tokens: int, recorded: Mapping[str, Any], ranks: Ranks) -> None:
         """Choose the budget. A resumed run keeps its `recorded` one, since another would round otherwise."""
-        needs, device = self._footprint, self._device
+        device = self._device
+        self.fit_within(min(ranks.gather(lambda: free_bytes(device, ranks.local_size))), sampled_tokens)
+        if "tokens_per_pass" in recorded and recorded["device"].startswith(device.type):
+            sizes = {key: recorded[key] for key in self.budget.sizes if key in recorded}
+            self.budget = self._as_set(replace(self.budget, **sizes))
+
+    def fit_within(self, free: float, sampled_tokens: int) -> None:
+        """`free` is the memory that the weights leave. A row of a decode batch caches `sampled_tokens`."""
+        needs, device = self.footprint, self._device
         to_come = 4 * needs.trained  # a gradient, AdamW's two moments and a reference
         to_come += 2 * needs.merged_experts  # and its gradient
-        free = min(ranks.gather(lambda: free_bytes(device, ranks.local_size) - to_come))
+        free -= to_come
         to_train, to_sample = free - needs.gathered_to_train, free - needs.gathered_to_sample
         sizes = needs.activations, needs.row(sampled_tokens)
         copy_fits = needs.sampler_copy <= to_sample / 3
@@ -62,31 +70,36 @@ class MemoryPlan:
         )
         if needs.merged_experts:  # or a copy would be kept for each layer and each sequence
             budget.kept_tokens = 0
-        if "tokens_per_pass" in recorded and recorded["device"].startswith(device.type):
-            budget = replace(budget, **{key: recorded[key] for key in budget.sizes if key in recorded})
         self.budget = self._as_set(budget)
 
     def widen(self, sampled_tokens: int) -> None:
         """After `fit`, if nothing will be trained."""
-        free = free_bytes(self._device, 1) - self._footprint.sampler_copy * self.budget.sampler_copy
+        free = free_bytes(self._device, 1) - self.footprint.sampler_copy * self.budget.sampler_copy
         if not self._settings.decode_rows:
-            self.budget = self._as_set(widened(self.budget, free, self._footprint.row(sampled_tokens)))
+            self.budget = self._as_set(widened(self.budget, free, self.footprint.row(sampled_tokens)))
 
     @property
     def longest_prefix(self) -> int:
         """A shared prefix may take as much memory as half a micro-batch."""
-        per_token = max(self._footprint.prefix, 1)  # a model may have no attention
-        return int(self.budget.tokens_per_pass / 2 * self._footprint.activations / per_token)
+        per_token = max(self.footprint.prefix, 1)  # a model may have no attention
+        return int(self.budget.tokens_per_pass / 2 * self.footprint.activations / per_token)
 
     def holding(self, tokens: int, depth: int, sequences: int = 1) -> AbstractContextManager[None]:
         """A forward pass over so many tokens fits in here. `depth` is its longest sequence."""
-        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
-        keys = self._footprint.attended * depth / (2 * block_size(self._device))
-        states = self._footprint.state * (2 * sequences - 1)  # a tree has at most so many segments
-        is_large = (
-            tokens + (tokens * keys + states) / max(self._footprint.activations, 1) > self.budget.kept_tokens
-        )
+        is_large = self.recomputes(tokens, depth, sequences)
         return recomputed(self._layers) if is_large and torch.is_grad_enabled() else nullcontext()
+
+    def recomputes(self, tokens: int, depth: int, sequences: int = 1) -> bool:
+        per_token = max(self.footprint.activations, 1)
+        return self.kept_bytes(tokens, depth, sequences) > self.budget.kept_tokens * per_token
+
+    def kept_bytes(self, tokens: int, depth: int, sequences: int = 1) -> float:
+        """What such a forward pass keeps for the backward one, if it does not recompute."""
+        needs = self.footprint
+        # Each block of queries keeps a copy of the keys that it sees, which tells in a long sequence.
+        keys = needs.attended * depth / (2 * block_size(self._device))
+        states = needs.state * (2 * sequences - 1)  # a tree has at most so many segments
+        return tokens * (max(needs.activations, 1) + keys) + states
 
     def _as_set(self, budget: Budget) -> Budget:
         """With the user's own settings in place of the automatic ones."""
@@ -96,5 +109,5 @@ class MemoryPlan:
             settings.tokens_per_pass or budget.tokens_per_pass,
             settings.decode_rows or budget.decode_rows,
             {True: 0, False: math.inf, "auto": budget.kept_tokens}[settings.checkpointing],
-            bool(self._footprint.sampler_copy) and wants_copy,
+            bool(self.footprint.sampler_copy) and wants_copy,
         )
