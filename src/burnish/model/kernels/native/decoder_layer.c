@@ -2,7 +2,8 @@
 
 void linear(const void *layer, const float *x, float *y, long count, int threads);
 void paged_attention(const void *step, float *out, float *scratch, int threads);
-void rms_norm(const float *x, const float *weight, float *y, long rows, long size, float epsilon, int threads);
+void rms_norm(const float *x, const float *weight, float *y, long rows, long size, float epsilon,
+              int threads);
 void rotate(const float *x, const float *cos, const float *sin, float *y, long tokens, long heads, long dim,
             long transposed, int threads);
 void swiglu(const float *gate, const float *up, float *y, long size, int threads);
@@ -21,7 +22,8 @@ typedef struct {
 /* `work` has five parts of `part` floats. `step` expects queries, keys and values in the first three. */
 void decoder_layer(const DecoderLayer *l, const void *step, float *scratch, const float *x, const float *cos,
                    const float *sin, float *y, float *work, long part, long tokens, int threads) {
-    float *query = work, *key = work + part, *value = work + 2 * part, *a = work + 3 * part, *b = work + 4 * part;
+    float *query = work, *key = work + part, *value = work + 2 * part;
+    float *a = work + 3 * part, *b = work + 4 * part; /* for results on their way to the next kernel */
     rms_norm(x, l->first.weight, a, tokens, l->hidden, l->first.epsilon, threads);
     for (int is_key = 0; is_key < 2; is_key++) {
         long heads = is_key ? l->kv_heads : l->heads;

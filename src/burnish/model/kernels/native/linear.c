@@ -33,8 +33,8 @@ static void fill_panel(const Layer *l, const float *x, const float *narrow, floa
         const char *ahead = (const char *)(weight + depth * words);
         for (long row = first; row < last; row += ROWS, ahead += depth * pace) {
             float *place = y + row * l->outputs + column;
-            Tile t = {{x + row * l->inputs + input, weight, l->inputs, depth}, .y = place, .y_stride = l->outputs,
-                      .ahead = ahead, .pace = pace};
+            Tile t = {{x + row * l->inputs + input, weight, l->inputs, depth}, .y = place,
+                      .y_stride = l->outputs, .ahead = ahead, .pace = pace};
             if (input) t.start = place, t.start_stride = l->outputs;
             else if (l->bias) t.start = l->bias + column;
             if (input + depth == l->inputs)

@@ -24,7 +24,7 @@ typedef struct {
     float scale, softcap;
 } Step;
 
-static long padded(long dim) { return (dim + PADDED - 1) / PADDED * PADDED; }
+static long padded(long dim) { return pieces(dim, PADDED) * PADDED; }
 
 static float *keys_of(const Step *s, long token, long page, long head) {
     return s->pages[s->branches[token] * s->width + page] + s->offset + head * s->key_dim * PAGE;
@@ -77,7 +77,8 @@ static void mix(const Vector weights[][ROWS], const float *values, const float *
 }
 
 /* Turns one row's scores into weights that are not yet normalised, and returns their sum. */
-static float weigh(Vector scores[][ROWS], long count, long row, long from, long to, float softcap, float sink) {
+static float to_weights(Vector scores[][ROWS], long count, long row, long from, long to, float softcap,
+                        float sink) {
     if (softcap)
         for (long i = 0; i < count; i++) scores[i][row] = softcap * vector_tanh(scores[i][row] / softcap);
     for (long i = 0; i < from; i++) scores[i / LANES][row][i % LANES] = -INFINITY;
@@ -102,12 +103,13 @@ static void attend_rows(const Step *s, long token, long head, long rows, Vector 
         for (long d = 0; d < s->key_dim; d++) queries[d * ROWS + row] = query[d] * s->scale;
     }
     for (long page = first; page <= last; page++) {
-        const float *next = page < last ? keys_of(s, token, page + 1, shared) : values_of(s, token, first, shared);
+        const float *next =
+            page < last ? keys_of(s, token, page + 1, shared) : values_of(s, token, first, shared);
         score(queries, keys_of(s, token, page, shared), next, s->key_dim, scores + (page - first) * parts);
     }
     for (long row = 0; row < rows; row++)
-        sums[row] = weigh(scores, (last - first + 1) * parts, row, from - first * PAGE, to - first * PAGE,
-                          s->softcap, s->sinks ? s->sinks[head + row] : -INFINITY);
+        sums[row] = to_weights(scores, (last - first + 1) * parts, row, from - first * PAGE,
+                               to - first * PAGE, s->softcap, s->sinks ? s->sinks[head + row] : -INFINITY);
     for (long page = first; page <= last; page++)
         mix(scores + (page - first) * parts, values_of(s, token, page, shared),
             values_of(s, token, page < last ? page + 1 : page, shared), page == first ? from % PAGE : 0,
@@ -133,6 +135,6 @@ void paged_attention(const Step *s, float *out, float *scratch, int threads) {
         for (long task = 0; task < tasks; task++)
             for (long row = 0; row < sharers; row += ROWS)
                 attend_rows(s, task % s->tokens, task / s->tokens * sharers + row,
-                            sharers - row < ROWS ? sharers - row : ROWS, scores, out);
+                            least(ROWS, sharers - row), scores, out);
     }
 }

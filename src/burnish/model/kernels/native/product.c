@@ -24,7 +24,8 @@ static void lay_out(Block b, float *panels) {
     long per_output = b.term->per_output, per_input = b.term->per_input;
     const float *from = b.term->weight + b.output * per_output + b.input * per_input;
     long outputs = b.outputs / LANES * LANES, inputs = per_output == 1 ? b.inputs : b.inputs / LANES * LANES;
-#define PLACE(output, input) (panels + ((output) / COLUMNS * b.inputs + (input)) * COLUMNS + (output) % COLUMNS)
+#define PLACE(output, input) \
+    (panels + ((output) / COLUMNS * b.inputs + (input)) * COLUMNS + (output) % COLUMNS)
     if (per_output == 1)
         for (long input = 0; input < inputs; input++)
             for (unsigned long output = 0; output < outputs; output += LANES) {
@@ -35,8 +36,10 @@ static void lay_out(Block b, float *panels) {
         for (unsigned long output = 0; output < outputs; output += LANES)
             for (long input = 0; input < inputs; input += LANES) {
                 Vector square[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + (output + i) * per_output + input);
-                UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(from + (output + LANES + i) * per_output + input, 0, 2);
+                UNROLLED for (int i = 0; i < LANES; i++)
+                    square[i] = load(from + (output + i) * per_output + input);
+                UNROLLED for (int i = 0; i < LANES; i++)
+                    __builtin_prefetch(from + (output + LANES + i) * per_output + input, 0, 2);
                 transpose(square);
                 UNROLLED for (int i = 0; i < LANES; i++) save(PLACE(output, input + i), square[i]);
             }
@@ -52,11 +55,12 @@ static void add_block(Block b, Block extra, const float *bias, float *y, long wi
     float panels[BLOCK] __attribute__((aligned(64))), extras[BLOCK] __attribute__((aligned(64)));
     lay_out(b, panels);
     lay_out(extra, extras);
+    long stride = b.term->inputs, rank = extra.inputs;
     for (long row = first; row < last; row += ROWS)
         for (long column = 0; column < b.outputs; column += COLUMNS) {
             float *place = y + row * width + b.output + column;
-            Tile t = {{b.term->x + row * b.term->inputs + b.input, panels + column * b.inputs, b.term->inputs, b.inputs},
-                      {extra.term->x + row * extra.inputs, extras + column * extra.inputs, extra.inputs, extra.inputs},
+            Tile t = {{b.term->x + row * stride + b.input, panels + column * b.inputs, stride, b.inputs},
+                      {extra.term->x + row * rank, extras + column * rank, rank, rank},
                       .y = place, .y_stride = width};
             if (b.input) t.start = place, t.start_stride = width;
             else if (bias) t.start = bias + b.output + column;
@@ -81,8 +85,9 @@ void product(const Term terms[2], const float *bias, float *y, long rows, long o
             long end = least((panel + count) * COLUMNS, outputs);
             for (long input = 0; input < inputs; input += depth)
                 for (long output = panel * COLUMNS; output < end; output += together) {
-                    Block b = {terms, output, least(together, end - output), input, least(depth, inputs - input)};
-                    Block extra = {terms + 1, output, b.outputs, 0, input + depth < inputs ? 0 : rank};
+                    long columns = least(together, end - output);
+                    Block b = {terms, output, columns, input, least(depth, inputs - input)};
+                    Block extra = {terms + 1, output, columns, 0, input + depth < inputs ? 0 : rank};
                     add_block(b, extra, bias, y, outputs, first, last);
                 }
             from = (panel + count) * tiles;

@@ -23,7 +23,8 @@ static inline float dot(const float *a, const float *b, long size) {
     return total(sums);
 }
 
-void rms_norm(const float *x, const float *weight, float *y, long rows, long size, float epsilon, int threads) {
+void rms_norm(const float *x, const float *weight, float *y, long rows, long size, float epsilon,
+              int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * size > 32768)
     for (long row = 0; row < rows; row++) {
         const float *own = x + row * size;
@@ -32,8 +33,8 @@ void rms_norm(const float *x, const float *weight, float *y, long rows, long siz
     }
 }
 
-void rms_norm_backward(const float *x, const float *weight, const float *of_y, float *of_x, long rows, long size,
-                       float epsilon, int threads) {
+void rms_norm_backward(const float *x, const float *weight, const float *of_y, float *of_x, long rows,
+                       long size, float epsilon, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * size > 32768)
     for (long row = 0; row < rows; row++) {
         const float *own = x + row * size;
@@ -55,8 +56,8 @@ void swiglu(const float *gate, const float *up, float *y, long size, int threads
     }
 }
 
-void swiglu_backward(const float *gate, const float *up, const float *of_y, float *of_gate, float *of_up, long size,
-                     int threads) {
+void swiglu_backward(const float *gate, const float *up, const float *of_y, float *of_gate, float *of_up,
+                     long size, int threads) {
 #pragma omp parallel for num_threads(threads) if (size > 16384)
     for (long i = 0; i < size; i += LANES) {
         Vector x = piece(gate, i, size, 0), share = sigmoid(x), slope = piece(of_y, i, size, 0) * share;
@@ -66,15 +67,16 @@ void swiglu_backward(const float *gate, const float *up, const float *of_y, floa
 }
 
 /* The rotary embedding of x [tokens, heads, dim] by cos and sin [tokens, dim], or else its transpose. */
-void rotate(const float *x, const float *cos, const float *sin, float *restrict y, long tokens, long heads, long dim,
-            long transposed, int threads) {
+void rotate(const float *x, const float *cos, const float *sin, float *restrict y, long tokens, long heads,
+            long dim, long transposed, int threads) {
     long half = dim / 2;
 #pragma omp parallel for num_threads(threads) if (tokens * heads * dim > 32768)
     for (long row = 0; row < tokens * heads; row++) {
         const float *own = x + row * dim, *c = cos + row / heads * dim, *s = sin + row / heads * dim;
+        float *out = y + row * dim;
         for (long i = 0; i < half; i++) {
-            y[row * dim + i] = own[i] * c[i] + own[half + i] * (transposed ? s[half + i] : -s[i]);
-            y[row * dim + half + i] = own[half + i] * c[half + i] + own[i] * (transposed ? -s[i] : s[half + i]);
+            out[i] = own[i] * c[i] + own[half + i] * (transposed ? s[half + i] : -s[i]);
+            out[half + i] = own[half + i] * c[half + i] + own[i] * (transposed ? -s[i] : s[half + i]);
         }
     }
 }

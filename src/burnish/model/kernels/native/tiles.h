@@ -26,10 +26,12 @@ typedef struct {
     long pace;
 } Tile;
 
-#define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int part = 0; part < wide; part++)
+#define EACH_SUM \
+    UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int part = 0; part < wide; part++)
 
 /* With `is_bf16`, a word holds a column in each half, LANES columns apart. */
-INLINED void add(Vector sums[ROWS][WIDE], Factors f, const char *ahead, long pace, int rows, int wide, int is_bf16) {
+INLINED void add(Vector sums[ROWS][WIDE], Factors f, const char *ahead, long pace, int rows, int wide,
+                 int is_bf16) {
 #pragma GCC unroll 4
     for (long input = 0; input < f.depth; input++) {
         Vector weights[WIDE];
@@ -63,7 +65,8 @@ typedef void Kernel(const Tile *t, long rows);
 static inline void fill_tile(Kernel *kernel, Tile t, long rows, long columns) {
     if (columns == COLUMNS) return kernel(&t, rows);
     float whole[ROWS][COLUMNS] = {0};
-    for (long r = 0; r < rows && t.start; r++) memcpy(whole[r], t.start + r * t.start_stride, columns * sizeof(float));
+    for (long r = 0; r < rows && t.start; r++)
+        memcpy(whole[r], t.start + r * t.start_stride, columns * sizeof(float));
     kernel(&(Tile){t.main, t.extra, *whole, *whole, COLUMNS, COLUMNS, t.ahead, t.pace}, rows);
     for (long r = 0; r < rows; r++) memcpy(t.y + r * t.y_stride, whole[r], columns * sizeof(float));
 }

@@ -12,7 +12,8 @@ enum { BLOCK = 2 * LANES, ROWS = 6, LONGEST_RUN = 8 * ROWS }; /* a run's values 
 typedef struct {
     const float *query, *key, *value; /* [queries, heads, dim], and [kv heads, nodes, dim] twice */
     const long *ends, *positions; /* of each node. Its subtree is [node, end) */
-    float *out, *totals; /* [queries, heads, value dim], and each softmax's log of its sum [heads, padded queries] */
+    float *out; /* [queries, heads, value dim] */
+    float *totals; /* the log of each softmax's sum [heads, padded queries] */
     long queries, nodes, heads, kv_heads, dim, value_dim, window;
     float scale;
 } Tree;
@@ -28,27 +29,31 @@ typedef struct {
     Row *scores;
 } Block;
 
-INLINED void add_rows(float *c, long c_row, const float *a, long a_row, long a_step, const float *b, long b_row,
-                      long depth, int adds, int rows) {
+INLINED void add_rows(float *c, long c_row, const float *a, long a_row, long a_step, const float *b,
+                      long b_row, long depth, int adds, int rows) {
     Vector sums[ROWS][2];
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int half = 0; half < 2; half++)
     EACH_SUM sums[r][half] = adds ? load(c + r * c_row + half * LANES) : splat(0);
-    for (long i = 0; i < depth; i++, a += a_step, b += b_row) EACH_SUM sums[r][half] += a[r * a_row] * load(b + half * LANES);
+    for (long i = 0; i < depth; i++, a += a_step, b += b_row)
+        EACH_SUM sums[r][half] += a[r * a_row] * load(b + half * LANES);
     EACH_SUM save(c + r * c_row + half * LANES, sums[r][half]);
 }
 
-/* c [rows, BLOCK] = a [rows, depth] @ b [depth, BLOCK], plus c if it `adds`. */
-static void multiply(void *c, long c_row, const void *a, long a_row, long a_step, const void *b, long b_row, long rows,
-                     long depth, int adds) {
+/* c [rows, BLOCK] = a [rows, depth] @ b [depth, BLOCK], plus c if it `adds`. Each is followed by its
+   strides, in floats. */
+static void multiply(void *c, long c_row, const void *a, long a_row, long a_step, const void *b, long b_row,
+                     long rows, long depth, int adds) {
     for (long row = 0; row < rows; row += ROWS)
         UNROLLED for (int height = 1; height <= ROWS; height++)
             if (least(ROWS, rows - row) == height)
-                add_rows((float *)c + row * c_row, c_row, (const float *)a + row * a_row, a_row, a_step, b, b_row, depth,
-                         adds, height);
+                add_rows((float *)c + row * c_row, c_row, (const float *)a + row * a_row, a_row, a_step, b,
+                         b_row, depth, adds, height);
 }
 
-/* Between a block's part of a tensor [queries, heads, dim] and [dim] rows, times a factor for each query. */
-static void exchange(const Tree *t, const Block *b, float *tensor, Row *rows, long dim, const Row factor, int reads) {
+/* Copies a block's part of a tensor [queries, heads, dim] to [dim] rows if it `reads`, and otherwise back.
+   Each query is multiplied by its factor. */
+static void exchange(const Tree *t, const Block *b, float *tensor, Row *rows, long dim, const Row factor,
+                     int reads) {
     for (long half = 0; half < 2; half++)
         for (long d = 0; d < dim; d += LANES) {
             Vector square[LANES];
@@ -87,7 +92,8 @@ static Block scored(const Tree *t, long head, long first, Run *runs, Row *scores
     Row queries[t->dim];
     exchange(t, &b, (float *)t->query, queries, t->dim, (Row){splat(t->scale), splat(t->scale)}, 1);
     EACH_RUN(b) {
-        multiply(scores + row, BLOCK, b.keys + runs[i].node * t->dim, t->dim, 1, queries, BLOCK, runs[i].length, t->dim, 0);
+        multiply(scores + row, BLOCK, b.keys + runs[i].node * t->dim, t->dim, 1, queries, BLOCK,
+                 runs[i].length, t->dim, 0);
         for (int k = 0, node = runs[i].node; k < runs[i].length; k++, node++)
             for (int half = 0; half < 2; half++) {
                 Integers sees = (nodes[half] >= node) & (nodes[half] < (int)t->ends[node]) &
@@ -100,14 +106,17 @@ static Block scored(const Tree *t, long head, long first, Run *runs, Row *scores
 
 /* sums [dim] = the block's keys or values, by a weight for each. */
 static void mix(const Block *b, const float *states, long dim, Row *weights, Row *sums) {
-    EACH_RUN(*b) multiply(sums, BLOCK, states + b->run[i].node * dim, 1, dim, weights + row, BLOCK, dim, b->run[i].length, i);
+    EACH_RUN(*b) multiply(sums, BLOCK, states + b->run[i].node * dim, 1, dim, weights + row, BLOCK, dim,
+                          b->run[i].length, i > 0);
 }
 
 /* Adds to the gradient [heads, nodes, dim] of the block's keys or values: weights @ its part of `tensor`. */
-static void spread(const Tree *t, const Block *b, float *gradient, long dim, Row *weights, const float *tensor) {
+static void spread(const Tree *t, const Block *b, float *gradient, long dim, Row *weights,
+                   const float *tensor) {
     EACH_RUN(*b) for (long d = 0; d < dim; d += BLOCK)
         multiply(gradient + (b->head * t->nodes + b->run[i].node) * dim + d, dim, weights + row, BLOCK, 1,
-                 tensor + (b->first * t->heads + b->head) * dim + d, t->heads * dim, b->run[i].length, b->count, 1);
+                 tensor + (b->first * t->heads + b->head) * dim + d, t->heads * dim, b->run[i].length,
+                 b->count, 1);
 }
 
 static float *totals_of(const Tree *t, const Block *b) {
@@ -115,7 +124,9 @@ static float *totals_of(const Tree *t, const Block *b) {
 }
 
 /* A thread's part of `scratch`, which has 5 * LANES floats for each thread and node. */
-static Row *own(const Tree *t, float *scratch) { return (Row *)(scratch + omp_get_thread_num() * t->nodes * 5 * LANES); }
+static Row *own(const Tree *t, float *scratch) {
+    return (Row *)(scratch + omp_get_thread_num() * t->nodes * 5 * LANES);
+}
 
 void tree_attention(const Tree *t, float *scratch, int threads) {
 #pragma omp parallel for collapse(2) schedule(dynamic, 4) num_threads(threads)
@@ -145,13 +156,14 @@ void tree_attention_backward(const Tree *t, float *of_out, float *of_query, floa
             Row gradients[t->value_dim], mixed[t->dim];
             Block b = scored(t, head, first, (Run *)(slopes + t->nodes), weights);
             exchange(t, &b, of_out, gradients, t->value_dim, ones, 1);
-            EACH_RUN(b) multiply(slopes + row, BLOCK, b.values + b.run[i].node * t->value_dim, t->value_dim, 1, gradients,
-                                 BLOCK, b.run[i].length, t->value_dim, 0);
+            EACH_RUN(b) multiply(slopes + row, BLOCK, b.values + b.run[i].node * t->value_dim, t->value_dim,
+                                 1, gradients, BLOCK, b.run[i].length, t->value_dim, 0);
             for (int half = 0; half < 2; half++) {
                 Vector total = load(totals_of(t, &b) + half * LANES), mean = {0};
                 for (long k = 0; k < b.seen; k++)
                     mean += slopes[k][half] * (weights[k][half] = vector_exp(weights[k][half] - total));
-                for (long k = 0; k < b.seen; k++) slopes[k][half] = (slopes[k][half] - mean) * weights[k][half] * t->scale;
+                for (long k = 0; k < b.seen; k++)
+                    slopes[k][half] = (slopes[k][half] - mean) * weights[k][half] * t->scale;
             }
             mix(&b, b.keys, t->dim, slopes, mixed);
             exchange(t, &b, of_query, mixed, t->dim, ones, 0);

@@ -54,7 +54,8 @@ static inline void transpose(Vector square[LANES]) {
         UNROLLED for (int i = 0; i < LANES; i++)
             if (!(i & half)) {
                 Vector a = square[i], b = square[i + half];
-                square[i] = __builtin_shuffle(a, b, low), square[i + half] = __builtin_shuffle(a, b, low + half);
+                square[i] = __builtin_shuffle(a, b, low);
+                square[i + half] = __builtin_shuffle(a, b, low + half);
             }
     }
 }
