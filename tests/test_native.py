@@ -34,6 +34,7 @@ from burnish.model.mixers.attention import Scoring, States, TreeLayout
 from burnish.model.mixers.base import Step
 from burnish.model.mixers.paged_cache import PagedLayout
 from burnish.model.mixers.scan import Inputs, Scan
+from burnish.model.mixers.tree_kernel import TreeKernel
 from burnish.model.policy import Policy
 from burnish.model.tree import pack
 from burnish.rollout.builtin import BuiltInEngine
@@ -128,6 +129,24 @@ def test_a_training_product_is_torchs_and_depends_on_no_other_row_or_thread(
         assert torch.equal(product.product(x[rows], weight, bias, (narrow[rows], up)), together[rows])
 
 
+def test_a_product_over_a_vocabulary_keeps_the_long_tail():
+    probs = torch.full((1, 262_144), 1e-8)
+    probs[0, 0] = 1
+    assert abs(product.product(probs, torch.ones_like(probs), None).item() - 1.00262) < 5e-5
+
+
+@torch.no_grad()
+def test_a_compiler_that_avoids_chains_of_fma_rounds_a_lone_row_as_the_others(monkeypatch):
+    """Recent versions of gcc do so for every x86 processor, and older ones for this."""
+    if _OWN not in _LEVELS[:2]:
+        pytest.skip("it needs an x86 processor with FMA")
+    monkeypatch.setattr(native, "_INSTRUCTIONS", {_OWN: [*native._INSTRUCTIONS["AVX2"], "-mtune=znver3"]})
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 8)).bfloat16().float(), torch.randn(2, 64)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], init_lora_weights=False), model)
+    with PackedCopy(find_linears(model, MATMULS["torch"]), native.library.__wrapped__()).applied():
+        assert torch.equal(model(x[:1]), model(x)[:1])
+
+
 @pytest.mark.parametrize("vocabulary", [5, 150_001])
 @pytest.mark.parametrize("temperature", [0, 0.6, 1])
 def test_the_distribution_is_torchs(kernels, vocabulary, temperature):
@@ -190,6 +209,13 @@ def test_attention_over_a_tree_and_its_gradient_are_torchs(kernels, threads, dim
     torch.testing.assert_close(found, results(None), rtol=1e-4, atol=2e-5)
     threads(3)
     assert all(map(torch.equal, found, results(kernels)))
+
+
+def test_attention_keeps_the_small_weights_of_a_long_context():
+    key, value = torch.zeros(1, 8192, 1), torch.ones(1, 8192, 1)
+    key[0, 0], value[0, 0] = 17, -1
+    out = TreeKernel(pack([(0,) * 8192]), native.library())(torch.ones(1, 1, 1), key, value, 1.0, None)
+    assert abs(out - key.double().softmax(1).mT @ value.double()) < 2e-5
 
 
 @pytest.mark.parametrize("width", [64, 44])

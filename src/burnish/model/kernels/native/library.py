@@ -18,8 +18,14 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
+from burnish.errors import describe
+
 _FOLDER = Path(__file__).parent
-_FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp"]
+_FLAGS = [
+    *("-O3", "-shared", "-fPIC", "-fopenmp"),
+    "-Wl,-Bsymbolic",  # or a kernel that calls `linear` may get another library's function of that name
+    "--param=avoid-fma-max-bits=0",  # or newer compilers round a tile of one row otherwise than the rest
+]
 _INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
 _ARGUMENTS: dict[str, list[type]] = {  # each kernel also takes the number of threads
     "decoder_layer": [*[c_void_p] * 8, c_long, c_long],

@@ -16,7 +16,8 @@ typedef struct {
     long stride, depth; /* of x's rows, and the inputs to sum over */
 } Factors;
 
-/* y = start + main + extra. Without a `start`, it is zero. */
+/* y = main + extra + start. Without a `start`, it is zero. It comes last, or a long sum, such as one over a
+   vocabulary, would round its small terms away. */
 typedef struct {
     Factors main, extra;
     const float *start;
@@ -46,10 +47,11 @@ INLINED void add(Vector sums[ROWS][WIDE], Factors f, const char *ahead, long pac
 
 INLINED void multiply(const Tile *t, int rows, int wide, int is_bf16, int fetches) {
     Vector sums[ROWS][WIDE];
-    EACH_SUM sums[row][part] = t->start ? load(t->start + row * t->start_stride + part * LANES) : splat(0);
+    EACH_SUM sums[row][part] = splat(0);
     if (fetches && !t->ahead) __builtin_unreachable();
     add(sums, t->main, fetches ? t->ahead : NULL, t->pace, rows, wide, is_bf16);
     add(sums, t->extra, NULL, 0, rows, wide, 0);
+    if (t->start) EACH_SUM sums[row][part] += load(t->start + row * t->start_stride + part * LANES);
     EACH_SUM save(t->y + row * t->y_stride + part * LANES, sums[row][part]);
 }
 

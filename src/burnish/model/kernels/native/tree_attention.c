@@ -2,6 +2,7 @@
 
 A block of queries lies across the lanes of two vectors, so keys and values are read where they are, and
 softmax never sums across lanes. A block visits only its own nodes and the ancestors of its first one.
+Each run of keys is summed apart, or a long context's small weights would round away.
 */
 
 #include "vectors.h"
@@ -33,9 +34,10 @@ INLINED void add_rows(float *c, long c_row, const float *a, long a_row, long a_s
                       long b_row, long depth, int adds, int rows) {
     Vector sums[ROWS][2];
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int half = 0; half < 2; half++)
-    EACH_SUM sums[r][half] = adds ? load(c + r * c_row + half * LANES) : splat(0);
+    EACH_SUM sums[r][half] = splat(0);
     for (long i = 0; i < depth; i++, a += a_step, b += b_row)
         EACH_SUM sums[r][half] += a[r * a_row] * load(b + half * LANES);
+    if (adds) EACH_SUM sums[r][half] += load(c + r * c_row + half * LANES);
     EACH_SUM save(c + r * c_row + half * LANES, sums[r][half]);
 }
 
@@ -137,7 +139,12 @@ void tree_attention(const Tree *t, float *scratch, int threads) {
             for (int half = 0; half < 2; half++) {
                 Vector most = splat(-INFINITY), sum = {0};
                 for (long k = 0; k < b.seen; k++) most = larger(scores[k][half], most);
-                for (long k = 0; k < b.seen; k++) sum += scores[k][half] = vector_exp(scores[k][half] - most);
+                EACH_RUN(b) {
+                    Vector part = {0};
+                    for (long k = row; k < row + b.run[i].length; k++)
+                        part += scores[k][half] = vector_exp(scores[k][half] - most);
+                    sum += part;
+                }
                 for (int q = 0; q < LANES; q++) totals_of(t, &b)[half * LANES + q] = most[q] + logf(sum[q]);
                 shares[half] = 1 / sum;
             }
@@ -160,8 +167,12 @@ void tree_attention_backward(const Tree *t, float *of_out, float *of_query, floa
                                  1, gradients, BLOCK, b.run[i].length, t->value_dim, 0);
             for (int half = 0; half < 2; half++) {
                 Vector total = load(totals_of(t, &b) + half * LANES), mean = {0};
-                for (long k = 0; k < b.seen; k++)
-                    mean += slopes[k][half] * (weights[k][half] = vector_exp(weights[k][half] - total));
+                EACH_RUN(b) {
+                    Vector part = {0};
+                    for (long k = row; k < row + b.run[i].length; k++)
+                        part += slopes[k][half] * (weights[k][half] = vector_exp(weights[k][half] - total));
+                    mean += part;
+                }
                 for (long k = 0; k < b.seen; k++)
                     slopes[k][half] = (slopes[k][half] - mean) * weights[k][half] * t->scale;
             }
