@@ -368,8 +368,23 @@ def test_kernels_that_decode_otherwise_are_not_used(model_folder, monkeypatch):
     assert len(notes) == 1 and "without Burnish's C kernels" in notes[0]
 
 
-@pytest.mark.parametrize("compiler", [None, "exit 1"], ids=["missing", "broken"])
-def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch, tmp_path, compiler):
+def test_an_earlier_build_serves_without_a_compiler(monkeypatch, tmp_path):
+    assert native.library()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert native.library.__wrapped__()
+
+
+@pytest.mark.parametrize("cause", ["RuntimeError", "FileExistsError"], ids=["no-home", "no-folder"])
+def test_a_cache_folder_that_cannot_be_used_is_named_as_the_cause(monkeypatch, caplog, cause):
+    monkeypatch.setenv("XDG_CACHE_HOME", __file__ if cause == "FileExistsError" else "")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert not native.library.__wrapped__()
+    assert cause in caplog.text and "XDG_CACHE_HOME" in caplog.text
+
+
+@pytest.mark.parametrize("compiler", [None, "echo error: no omp.h >&2; exit 1"], ids=["missing", "broken"])
+def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch, tmp_path, caplog, compiler):
     policy, settings = tiny.policy(model_folder()), Sampling(20, STOPS)
     expected = [trajectory.tokens for trajectory in sample(policy, requests(), settings)]
     assert policy.engine.kernels
@@ -382,3 +397,4 @@ def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch,
     policy = tiny.policy(model_folder())
     assert [trajectory.tokens for trajectory in sample(policy, requests(), settings)] == expected
     assert not policy.engine.kernels
+    assert ("no omp.h" in caplog.text) == bool(compiler)

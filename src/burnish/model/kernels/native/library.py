@@ -5,6 +5,7 @@ They need Linux and gcc, whose OpenMP threads are the ones that torch uses. Burn
 
 import ctypes
 import hashlib
+import logging
 import platform
 import shutil
 import subprocess
@@ -47,29 +48,40 @@ _ARGUMENTS: dict[str, list[type]] = {  # each kernel also takes the number of th
 
 @cache
 def library() -> ctypes.CDLL | None:
-    compiler = shutil.which("gcc")
-    if sys.platform != "linux" or not compiler:
+    if sys.platform != "linux":
         return None
-    flags = _FLAGS + _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
-    sources = [path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.[ch]"))]
-    # The hosts of a cluster may share a home folder and differ in all of these.
-    key = repr([sources, flags, platform.machine(), platform.libc_ver()])
     try:
-        folder = user_cache_path("burnish", ensure_exists=True)
-        path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another rank may be compiling too
-                built = Path(scratch, path.name)
-                command = [compiler, *flags, *map(str, sorted(_FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
-                subprocess.run(command, check=True, capture_output=True)
-                built.replace(path)
-        kernels = ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError):
+        kernels = ctypes.CDLL(str(_built()))
+    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:  # RuntimeError: no home folder
+        if shutil.which("gcc"):
+            said = getattr(error, "stderr", "").splitlines()
+            logging.getLogger("burnish").warning(
+                "Burnish does without its C kernels, which is slower: %s. They need gcc 8 or later with "
+                "OpenMP, and a cache folder (XDG_CACHE_HOME) in which programs can be written and run.",
+                next((line for line in said if "error" in line), describe(error)),
+            )
         return None
     for name, arguments in _ARGUMENTS.items():
         function = getattr(kernels, name)
         function.argtypes, function.restype = [*arguments, c_int], None
     return kernels
+
+
+def _built() -> Path:
+    """An earlier build serves even if gcc is gone or has changed, so a resumed run rounds as before."""
+    flags = _FLAGS + _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
+    sources = [path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.[ch]"))]
+    # The hosts of a cluster may share a home folder and differ in all of these.
+    key = repr([sources, flags, platform.machine(), platform.libc_ver()])
+    folder = user_cache_path("burnish", ensure_exists=True)
+    path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another rank may be compiling too
+            built = Path(scratch, path.name)
+            command = ["gcc", *flags, *map(str, sorted(_FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True, errors="replace")
+            built.replace(path)
+    return path
 
 
 def readable(tensor: Tensor) -> Tensor:
