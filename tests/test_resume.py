@@ -17,6 +17,7 @@ from burnish.learner.objective import Objective
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.token_learner import TokenLearner
 from burnish.methods.sft import Sft
+from burnish.model import policy
 from burnish.model.weights import Weights
 
 
@@ -72,6 +73,24 @@ def test_sft_and_dpo_resume_exactly_too(supervised, tmp_path, monkeypatch, chang
     result = burnish.train(supervised)
     assert outcome(result.output) == outcome(unbroken.output)
     assert (result.best.name, result.after) == (unbroken.best.name, unbroken.after)
+
+
+def test_a_run_keeps_to_torch_if_it_began_so_and_says_if_it_loses_the_c_kernels(
+    settings, tmp_path, monkeypatch, capsys
+):
+    if not policy.library():
+        pytest.skip("the kernels need Linux and gcc")
+    settings["steps"] = 2
+    with monkeypatch.context() as no_compiler:
+        no_compiler.setattr(policy, "library", lambda: None)
+        unbroken = burnish.train(settings, output=tmp_path / "unbroken")
+        interrupt(settings, 1, monkeypatch)
+    assert outcome(burnish.train(settings).output) == outcome(unbroken.output)
+    burnish.train(settings, steps=3, engine={"graphs": False})
+    assert "C kernels" not in capsys.readouterr().out
+    monkeypatch.setattr(policy, "library", lambda: None)
+    burnish.train(settings, steps=4, engine={"graphs": False})
+    assert "had Burnish's C kernels" in capsys.readouterr().out
 
 
 def test_a_starting_model_that_has_changed_is_refused(settings, tmp_path):

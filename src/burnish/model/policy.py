@@ -92,6 +92,7 @@ class Policy:
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "fast" if self.engine.shares_prefixes else "plain",
             "matmul": self._matmul,
+            "c_kernels": bool(self.fast and self.fast.kernels),
             "graphs": bool(self.fast and self.fast.graphs),
             **self.memory.budget.sizes,
         }

@@ -114,10 +114,12 @@ def _policy(
     recorded: Mapping[str, Any],
     ranks: Ranks,
 ) -> Policy:
-    device = use_device(config.device, ranks)
+    device, engine = use_device(config.device, ranks), config.engine
+    if recorded.get("device") == device.type == "cpu" and recorded.get("c_kernels") is False:
+        engine = engine.model_copy(update={"kernels": False})  # they would round otherwise than the run did
 
     def in_precision(dtype: torch.dtype) -> Policy:
-        return Policy(load(dtype), device, dtype, config.engine, ranks, recorded.get("matmul"), warn)
+        return Policy(load(dtype), device, dtype, engine, ranks, recorded.get("matmul"), warn)
 
     policy = None
     with suppress(HalfOverflow) if config.dtype == "auto" else nullcontext():

@@ -184,8 +184,9 @@ class _Job:
         """Load the starting weights, and measure what needs them."""
         config, folder, plan, held_out = self._config, self._folder, self._plan, self.held_out
         recorded = folder.recorded | self._progress.budget
-        if folder.has_changed("engine."):
-            recorded.pop("tokens_per_pass", None)  # so the budget is chosen afresh
+        if folder.has_changed("engine."):  # then the budget and the kernels are chosen afresh
+            recorded.pop("tokens_per_pass", None)
+            recorded.pop("c_kernels", None)
         if folder.has_changed("dtype"):
             recorded.pop("dtype", None)
         method = self._setup.method(self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded)

@@ -67,6 +67,8 @@ def announce_resume(
         )
     if recorded["dtype"] != facts["dtype"]:
         display.warn(f"The run was in {recorded['dtype']}. Another precision shifts the policy a little.")
+    if recorded.get("c_kernels") and not facts["c_kernels"]:
+        display.note("The run had Burnish's C kernels and now has none, which changes only rounding.")
     if (ranks := recorded.get("ranks", 1)) != facts["ranks"]:
         display.note(
             f"The number of ranks was {ranks} and is now {facts['ranks']}, which changes only rounding."
