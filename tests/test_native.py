@@ -18,6 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, Llam
 from burnish.config.schema import EngineConfig, LoraConfig
 from burnish.core.rollouts import Sampling
 from burnish.model import policy as policy_module
+from burnish.model.engines import fast_decoder
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.whole_layers import WholeLayers
 from burnish.model.kernels.experts import find_experts
@@ -284,6 +285,21 @@ def test_a_recurrent_step_is_torchs_and_leaves_other_rows_alone(kernels, threads
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "deepseek_v3"])
 def test_both_caches_take_sinks_shared_keys_and_uneven_heads(family_folder, name, is_paged):
     assert_decodes_as_its_own_forward_pass(tiny.policy(family_folder(name), kernels=is_paged))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_next"])
+def test_long_runs_are_read_in_passes_of_bounded_size(family_folder, monkeypatch, name):
+    monkeypatch.setitem(fast_decoder._PASS, "cpu", 20)
+    monkeypatch.setattr(fast_decoder, "_RUN", 4)
+    policy, sizes, read = tiny.policy(family_folder(name)), [], fast_decoder.FastDecoder._read
+
+    def counted(decoder, parents, runs):
+        sizes.append(sum(map(len, runs)))
+        return read(decoder, parents, runs)
+
+    monkeypatch.setattr(fast_decoder.FastDecoder, "_read", counted)
+    assert_decodes_as_its_own_forward_pass(policy)
+    assert 20 <= max(sizes) <= 20 + 2 * 4
 
 
 def test_many_query_heads_can_share_one_wide_key_head(tmp_path):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from burnish.model.engines.fast import FastEngine
 
 _RUN = 32  # without pages, the tokens that a branch gains in one pass, which bounds the attention masks
+_PASS = {"cpu": 4096, "cuda": 32768}  # with pages, what longer runs gain in all, which bounds the activations
 
 
 class FastDecoder:
@@ -43,13 +44,13 @@ class FastDecoder:
             return self._engine.head.logits(self._read(parents, runs))
         last: dict[int, Tensor] = {}  # the hidden state of each branch's last token
         longest = max(map(len, runs))
-        size = longest if isinstance(self.cache, PagedCache | PooledCache) else _RUN
+        size = _RUN
+        if longest > _RUN and isinstance(self.cache, PagedCache | PooledCache):
+            size = max(_RUN, _PASS[self._engine.device.type] // sum(len(run) > _RUN for run in runs))
         for start in range(0, longest, size):
             pieces = [run[start : start + size] for run in runs]
-            hidden, ends = (
-                self._read(range(len(runs)) if start else parents, pieces),
-                accumulate(map(len, pieces)),
-            )
+            hidden = self._read(range(len(runs)) if start else parents, pieces)
+            ends = accumulate(map(len, pieces))
             last |= {branch: hidden[end - 1] for branch, end in enumerate(ends) if pieces[branch]}
         return self._engine.head.logits(torch.stack(list(last.values())))
 
