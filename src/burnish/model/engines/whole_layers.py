@@ -92,8 +92,9 @@ class _WholeLayer:
         if rest or not isinstance(layout, PagedLayout):
             return self._own(x, *rest, **options)
         x, cos, sin = map(readable, (x, *options["position_embeddings"]))
+        if not cos.shape == sin.shape == (1, tokens, fields.dim):  # only part of each head is rotated
+            return self._own(x, **options)
         assert x.shape == (1, len(layout.positions), fields.hidden)
-        assert cos.shape == sin.shape == (1, tokens, fields.dim)
         part, mask, attention = tokens * self._widest, options.get("attention_mask"), self._layer.self_attn
         y, work = torch.empty_like(x), x.new_empty(5 * part)
         heads = [
