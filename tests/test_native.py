@@ -261,7 +261,7 @@ def test_an_mlp_that_differs_only_for_large_inputs_is_not_fused():
 def test_each_build_attends_alike(family_folder, kernels, threads):
     policy = tiny.policy(family_folder("gemma2"))
     policy.engine.kernels = kernels
-    threads(2)
+    threads(3)
     assert_decodes_as_its_own_forward_pass(policy)
 
 

@@ -71,7 +71,7 @@ class EpisodeRunner:
         rollouts = [side.end(trajectories.get(side)) for side in sides]
         for side in sides:
             side.episode.close()
-        for event in self._tally.events()[said:]:
+        for event in sorted(self._tally.events()[said:]):  # timing decides which came first
             self._warn(f"Episodes {event}.")
         return rollouts
 
@@ -110,11 +110,8 @@ class _Dialogue:
         return Request(self._prompt.ids, self._stream, dialogue=self, token_budget=budget, on_end=self.end)
 
     def answer(self, trajectory: Trajectory) -> None:
-        ids, self._answered, self._stop = (
-            trajectory.tokens[self._answered :],
-            len(trajectory.tokens),
-            trajectory.tokens[-1],
-        )
+        ids = trajectory.tokens[self._answered :]
+        self._answered, self._stop = len(trajectory.tokens), ids[-1]
         self._last_turn = self._text(ids[:-1])
         message = {"role": "assistant", "content": self._last_turn}
         if self.episode.toolbox:

@@ -52,9 +52,8 @@ def next_tokens(
     probs, entropy, candidates, likeliest = distribution(logits, sampling, kernels)
     rows = torch.tensor(branches).to(probs.device, non_blocking=probs.is_cuda)
     tokens = draw(probs, rows, streams) if likeliest is None else likeliest[rows]
-    found = torch.stack(
-        [tokens.float(), probs[rows, tokens], entropy[rows]], 1
-    ).tolist()  # ids are under 2^24
+    columns = [tokens.float(), probs[rows, tokens], entropy[rows]]  # ids are under 2^24, so fp32 holds them
+    found = torch.stack(columns, 1).tolist()
     if not all(prob > 0 for _, prob, _ in found):
         raise RunFailed(
             "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr."

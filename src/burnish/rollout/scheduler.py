@@ -46,9 +46,8 @@ class Scheduler:
         self._queue = deque(piece for group in groups for piece in _cut(group, limits.rows))
         self._root: Ids = ()  # later prompts join as its children
         if prompts and limits.refill < 1:
-            self._root = min(prompts)[
-                : min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
-            ]
+            shared, shortest = shared_length(min(prompts), max(prompts)), min(map(len, prompts))
+            self._root = prompts[0][: min(shared, shortest - 1)]  # each must have a token left to read
         self.live: dict[int, int] = {}
         self._branches: dict[int, int] = {}  # of each row that is in the cache
         self._waiting: dict[int, Dialogue] = {}
@@ -108,7 +107,9 @@ class Scheduler:
 
     def _resume(self) -> None:
         """Unless `is_eager`, all episodes start their next turn together."""
-        for row, dialogue in sorted(self._waiting.items()) if self._limits.is_eager or not self._runs else ():
+        if self._runs and not self._limits.is_eager:
+            return
+        for row, dialogue in sorted(self._waiting.items()):
             if self._limits.is_eager and not dialogue.is_answered():
                 continue
             del self._waiting[row]

@@ -43,8 +43,8 @@ def choose_engine(
     if not expected.isfinite().all():
         raise InputError("The model gives non-finite outputs. Check its weights, or try dtype=float32.")
 
-    reason = None
-    for products, own in [(matmul, kernels), *[("torch", None)] * bool(kernels)] if fast else ():
+    reason, attempts = None, [(matmul, kernels), ("torch", None)] if kernels else [(matmul, None)]
+    for products, own in attempts if fast else ():
         try:
             engine = FastEngine(model, dtype, products, own)
         except Unsupported as error:

@@ -68,7 +68,7 @@ class Linear:
         recipe = vars(x).get("recipe")
         recipe = None if recipe and times_written(x) else recipe  # the model has changed it since
         y: Tensor = _Product.apply(rows, weight, bias, down, up, scale, self.matmul, recipe)
-        return y.view(*x.shape[:-1], -1)
+        return y.view(*x.shape[:-1], y.shape[-1])
 
 
 def find_linears(model: nn.Module, matmul: Matmul) -> list[Linear]:

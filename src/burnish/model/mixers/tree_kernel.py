@@ -30,16 +30,14 @@ class TreeKernel:
     ) -> Tensor:
         """[heads, queries, dim] and twice [kv heads, nodes, dim], to [queries, heads, dim]. All are fp32."""
         assert query.shape[1] <= key.shape[1] == value.shape[1] == len(self.nodes[0])
-        padded = (
-            readable(
-                F.pad(states, (0, padding)) if (padding := -states.shape[-1] % (2 * self.lanes)) else states
-            )
-            for states in (query.transpose(0, 1), key, value)
-        )
-        out: Tensor = _Attention.apply(
-            *padded, self, min(window or 0, key.shape[1]), scale or query.shape[-1] ** -0.5
-        )
+        window, scale = min(window or 0, key.shape[1]), scale or query.shape[-1] ** -0.5
+        padded = map(self._padded, (query.transpose(0, 1), key, value))
+        out: Tensor = _Attention.apply(*padded, self, window, scale)
         return out if out.shape[-1] == value.shape[-1] else out[..., : value.shape[-1]]
+
+    def _padded(self, states: Tensor) -> Tensor:
+        padding = -states.shape[-1] % (2 * self.lanes)
+        return readable(F.pad(states, (0, padding)) if padding else states)
 
 
 class _Attention(torch.autograd.Function):
@@ -67,11 +65,8 @@ class _Attention(torch.autograd.Function):
 
 def _run(kernel: Any, settings: tuple[TreeKernel, int, float], *tensors: Tensor) -> None:
     (tree, window, scale), (query, key, value, out, totals, *others) = settings, tensors
-    (queries, heads, dim), (kv_heads, nodes, value_dim), threads = (
-        query.shape,
-        value.shape,
-        torch.get_num_threads(),
-    )
+    (queries, heads, dim), (kv_heads, nodes, value_dim) = query.shape, value.shape
+    threads = torch.get_num_threads()
     addresses = (tensor.data_ptr() for tensor in (query, key, value, *tree.nodes, out, totals))
     fields = _Tree(*addresses, queries, nodes, heads, kv_heads, dim, value_dim, window, scale)
     scratch = query.new_empty(threads * nodes * 5 * tree.lanes)
