@@ -72,7 +72,7 @@ class PackedCopy:
         if weight.requires_grad or not torch.equal(weight, (narrow := weight.bfloat16()).to(weight.dtype)):
             return None
         panels = _panels(narrow, self._columns)
-        return panels.unflatten(-1, (-1, 2, self._lanes)).mT.contiguous()
+        return torch.unflatten(panels, -1, (-1, 2, self._lanes)).mT.contiguous()
 
     def _product(self, linear: Linear, kept: Tensor | None) -> Callable[[Tensor], Tensor]:
         (outputs, inputs), bias = linear.weight.shape, linear.base.bias
@@ -104,7 +104,7 @@ def _panels(weight: Tensor, columns: int) -> Tensor:
     """[..., outputs, inputs] as [..., panels, inputs, columns]."""
     if padding := -weight.shape[-2] % columns:
         weight = F.pad(weight, (0, 0, 0, padding))
-    return weight.unflatten(-2, (-1, columns)).mT
+    return torch.unflatten(weight, -2, (-1, columns)).mT
 
 
 def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, routes: Routes) -> Tensor:

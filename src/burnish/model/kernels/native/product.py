@@ -33,7 +33,7 @@ def product(
         assert (*rows.shape, len(matrix)) == (*x.shape[:-1], matrix.shape[1], y.shape[-1])
         is_usable = matrix.dtype == torch.float32 and 1 in matrix.stride()
         rows, matrix = readable(rows), matrix if is_usable else readable(matrix)
-        terms[index] = rows.data_ptr(), matrix.data_ptr(), matrix.shape[1], *matrix.stride()
+        terms[index] = _Term(rows.data_ptr(), matrix.data_ptr(), matrix.shape[1], *matrix.stride())
         held += rows, matrix
     bias = None if bias is None else readable(bias)
     addresses = ctypes.addressof(terms), None if bias is None else bias.data_ptr(), y.data_ptr()
