@@ -67,7 +67,7 @@ def main(trainer: str, settings: str, seed: str, folder: str) -> None:
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         * (1 if sys.platform == "darwin" else 1024),
     }
-    result["peak_flops"] = peak_flops()
+    result["peak_flops"] = peak_flops() if any(step.flops for step in steps) else 0
     if workload.whole_run:
         marks = {step: output / "run" / f"checkpoint-{step}" for step in MARKS if step < workload.steps}
         result["curve"] = [  # the step, the seconds until it was saved, and the accuracy

@@ -1,4 +1,4 @@
-"""Burnish beside tuned TRL, or beside another checkout of itself.
+"""Burnish beside tuned TRL, and beside another checkout of itself.
 
 docs/benchmarks.md gives the method and the current figures.
 """
@@ -17,29 +17,34 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 from shapes import SHAPES
 from turns import run_in_turns
-from workloads import LEAN, MODEL, PREFERENCES, WORKLOADS, Workload
+from workloads import DATA, LEAN, MODEL, WORKLOADS, Workload
 
 Measurement = dict[str, Any]
 PHASES = ("sample", "reference", "gradient")
-COLUMNS = ("Workload", "Trainer", "Step (s)", "Sample", "Reference", "Update", "Tokens", "Peak (GB)", "Speed")
+COLUMNS = (
+    "Workload",
+    "Trainer",
+    "Step (s)",
+    "Sample",
+    "Reference",
+    "Update",
+    "Tokens",
+    "Peak (GB)",
+    "Burnish's speed-up",
+)
 
 
 class Side(NamedTuple):
     trainer: str
     workload: Workload
-    checkout: Path = Path(__file__).resolve().parents[1]  # its own benchmarks/ runs, on its own src/
+    checkout: Path = Path(__file__).resolve().parents[1]  # whose src/ is measured
 
     def command(self, seed: int, folder: Path) -> tuple[list[str], dict[str, str]]:
-        # Without the defaults, since an older checkout may not have those fields.
-        changed = {
-            name: value
-            for name, value in asdict(self.workload).items()
-            if value != getattr(Workload, name, ...)
-        }
-        script, settings = self.checkout / "benchmarks/measure.py", json.dumps(changed)
+        script, settings = Path(__file__).with_name("measure.py"), json.dumps(asdict(self.workload))
         path = os.pathsep.join(filter(None, [str(self.checkout / "src"), os.environ.get("PYTHONPATH")]))
-        variables = {"PYTHONPATH": path, "BURNISH_BENCH_PAIRS": str(PREFERENCES)}
-        return [sys.executable, str(script), self.trainer, settings, str(seed), str(folder)], variables
+        return [sys.executable, str(script), self.trainer, settings, str(seed), str(folder)], {
+            "PYTHONPATH": path
+        }
 
 
 def measure(sides: list[Side], seed: int) -> list[Measurement]:
@@ -64,7 +69,8 @@ def figures(result: Measurement) -> dict[str, float]:
     flops = {phase: sum(step["flops"].get(phase, 0) for step in steps) / len(steps) for phase in PHASES}
     flops["total"] = sum(flops.values())
     shares = {
-        f"{key}/share": count / (means[key] or 1) / result["peak_flops"] for key, count in flops.items()
+        f"{key}/share": count / (means[key] or 1) / (result["peak_flops"] or 1)
+        for key, count in flops.items()
     }
     return means | shares | {"wall": result["wall"], "gigabytes": result["peak_bytes"] / 1e9}
 
@@ -74,8 +80,22 @@ def cost(workload: Workload, run: dict[str, float]) -> float:
     return run["wall"] if workload.whole_run else run["total"] / (run["completion_tokens"] or 1)
 
 
-def table_row(label: str, workload: Workload, results: list[Measurement], peers: list[Measurement]) -> str:
-    """Medians, but the highest peak. Each run is compared with the peer's run beside it."""
+def speed_up(workload: Workload, runs: list[dict[str, float]], peers: list[dict[str, float]]) -> str:
+    """How many times as fast as its peer Burnish is. Each run is compared with the peer's run beside it."""
+    pairs = list(zip(runs, peers, strict=True))
+    ratios = [cost(workload, peer) / cost(workload, run) for run, peer in pairs]
+    cell = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+    if workload.method != "grpo":
+        return cell
+    sampling = (
+        peer["sample"] / peer["completion_tokens"] / (run["sample"] / run["completion_tokens"])
+        for run, peer in pairs
+    )
+    return f"{cell}, sampling {median(sampling):.2f}x"
+
+
+def table_row(label: str, workload: Workload, results: list[Measurement], ours: list[Measurement]) -> str:
+    """Medians, but the highest peak. `ours` are Burnish's results, if these are a peer's."""
     runs = list(map(figures, results))
     middle = {key: median(run[key] for run in runs) for key in runs[0]}
     cells = [
@@ -83,35 +103,30 @@ def table_row(label: str, workload: Workload, results: list[Measurement], peers:
         + f" ({middle[f'{key}/share']:.0%})" * bool(middle[f"{key}/share"])
         for key in ("total", *PHASES)
     ]
-    ratios = [
-        cost(workload, figures(peer)) / cost(workload, run) for run, peer in zip(runs, peers, strict=False)
-    ]
     cells += [
         f"{middle['completion_tokens']:,.0f}" * bool(middle["completion_tokens"]),
-        f"{max(run['gigabytes'] for run in runs):.1f}",
-        f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "",
+        f"{max(run['gigabytes'] for run in runs):.2f}",
+        speed_up(workload, list(map(figures, ours)), runs) if ours else "",
     ]
     return f"| {label} | {' | '.join(cells)} |"
 
 
-def compare(
-    name: str, workload: Workload, seeds: list[int], records: list[Measurement], checkout: Path | None
-) -> list[str]:
-    """Whole runs are repeated for each seed. Otherwise, each step counts as a run.
+def chosen_sides(workload: Workload, options: argparse.Namespace) -> dict[str, Side]:
+    sides, checkout = {"Burnish": Side("burnish", workload)}, options.against_checkout
+    if options.least_memory:
+        sides["Burnish, least memory"] = Side("burnish", replace(workload, engine=LEAN))
+    if checkout:
+        sides[f"Burnish in {checkout}"] = Side("burnish", workload, checkout)
+    return sides | ({"TRL": Side("trl", workload)} if options.with_trl or not checkout else {})
 
-    The peer is the other `checkout`, if there is one, and otherwise TRL.
-    """
-    peer = f"Burnish in {checkout}" if checkout else "TRL"
-    sides = {
-        "Burnish": Side("burnish", workload),
-        peer: Side("burnish", workload, checkout) if checkout else Side("trl", workload),
-    }
+
+def compare(name: str, sides: dict[str, Side], seeds: list[int], records: list[Measurement]) -> list[str]:
+    """Whole runs are repeated for each seed. Otherwise, each step counts as a run."""
+    workload = sides["Burnish"].workload
     if workload.whole_run:
         runs = [[measure([side], seed)[0] for side in sides.values()] for seed in seeds]
         results = dict(zip(sides, map(list, zip(*runs, strict=True)), strict=True))
     else:
-        if not checkout:
-            sides["Burnish, least memory"] = Side("burnish", replace(workload, engine=LEAN))
         results = {
             label: [result | {"steps": [step]} for step in result["steps"]]
             for label, result in zip(sides, measure(list(sides.values()), seeds[0]), strict=True)
@@ -119,16 +134,16 @@ def compare(
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)  # noise only lowers it
     results = {label: [run | {"peak_flops": peak} for run in runs] for label, runs in results.items()}
     records += [{"workload": name, "trainer": label, **run} for label in sides for run in results[label]]
-    peers = results.pop(peer)
-    rows = [table_row(f"`{name}` | {label}", workload, runs, peers) for label, runs in results.items()]
-    return [*rows, table_row(f"`{name}` | {peer}", workload, peers, [])]
+    return [
+        table_row(f"`{name}` | {label}", workload, runs, results["Burnish"] * (label != "Burnish"))
+        for label, runs in results.items()
+    ]
 
 
 def other_checkout(name: str) -> Path:
     folder = Path(name).resolve()
-    for file in ("benchmarks/measure.py", "benchmarks/burnish_side.py", "src/burnish/__init__.py"):
-        if not (folder / file).is_file():
-            raise argparse.ArgumentTypeError(f"{name} is not a checkout of Burnish: it has no {file}")
+    if not (folder / "src/burnish/__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{name} is not a checkout of Burnish: it has no src/burnish")
     return folder
 
 
@@ -138,6 +153,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of quickstart's runs")
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
     parser.add_argument("--save", type=Path, metavar="FILE.json", help="every run's figures, for curves.py")
+    parser.add_argument("--least-memory", action="store_true", help="also time Burnish's leanest settings")
+    parser.add_argument("--with-trl", action="store_true", help="keep TRL in, beside another checkout")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--against-checkout",
@@ -153,21 +170,21 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])  # before any clock starts
-    trainers = () if options.against_checkout else ("burnish", "trl")
+    trainers = () if options.against_checkout and not options.with_trl else ("burnish", "trl")
     print(", ".join(f"{name} {version(name)}" for name in (*trainers, "torch", "transformers")) + "\n")
     print(f"| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
     records: list[Measurement] = []
     for name in options.workloads or WORKLOADS:
         workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
-        if workload.method == "dpo" and not PREFERENCES.is_file():
-            print("dpo is not run. Set BURNISH_BENCH_PAIRS to hh-rlhf's harmless-base test.jsonl")
+        if (data := DATA.get(workload.data or "")) and not data.path.is_file():
+            print(f"{name} is not run. Set {data.variable} to {data.wanted}")
         elif options.tune:
             for size in options.tune:
                 trial = replace(workload, trl_micro_batch=size, steps=options.steps or 2, whole_run=False)
                 results = measure([Side("trl", trial)], options.seeds[0])
                 print(table_row(f"`{name}` | TRL at {size}", trial, results, []), flush=True)
         else:
-            rows = compare(name, workload, options.seeds, records, options.against_checkout)
+            rows = compare(name, chosen_sides(workload, options), options.seeds, records)
             print(*rows, sep="\n", flush=True)
             if options.save:
                 options.save.write_text(json.dumps(records))

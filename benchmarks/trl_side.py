@@ -11,20 +11,23 @@ import turns
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from workloads import (
     ALPHA,
     DPO_LR,
+    EXAMPLES,
     FINISH_WEIGHT,
     GROUP,
     LR,
     MARKS,
     MAX_LENGTH,
     PAIRS,
-    PROMPTS,
     RANK,
     Step,
     Workload,
+    examples,
+    last_number,
+    maths_problems,
     preference_pairs,
 )
 
@@ -56,7 +59,6 @@ def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str,
         "activation_checkpointing": False,
         "per_device_train_batch_size": workload.trl_micro_batch,
         "gradient_accumulation_steps": batch // workload.trl_micro_batch,
-        "beta": workload.beta,
         "max_steps": workload.steps,
         "seed": seed,
         "logging_steps": 1,
@@ -71,18 +73,44 @@ def adapter(workload: Workload) -> LoraConfig:
     return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets, task_type="CAUSAL_LM")
 
 
+def in_burnishs_order(rows: list[dict[str, Any]], seed: int) -> Dataset:
+    """So that each step is alike."""
+    return Dataset.from_list(
+        [rows[index] for index in np.random.default_rng([seed, 0]).permutation(len(rows))]
+    )
+
+
+def sft(workload: Workload, seed: int, output: Path) -> list[Step]:
+    """A micro-batch is packed into one sequence."""
+    keep_freed_memory()
+    clock = StepClock()
+    SFTTrainer(
+        model=workload.model,
+        train_dataset=in_burnishs_order(examples(workload.steps), seed),
+        peft_config=adapter(workload),
+        callbacks=[clock],
+        args=SFTConfig(
+            **common(workload, seed, output, EXAMPLES),
+            learning_rate=LR,
+            max_length=None,
+            padding_free=workload.trl_micro_batch > 1,
+            train_sampling_strategy="sequential",
+        ),
+    ).train()
+    return clock.steps
+
+
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
     clock = StepClock()
-    pairs = preference_pairs(workload.steps)
-    order = np.random.default_rng([seed, 0]).permutation(len(pairs))  # Burnish's, so that each step is alike
     trainer = DPOTrainer(
         model=workload.model,
-        train_dataset=Dataset.from_list([pairs[index] for index in order]),
+        train_dataset=in_burnishs_order(preference_pairs(workload.steps), seed),
         peft_config=adapter(workload),
         callbacks=[clock],
         args=DPOConfig(
             **common(workload, seed, output, PAIRS),
+            beta=workload.beta,
             learning_rate=DPO_LR,
             max_length=MAX_LENGTH,
             train_sampling_strategy="sequential",
@@ -109,6 +137,8 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
 
     def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
         spent["tokens"] += sum(map(len, completion_ids))
+        if workload.data:
+            return last_number(completions, answer)
         finished = [ids[-1] == tokenizer.eos_token_id for ids in completion_ids]
         return [
             word_problems.correct(turn[0]["content"], gold, done) + FINISH_WEIGHT * done
@@ -143,11 +173,12 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
         model=workload.model,
         processing_class=tokenizer,
         reward_funcs=reward,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=Dataset.from_list(maths_problems(workload) if workload.data else rows),
         peft_config=adapter(workload),
         callbacks=[clock, Marks()],
         args=GRPOConfig(
-            **common(workload, seed, output, PROMPTS * GROUP),
+            **common(workload, seed, output, workload.prompts * GROUP),
+            beta=workload.beta,
             num_generations=GROUP,
             max_completion_length=workload.max_new_tokens,
             learning_rate=LR,
