@@ -359,6 +359,21 @@ def test_a_multimodal_model_is_exported_whole(family_folder, tmp_path, family, i
     assert "quantiz" not in (tmp_path / "merged/config.json").read_text()
 
 
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_layers_that_a_checkpoint_leaves_in_16_bits_are_found_in_any_class(family_folder, tmp_path, kind):
+    """The checkpoint names them as in the multimodal class, and only its language model is loaded."""
+    skipped = ["lm_head", "model.language_model.layers.1.mlp"]
+    settings = BitsAndBytesConfig(**FORMATS[kind], llm_int8_skip_modules=skipped)
+    whole = families.FAMILIES["qwen3_5"].kind.from_pretrained(
+        family_folder("qwen3_5"), quantization_config=settings, device_map="cpu"
+    )
+    for part in (whole, tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    model = load_model(open_source(str(tmp_path)), LoraConfig(rank=2), torch.float32, seed=0)
+    assert not any("layers.1.mlp" in name for name, _ in quantized_layers(model))
+    assert_same_model(model, plain_twin(family_folder("qwen3_5"), model))
+
+
 def relabelled(source, folder, settings, weights=None):
     """A checkpoint whose config names a format. Without `weights` it has none, so none can be read."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))

@@ -16,7 +16,7 @@ from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_ad
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.published import auto_class, causal_class, published_class
 from burnish.model.loading.quantization import Quantization, require_lora
-from burnish.model.loading.quantized_layers import dequantize_model
+from burnish.model.loading.quantized_layers import dequantize_model, restore_skipped_layers
 from burnish.model.loading.quantized_reading import (
     cast_plain_weights,
     check_experts,
@@ -88,6 +88,7 @@ def load_weights(
             "Use a checkpoint of a whole causal language model."
         )
     if quantization:
+        restore_skipped_layers(model)
         cast_plain_weights(model, dtype)
         replace_quantized_forwards(model)
     model.published_config = config  # for saving an adapter

@@ -36,13 +36,26 @@ def dequantize_model(model: Any, dtype: torch.dtype) -> None:
         return
     for name, layer in list(quantized_layers(model)):
         weight = QuantizedWeight(layer).dequantize(dtype)
-        with torch.device("meta"):
-            plain: Any = Conv1D(*weight.shape) if _is_transposed(layer) else nn.Linear(*weight.T.shape)
-        plain.weight = nn.Parameter(weight.T.contiguous() if _is_transposed(layer) else weight)
-        plain.bias = layer.bias
-        model.set_submodule(name, plain)
+        model.set_submodule(name, _plain(layer, weight.T.contiguous() if _is_transposed(layer) else weight))
     quantizer.remove_quantization_config(model)
     model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
+
+
+def restore_skipped_layers(model: nn.Module) -> None:
+    """A checkpoint lists the layers that it leaves in 16 bits, by names that may be another class's or an
+    earlier version's. transformers then puts their plain weights in layers that expect codes.
+    """
+    for name, layer in list(model.named_modules()):
+        is_for_codes = type(layer).__module__.startswith("bitsandbytes.")
+        if is_for_codes and isinstance(layer, nn.Linear) and not is_quantized(layer):
+            model.set_submodule(name, _plain(layer, layer.weight.data))
+
+
+def _plain(layer: Any, weight: Tensor) -> nn.Module:
+    with torch.device("meta"):
+        plain: Any = (Conv1D if _is_transposed(layer) else nn.Linear)(*weight.T.shape)
+    plain.weight, plain.bias = nn.Parameter(weight), layer.bias
+    return plain  # type: ignore[no-any-return]
 
 
 def _is_transposed(layer: Any) -> bool:
