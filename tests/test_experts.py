@@ -16,6 +16,7 @@ from burnish.core.sequences import TokenSequence
 from burnish.model.kernels.experts import expert_layers, find_experts
 from burnish.model.loading import lora
 from burnish.model.loading.adapters import merge_adapter
+from burnish.model.loading.checksums import matches_its_files
 from burnish.model.loading.models import load_model, load_trained, save_model
 from burnish.model.loading.source import open_source
 from burnish.model.loading.targets import find_targets

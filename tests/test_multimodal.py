@@ -152,6 +152,22 @@ def test_a_loaded_model_is_handed_back_with_its_towers(settings, family_folder):
     assert (trained := changed(model, original)) and all(map(is_language, trained))
 
 
+def test_a_loaded_language_model_resumes_from_the_files_of_the_whole(supervised, family_folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(family_folder("qwen3_5"))
+    supervised |= {"model": model, "lora": None, "batch_size": 1}
+    assert [burnish.train(supervised, steps=steps).steps for steps in (1, 2)] == [1, 2]
+
+
+def test_a_loaded_model_that_differs_from_its_files_keeps_their_processor(
+    supervised, family_folder, tmp_path
+):
+    model = families.load(with_processor(family_folder("idefics3"), tmp_path), "idefics3")
+    tiny.jolt(model.lm_head.parameters(), 0.1)
+    run = burnish.train(supervised, model=model, steps=1, batch_size=1).output
+    assert (run / "start").is_dir()
+    assert (burnish.export(run, tmp_path / "export") / "preprocessor_config.json").is_file()
+
+
 def test_a_run_whose_adapter_covered_the_towers_still_resumes(supervised, family_folder, monkeypatch):
     supervised |= {"model": family_folder("gemma3"), "batch_size": 1}
     with monkeypatch.context() as earlier_version:

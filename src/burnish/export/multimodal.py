@@ -1,30 +1,18 @@
-"""Makes the export of a multimodal model whole: the published class, with the files of its processor."""
+"""Makes the export of a multimodal model whole: the published class, with its towers."""
 
-import json
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from burnish.config.stored import earlier_run
 from burnish.errors import InputError
-from burnish.model.loading.adapter_files import find_file
 from burnish.model.loading.models import load_weights
 from burnish.model.loading.published import is_multimodal, published_class, published_paths
 from burnish.model.loading.quantized_layers import dequantize_model
 from burnish.model.loading.source import loading, open_source
 from burnish.results.saved_run import SavedRun
-
-# Servers need these to load a multimodal class, even for text.
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-)
 
 Origin = tuple[str, str | None]  # a model's name and hub revision
 
@@ -56,23 +44,6 @@ def with_published_class(model: Any, origin: Origin) -> Any:
     whole.config.text_config = model.config  # it may have grown, or been untied
     whole.config.tie_word_embeddings = model.config.tie_word_embeddings
     return whole
-
-
-def copy_processor(origin: Origin, folder: Path) -> None:
-    """Without its chat template, which would be read in place of the export's."""
-    name, revision = origin
-    for file in _PROCESSOR_FILES:
-        if path := find_file(name, file, revision):
-            settings = json.loads(path.read_bytes())
-            if settings.pop("chat_template", None):
-                (folder / file).write_text(json.dumps(settings, indent=2) + "\n")
-            else:
-                shutil.copyfile(path, folder / file)
-
-
-def lacks_processor(folder: Path) -> bool:
-    has_files = any((folder / file).is_file() for file in _PROCESSOR_FILES)
-    return not has_files and is_multimodal(AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 
 def _starts(model: str) -> Iterator[str]:

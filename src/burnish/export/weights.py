@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from burnish.errors import RunFailed
-from burnish.export.multimodal import copy_processor, find_origin, with_published_class
+from burnish.export.multimodal import find_origin, with_published_class
 from burnish.export.prompting import ANSWER, QUESTION, Example, Prompting, render, with_defaults
 from burnish.logs.files import as_os_error
 from burnish.model.loading.adapter_files import read_tensors
 from burnish.model.loading.adapters import merge_adapter
 from burnish.model.loading.models import load_base, load_trained, load_weights, save_model
+from burnish.model.loading.processor import copy_processor
 from burnish.model.loading.source import Source, open_source
 from burnish.results.saved_run import SavedRun
 
@@ -60,7 +61,7 @@ def write_weights(run: SavedRun, source: Source, folder: Path, dtype: str, merge
     model = load_merged(source).to(getattr(torch, dtype)) if merge else load_trained(source, torch.float32)
     if origin := find_origin(run, source.tokenizer):
         model = with_published_class(model, origin) if merge else model
-        copy_processor(origin, folder)
+        copy_processor(*origin, folder)
     save_model(model, folder)
     del model
     generation = json.loads((run.weights / "generation_config.json").read_bytes())

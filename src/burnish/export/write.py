@@ -5,12 +5,12 @@ import torch
 from burnish.config.prompting import save_prompting
 from burnish.data.template import Template
 from burnish.export.card import is_on_hub, model_card, quantization_note
-from burnish.export.multimodal import lacks_processor
 from burnish.export.prompting import Prompting, examples, read_prompting
 from burnish.export.request import Request, require_unused
 from burnish.export.weights import write_tokenizer, write_weights
 from burnish.logs.display import Display
 from burnish.logs.files import new_folder
+from burnish.model.loading.processor import lacks_processor
 from burnish.ranks import ALONE
 from burnish.results.saved_run import SavedRun
 from burnish.results.trained import open_trained

@@ -92,7 +92,7 @@ class Weights:
             with with_towers(self._model):
                 load_adapter(self._model, folder)
             return
-        state = saved_weights(folder)
+        state = saved_weights(folder, self._model)
         if not self._shards:
             with with_towers(self._model):
                 self._model.load_state_dict(state)

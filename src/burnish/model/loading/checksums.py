@@ -94,9 +94,19 @@ def matches_its_files(
                     forms += [quantize_like(layer, form) for form in forms if may_be_quantized]
                 stored[key] = set(map(_checksum, forms))
     renamed = set().union(*(sums for key, sums in stored.items() if key not in own))  # by transformers
-    if not all(id(p) in resized or _checksum(p) in stored.get(key, renamed) for key, p in own.items()):
-        return None
+    for key, weight in own.items():
+        if id(weight) not in resized and not _is_among(weight, stored.get(key, renamed)):
+            return None
     return str(folder.resolve()) if Path(name).is_dir() else str(name)
+
+
+def _is_among(weight: Tensor, sums: set[int]) -> bool:
+    """transformers stacks the experts' matrices as it reads them, and joins each one's gate to its up."""
+    if _checksum(weight) in sums:
+        return True
+    return weight.ndim == 3 and any(
+        all(_checksum(part) in sums for expert in weight for part in expert.chunk(parts)) for parts in (1, 2)
+    )
 
 
 def _scales(model: Any) -> dict[str, Tensor]:

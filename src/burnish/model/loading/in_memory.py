@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import peft
 import torch
+from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig
 
 from burnish.config.schema import LearnerConfig, LoraConfig
@@ -20,6 +21,8 @@ from burnish.model.loading.checksums import base_name, is_adapter_weight, is_unt
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.model_state import ModelState
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
+from burnish.model.loading.processor import copy_processor
+from burnish.model.loading.published import is_multimodal
 from burnish.model.loading.quantization import Quantization, choose_quantization, require_lora
 from burnish.model.loading.refusals import check_own_adapter, check_trainable, find_tokenizer
 from burnish.model.loading.source import Source, loading
@@ -85,6 +88,8 @@ class LoadedModel:
         finally:
             if quantizer:
                 self.model.hf_quantizer = quantizer
+        if is_multimodal(self.model.config) and published_config(self.model.name_or_path):
+            copy_processor(self.model.name_or_path, None, folder)  # for an export
 
     def save_adapter(self, folder: Path, base: str, is_copy: bool) -> None:
         """`base` names the model without it: its own files, or a copy that `save_base` wrote."""
@@ -210,13 +215,16 @@ class LoadedModel:
         if self.has_adapter:
             load_adapter(self._wrapped(), Path(folder))
         else:
-            self.model.float().load_state_dict(saved_weights(folder))
+            self.model.float().load_state_dict(saved_weights(folder, self.model))
 
     def _wrapped(self) -> Any:
         """As a PeftModel. An adapter that `transformers` holds is put on again, with its weights."""
         if self._wrapper is None:
             self._state.suspend_checkpointing()
             weights = {name: p for name, p in self.model.named_parameters() if is_adapter_weight(name)}
+            for name, layer in list(self.model.named_modules()):
+                if isinstance(layer, ParamWrapper) and name == base_name(f"{name}.")[:-1]:
+                    self.model.set_submodule(name, layer.get_base_layer())  # peft wraps no experts twice
             settings = self.model.peft_config.pop("default")
             start, base = settings.init_lora_weights, settings.base_model_name_or_path
             settings.init_lora_weights = True  # others, such as PiSSA's, would change the base weights again

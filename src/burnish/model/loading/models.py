@@ -103,10 +103,12 @@ def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
         generation.eos_token_id = own + added
 
 
-def saved_weights(folder: Path | str) -> dict[str, torch.Tensor]:
-    """A whole model's weights, under their names in the class that saved them."""
+def saved_weights(folder: Path | str, model: Any) -> dict[str, torch.Tensor]:
+    """A folder's weights under their names in `model`, which may be only its language model."""
     kind = published_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    return dict(load_weights(str(folder), torch.float32, kind).state_dict())
+    return dict(
+        load_weights(str(folder), torch.float32, kind if isinstance(model, kind) else None).state_dict()
+    )
 
 
 def save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:

@@ -8,10 +8,10 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from burnish.errors import InputError, brief
 from burnish.model.loading.checksums import base_name, is_adapter_weight
+from burnish.model.loading.processor import processor_template
 from burnish.model.loading.published import causal_class, skeleton
 from burnish.model.loading.quantization import Quantization
 from burnish.model.loading.quantized_layers import quantized_layers, stored_shape
-from burnish.model.loading.source import processor_template
 
 
 def check_trainable(model: Any) -> None:

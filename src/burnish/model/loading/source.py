@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
-from burnish.model.loading.published import causal_class, is_multimodal
+from burnish.model.loading.processor import processor_template
+from burnish.model.loading.published import causal_class
 from burnish.model.loading.quantization import Quantization, caveats, choose_quantization
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
@@ -125,13 +126,6 @@ def open_source(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what a folder with no tokenizer gives
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer in the same folder.")
     return Source(base, name if adapter else None, config, tokenizer, stops, adapter, quantization)
-
-
-def processor_template(config: Any, name: str | Path, revision: str | None = None) -> Any:
-    """A multimodal model is prompted by its processor, whose template may be in a file of its own."""
-    if not is_multimodal(config):
-        return None
-    return ProcessorMixin.get_processor_dict(name, revision=revision)[0].get("chat_template")
 
 
 def _base_of(adapter: Adapter, given: str | None) -> str:
