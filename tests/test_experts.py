@@ -64,7 +64,8 @@ def test_by_default_lora_goes_on_every_linear_layer_but_the_routers(name):
     linear = {key for key, layer in model.get_decoder().named_modules() if isinstance(layer, torch.nn.Linear)}
     left = {key for key in linear if not any(path.endswith(f".{key}") for path in modules)}
     assert not parameters and not any(map(ROUTER.search, modules))
-    assert all(ROUTER.search(key) or key.endswith(("mamba.out_proj", "mixer.out_proj")) for key in left)
+    of_mamba = {key for key in linear if key.endswith(("mamba.out_proj", "mixer.out_proj"))}
+    assert left == of_mamba | set(filter(ROUTER.search, linear))
 
 
 def test_a_router_is_known_by_its_shape_whatever_it_is_called():
@@ -94,11 +95,17 @@ def test_targets_reach_fused_layers(name, targets, reached):
 
 
 @pytest.mark.parametrize(
-    ("name", "targets", "unknown"), [("gpt2", SEVEN, "q_proj"), ("mixtral", ["q_proj", "v_porj"], "v_porj")]
+    ("name", "targets", "unknown"),
+    [("gpt2", SEVEN, "q_proj"), ("mixtral", ["q_proj", "v_porj"], "v_porj"), ("lfm2", ["conv"], "conv")],
 )
 def test_targets_that_are_misspelt_or_all_missing_are_refused(name, targets, unknown):
     with pytest.raises(burnish.InputError, match=f"has no layer '{unknown}'. It has"):
         find_targets(skeleton(name), targets)
+
+
+def test_a_target_that_peft_refuses_is_blamed_on_the_setting(family_folder):
+    with pytest.raises(burnish.InputError, match=r"^peft cannot .*out_proj.* Change lora.targets"):
+        adapted(family_folder("nemotron_h"), ["out_proj"])
 
 
 @pytest.mark.parametrize("name", MIXTURES)
@@ -234,6 +241,34 @@ def test_a_run_on_the_experts_resumes_exactly_and_exports(
     ours, theirs = (m.model.layers[1].mlp for m in (exported, families.load(folder, "deepseek_v3")))
     assert torch.equal(ours.gate.weight, theirs.gate.weight)
     assert not torch.equal(ours.experts.gate_up_proj, theirs.experts.gate_up_proj)
+
+
+def test_a_loaded_model_needs_no_copy_and_its_experts_train_on(supervised, family_folder, tmp_path):
+    model = families.load(family_folder("mixtral"), "mixtral")
+    supervised |= {"model": model, "lora": {"rank": 2, "targets": SEVEN}, "batch_size": 1}
+    assert not (burnish.train(supervised, steps=1).output / "start").exists()
+    burnish.train(supervised, steps=2)
+    expected = model(input_ids=IDS).logits
+    later = burnish.train(supervised, steps=1, output=tmp_path / "later").output
+    start = load_trained(open_source(str(later / "start")), torch.float32)
+    assert tiny.relative_error(start(input_ids=IDS).logits, expected) < 1e-5
+
+
+def test_a_changed_expert_differs_from_its_file(family_folder):
+    model = families.load(family_folder("mixtral"), "mixtral")
+    model.model.layers[1].mlp.experts.gate_up_proj.data[-1, -1, -1] += 1
+    assert not matches_its_files(model, may_be_rounded=True)
+
+
+@torch.no_grad()
+def test_an_adapter_survives_the_renaming_that_peft_applies_on_loading(tmp_path):
+    """transformers renames this family's `shared_expert.`, by a pattern that matches the new name too."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
+    folder = tiny.save_model(tmp_path / "model", "laguna", **sizes, shared_expert_intermediate_size=16)
+    save_model(model := adapted(folder), tmp_path)
+    plain = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    for other in (plain, load_trained(open_source(str(tmp_path)), torch.float32)):
+        assert tiny.relative_error(other(input_ids=IDS).logits, model(input_ids=IDS).logits) < 1e-5
 
 
 def test_a_run_whose_adapter_covered_the_routers_still_resumes(supervised, family_folder, monkeypatch):

@@ -9,9 +9,12 @@ import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import ModulesToSaveWrapper, get_pattern_key
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from burnish.errors import InputError
 from burnish.model.engines.base import autocast
@@ -64,6 +67,7 @@ def save_adapter(model: Any, folder: Path) -> None:
     tensors = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     state = model.state_dict()
     tensors |= {key: state[key] for key in _replaced_weights(model)}
+    tensors = tensors if paths else _safe_from_renaming(model, tensors)
     tensors = {
         # Tied weights share their memory, which safetensors refuses.
         _PREFIX + renamed(key.removeprefix(_PREFIX), paths): tensor.to("cpu", copy=True).contiguous()
@@ -176,6 +180,19 @@ def _replaced_weights(model: Any) -> set[str]:
     layers = tuple(f"{_PREFIX}{path}." for path in embedding_paths(base))
     names = [key for key in model.state_dict() if key.startswith(layers)]
     return {key for key in names if model.active_adapter not in key.split(".")}
+
+
+def _safe_from_renaming(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """peft renames an adapter's weights by the rules for the model's checkpoints. If a rule would spoil a
+    name that is right already, the weight is given the name that those checkpoints have.
+    """
+    read = convert_peft_adapter_state_dict_for_transformers(model, model.active_peft_config, dict(tensors))
+    names = {key: key for key in tensors.keys() - read.keys()}
+    for rule in reversed(get_model_conversion_mapping(model.get_base_model()) if names else ()):
+        if isinstance(rule, WeightRenaming):
+            back = rule.reverse_transform()
+            names = {key: back.rename_source_key(name)[0] for key, name in names.items()}
+    return {names.get(key, key): tensor for key, tensor in tensors.items()}
 
 
 def _base_config(base: Any) -> Any:

@@ -9,7 +9,7 @@ import peft
 from transformers.pytorch_utils import Conv1D
 
 from burnish.config.schema import LoraConfig
-from burnish.errors import InputError
+from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import trainable_tokens
 from burnish.model.loading.adapters import own_paths, with_adapter
 from burnish.model.loading.published import renamed
@@ -27,7 +27,12 @@ def add_lora(model: Any, lora: LoraConfig, tokenizer: Any, resumed: Path | None 
         task_type="CAUSAL_LM",
         **(_layers_of(resumed, model) if resumed else _layers(model, lora.targets)),
     )
-    return with_adapter(model, settings)
+    try:
+        return with_adapter(model, settings)
+    except ValueError as error:
+        raise InputError(
+            f"peft cannot adapt these layers ({describe(error)}). Change lora.targets."
+        ) from error
 
 
 def _layers(model: Any, names: list[str] | None) -> dict[str, Any]:

@@ -44,7 +44,8 @@ def find_targets(model: Any, names: Sequence[str] | None) -> Targets:
     if unknown := missed if len(missed) == len(names) else [name for name in missed if name not in _USUAL]:
         known = {_leaf(name) for name in linear} | {".".join(name.split(".")[-2:]) for name in stacks}
         raise InputError(
-            f"lora.targets: the model has no layer '{unknown[0]}'. It has {', '.join(sorted(known))}."
+            f"lora.targets: the model has no layer '{unknown[0]}'. It has {', '.join(sorted(known))}. Leave "
+            "the setting out to adapt the usual ones."
         )
     return Targets(
         *([p for p in paths if any(_reaches(n, p) for n in names)] for paths in (modules, stacks + routers))
@@ -112,8 +113,9 @@ def _routers(layers: dict[str, Any]) -> list[str]:
 
 
 def _read_directly(layers: dict[str, nn.Module]) -> list[str]:
-    """Mamba's kernel reads its output projection's weight, and so would not see an adapter."""
-    return [f"{name}.out_proj" for name, layer in layers.items() if "Mixer" in type(layer).__name__]
+    """Mamba's kernels read the weights of these projections, and so would not see an adapter."""
+    mambas = [name for name, layer in layers.items() if hasattr(layer, "A_log") and hasattr(layer, "D")]
+    return [f"{name}.{part}" for name in mambas for part in ("out_proj", "dt_proj")]
 
 
 def _tied(linears: dict[str, nn.Module]) -> tuple[str, ...]:
@@ -136,7 +138,10 @@ def _is_bare_matrix(router: nn.Module) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D | nn.Embedding | nn.Conv1d)
+    """Not a short convolution, whose weight the model reads directly."""
+    if isinstance(module, nn.Conv1d):
+        return module.groups == 1
+    return isinstance(module, nn.Linear | Conv1D | nn.Embedding)
 
 
 def _is_within(path: str, modules: Iterable[str]) -> bool:
