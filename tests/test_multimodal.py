@@ -21,6 +21,7 @@ from burnish.model.loading import lora
 from burnish.model.loading.models import load_model
 from burnish.model.loading.source import open_source
 from burnish.model.policy import Policy
+from burnish.results.generation_files import read_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -213,6 +214,7 @@ def test_a_template_that_wants_parts_is_given_them(content):
     "media",
     [
         {"image": "a.png"},
+        {"prompt": [{"role": "user", "content": "What?", "images": ["a.png"]}]},
         {"images": [{"bytes": b"\x89PNG", "path": None}]},
         {"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]},
         {"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
@@ -222,3 +224,16 @@ def test_a_row_with_a_picture_is_refused(method, media):
     row = {"prompt": "What?", "chosen": "A cat.", "rejected": "No.", "answer": "1"}
     with pytest.raises(burnish.InputError, match=r"row 2.*[oO]nly text"):
         tiny.rows([row, row | media], method)
+
+
+def test_generate_says_that_it_leaves_pictures_out():
+    message = {"role": "user", "content": "What?"}
+    rows = [{"prompt": [message]}, {"prompt": [message], "image": "a.png"}]
+    rows.append({"prompt": [message | {"images": ["a.png"]}]})
+    read_prompts(DataConfig(train="", eval=rows), said := tiny.Reporter())
+    assert any("2 of 3 rows have a picture" in sentence for sentence in said)
+
+
+def test_a_learner_refuses_a_prompt_with_a_picture(model_folder):
+    with burnish.Learner(model_folder()) as learner, pytest.raises(burnish.InputError, match="Only text"):
+        learner.sample([[{"role": "user", "content": "What?", "images": ["a.png"]}]])

@@ -25,6 +25,7 @@ MEDIA = frozenset(
     ("image", "images", "image_url", "image_urls", "image_path", "pixel_values", "video", "videos", "audio",
      "audios")
 )  # fmt: skip
+_ONLY_TEXT = "Only text can be trained on: remove the others."
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 # The value with which each of these keys takes the loss off its message.
@@ -58,6 +59,11 @@ def checked_text(text: str, place: str) -> str:
 
 def is_filled(value: Any) -> bool:
     return value is not None and not (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
+
+
+def about_media(objections: list[str]) -> list[str]:
+    """The objections that hold for a prompt too. The others are about the loss on a reply."""
+    return [objection for objection in objections if objection.endswith(_ONLY_TEXT)]
 
 
 def as_flag(value: Any) -> bool | None:
@@ -168,7 +174,7 @@ def _message(item: Any, place: str, objections: list[str]) -> Message:
     if not isinstance(content, str):
         raise InputError(f"{place} has the content {brief(content)}. Make it a string.")
     if media := [key for key in given if key in MEDIA and is_filled(given[key])]:
-        objections.append(f"{place} has '{media[0]}'. Only text can be trained on: remove the others.")
+        objections.append(f"{place} has '{media[0]}'. {_ONLY_TEXT}")
     message = {"role": role, "content": checked_text(content, place)}
     return message | _with_weight(given, role, place, objections) | ({"tool_calls": calls} if calls else {})
 

@@ -23,6 +23,7 @@ from burnish.data.csv_rows import with_whole_answer
 from burnish.data.earlier_files import earlier_files
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
+from burnish.data.messages import about_media
 from burnish.data.prompt_cells import Kind
 from burnish.data.request import Records, listed
 from burnish.data.row import Row
@@ -236,8 +237,8 @@ def _load(
         else:
             objections.add(unsupported(place, others, has_replies))
             marks.read(len(keys), place, others)
+        objections.add(reading.objections if has_replies else about_media(reading.objections))
         if has_replies:
-            objections.add(reading.objections)
             unlearned = unlearned or reading.unlearned_labels()
             row = replace(row, columns={})  # only rewards read the columns
         for event in dict.fromkeys(reading.events):

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from burnish.config.schema import DataConfig
+from burnish.data.marks import unsupported
+from burnish.data.messages import about_media
 from burnish.data.row import Row
 from burnish.data.rows import checked_record, each_source
 from burnish.data.shapes import Reading, known_columns
@@ -44,7 +46,9 @@ def read_prompts(data: DataConfig, reporter: Reporter) -> Spool[Asked]:
                 f"{place} has both '{COMPLETION}' and '{DISPLACED}'. Rename one, or it would be lost."
             )
         moved = [f"have a '{COMPLETION}' already, which is kept as '{DISPLACED}'"] * (COMPLETION in record)
-        for event in (*reading.events, *moved):
+        has_media = any([*unsupported(place, reading.spare(), False), *about_media(reading.objections)])
+        unseen = ["have a picture, a video or sound, which the model is not given"] * has_media
+        for event in (*reading.events, *moved, *unseen):
             tally.add(event, place)
         rows.append(
             (

@@ -17,7 +17,7 @@ from burnish.config.schema import ADAPTER_FILE, DataConfig
 from burnish.core.metrics import Metrics
 from burnish.core.rollouts import Request, Sampling, with_retries
 from burnish.core.sequences import TokenSequence, Trajectory
-from burnish.data.messages import Message, read_turns
+from burnish.data.messages import Message, about_media, read_turns
 from burnish.data.prompts import encode_prompt
 from burnish.data.row import Row
 from burnish.data.tally import Dropped, Tally
@@ -279,7 +279,11 @@ class Learner:
             self._display.warn(
                 "The model has no chat template, so it gets a plain one, which is saved with it."
             )
-        return Row(place, prompt if isinstance(prompt, str) else read_turns(prompt, place, False), {})
+        objections: list[str] = []
+        turns = prompt if isinstance(prompt, str) else read_turns(prompt, place, False, objections)
+        if refusals := about_media(objections):
+            raise InputError(refusals[0])
+        return Row(place, turns, {})
 
     def _encoded(self, encode: Callable[[Row, Tally], Any], row: Row) -> Any:
         """Whatever happens to a row on its way to tokens is said once."""
