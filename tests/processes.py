@@ -5,6 +5,7 @@ strings alike, and none runs `atexit`.
 """
 
 import gc
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -28,7 +29,8 @@ class Python:
         for path, text in zip(self._streams, (typed, "", ""), strict=True):
             path.write_text(text)
         setting = self._arguments, self._streams, os.environ | (env or {}), cwd or Path.cwd()
-        self._process = _FORKS.Process(target=_main, args=setting)
+        # Loading a plug-in from this folder may have replaced this module, and pickle wants the current one.
+        self._process = _FORKS.Process(target=importlib.import_module(__name__)._main, args=setting)
         self._process.start()
 
     def result(self, timeout=400):

@@ -305,7 +305,7 @@ def test_a_gpus_attention_is_never_given_heads_that_share_memory(model_folder, m
         return kernel(query, key, value, *rest, **options)
 
     monkeypatch.setattr(attention, "_TAKES_SHARED_HEADS", set())
-    policy, oracle = tiny.policy(model_folder()), tiny.policy(model_folder(), fast=False)
+    policy, oracle = tiny.policy(model_folder(), kernels=False), tiny.policy(model_folder(), fast=False)
     assert_same(policy, oracle, forest())
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
     policy.engine.score(forest(), 1.0)
@@ -324,7 +324,7 @@ def test_the_probe_catches_a_kernel_whose_last_row_is_wrong_at_64n_plus_1(model_
         return right(query, key, value, mask, scoring)
 
     monkeypatch.setattr(attention, "attend", faulty)
-    assert "after 65 tokens" in tiny.policy(model_folder()).fallback_reason
+    assert "after 65 tokens" in tiny.policy(model_folder(), kernels=False).fallback_reason
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])

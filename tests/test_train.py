@@ -317,6 +317,6 @@ def test_a_run_that_has_solved_its_task_is_told_so_and_finishes(settings, capsys
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(settings, monkeypatch):
-    monkeypatch.setattr(Objective, "backward", lambda self, scores: torch.empty(2**58))
+    monkeypatch.setattr(Objective, "backward", lambda *_: torch.empty(2**58))
     with pytest.raises(burnish.RunFailed, match=r"Out of memory.*tokens_per_pass"):
         burnish.train(settings)

@@ -56,7 +56,8 @@ def next_tokens(
     found = torch.stack(columns, 1).tolist()
     if not all(prob > 0 for _, prob, _ in found):
         raise RunFailed(
-            "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr."
+            "The model's outputs are no longer finite. Start a new run with a lower optimizer.lr. In "
+            "float16 they may only have overflowed, so first try dtype=float32."
         )
     return [
         Drawn(int(token), math.log(prob), nats, candidates[branch : branch + 1])

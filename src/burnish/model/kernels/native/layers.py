@@ -67,8 +67,6 @@ class _Fused(torch.autograd.Function):
 
 def _norm(kernels: ctypes.CDLL, norm: Any, x: Tensor) -> Tensor:
     weight, epsilon = norm.weight, float(norm.variance_epsilon)
-    if weight.requires_grad and torch.is_grad_enabled():
-        return torch.rms_norm(x, weight.shape, weight, epsilon)
     assert x.shape[-1:] == weight.shape
     return _apply(_Norm, (kernels, epsilon), readable(x), readable(weight))
 
@@ -85,7 +83,10 @@ class _Norm(_Fused):
         (kernels, epsilon), (x, weight) = ctx.settings, ctx.saved_tensors
         of_x, size = torch.empty_like(x), x.shape[-1]
         _call(kernels.rms_norm_backward, x, weight, readable(grad), of_x, x.numel() // size, size, epsilon)
-        return None, of_x, None
+        if not ctx.needs_input_grad[2]:
+            return None, of_x, None
+        normalised = _Norm.forward(ctx.settings, x, torch.ones_like(weight))
+        return None, of_x, normalised.mul_(grad).view(-1, size).sum(0)
 
 
 def _mlp(kernels: ctypes.CDLL, mlp: Any, x: Tensor) -> Any:
