@@ -61,9 +61,9 @@ SNIPS_SYSTEM_PROMPT = (
     '"intent" and "slots", and with nothing else. The intent is one of AddToPlaylist, BookRestaurant, '
     "GetWeather, PlayMusic, RateBook, SearchCreativeWork and SearchScreeningEvent. The slots are an object "
     "that maps the name of each detail in the request, such as an artist, a playlist, a city, a time or a "
-    "rating, to the words that give it. Copy those words exactly as the request has them, and do not correct "
+    "rating, to the words that give it. Copy those words exactly as the request has them, and never correct "
     "their spelling. Leave out any detail that the request does not give, and never guess one. Write the "
-    "slots in the order in which they are spoken."
+    "slots in the order that they are spoken."
 )
 
 
