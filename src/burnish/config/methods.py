@@ -39,6 +39,7 @@ class GrpoConfig(Config):
 
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
+    adaptive_sampling: bool = False
     temperature: Positive = 1.0
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[Integer, Field(ge=0)] = 0
@@ -67,6 +68,10 @@ class GrpoConfig(Config):
                     f"'{key}' ({getattr(self, key)}) should be a multiple of 'updates_per_rollout' "
                     f"({self.updates_per_rollout})"
                 )
+        if self.adaptive_sampling and self.prompts_per_step < 2:
+            raise ValueError(
+                "'adaptive_sampling' chooses half of a step's prompts. Set prompts_per_step=2 or more"
+            )
         if self.top_k == 1:
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
         if self.loss == "cispo" and self.resolved()["clip_high"] < 1:

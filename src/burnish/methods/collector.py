@@ -41,7 +41,7 @@ class Collector:
         self,
         prompts: Sequence[Prompt],
         seeds: Sequence[Seeds],
-        group_size: int,
+        sizes: Sequence[int],
         state: TrainerState,
         sampling: Sampling | None = None,
     ) -> ScoredRollouts:
@@ -50,7 +50,8 @@ class Collector:
         ranks, clock = (
             (policy.ranks, Stopwatch(policy.synchronize)) if policy else (ALONE, Stopwatch(lambda: None))
         )
-        own = ranks.share(len(prompts), group_size)
+        groups = ranks.share(len(sizes))
+        own = slice(sum(sizes[: groups.start]), sum(sizes[: groups.stop]))
 
         def work() -> tuple[list[Trajectory], Batch, dict[str, list[Score]]]:
             with clock.phase("sample"):
@@ -77,7 +78,7 @@ class Collector:
             self._learner.adopt(trajectories)
         scores = {name: [score for part in given for score in part[name]] for name in given[0]}
         return ScoredRollouts(
-            trajectories, batch, self.rewards.combine(batch.completions, scores), group_size, clock.seconds
+            trajectories, batch, self.rewards.combine(batch.completions, scores), sizes, clock.seconds
         )
 
     def greedy(
@@ -87,7 +88,8 @@ class Collector:
         if max_new_tokens and self.context_length:
             cap = min(cap, self.context_length - max(len(prompt.ids) for prompt in prompts))
         sampling = replace(self.sampling, max_new_tokens=cap, temperature=0, top_k=0, top_p=1)
-        return self.collect(prompts, [(_task_seed(prompt), (0,)) for prompt in prompts], 1, state, sampling)
+        seeds = [(_task_seed(prompt), (0,)) for prompt in prompts]
+        return self.collect(prompts, seeds, [1] * len(prompts), state, sampling)
 
     def sampled(
         self, prompts: Sequence[Prompt], count: int, seed: int, state: TrainerState
@@ -95,7 +97,7 @@ class Collector:
         """`count` samples of each prompt, from streams that training never uses."""
         repeated = [prompt for prompt in prompts for _ in range(count)]
         seeds = [(_task_seed(prompt), (seed, 0, index, 2)) for index, prompt in enumerate(repeated)]
-        return self.collect(repeated, seeds, count, state)
+        return self.collect(repeated, seeds, [count] * len(prompts), state)
 
     def _sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seeds], sampling: Sampling) -> list[Rollout]:
         """Rewards hear of each completion as it ends, so that a judge works while the rest are sampled."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from burnish.config.components import built_in_name
 from burnish.config.methods import GrpoConfig
 from burnish.core.metrics import Metrics
+from burnish.core.sequences import Trajectory
 from burnish.data.order import Encoder
 from burnish.data.prompts import Prompt
 from burnish.data.tally import Reporter
@@ -19,6 +20,7 @@ from burnish.learner.objective import Loss, Outputs
 from burnish.logs.files import read_json, to_json
 from burnish.losses import advantages, averages, grpo
 from burnish.methods.base import Evaluation, Method, Parts, TrainingBatch, prompt_encoder, term
+from burnish.methods.pass_rates import PassRates, Slot, unbiased_metrics
 from burnish.rewards.base import TrainerState
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -35,6 +37,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def __init__(self, config: GrpoConfig, parts: Parts) -> None:
         super().__init__(config, parts)
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
+        self._rates = PassRates(config.group_size, config.seed) if config.adaptive_sampling else None
         if self.loss.declares("ref_logprobs"):
             self._learner.policy.weights.freeze_reference()
 
@@ -64,35 +67,39 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
         config, size = self._config, self._config.group_size
         number = state.global_step // config.updates_per_rollout
+        slots = self._rates.choose(rows, number) if self._rates else [Slot(row, size) for row in rows]
+        sizes = [slot.size for slot in slots]
+        places = [group * size + member for group, count in enumerate(sizes) for member in range(count)]
         # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
         tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(rows)).tolist()
-        seeds = [(tasks[i // size], (config.seed, number, i, 1)) for i in range(len(rows) * size)]
-        rollouts = self.collector.collect([row for row in rows for _ in range(size)], seeds, size, state)
+        seeds = [(tasks[place // size], (config.seed, number, place, 1)) for place in places]
+        prompts = [slots[place // size].prompt for place in places]
+        rollouts = self.collector.collect(prompts, seeds, sizes, state)
+        metrics = rollouts.training_metrics()
+        if self._rates:
+            self._rates.observe(slots, rollouts, number)
+            metrics |= unbiased_metrics(slots, rollouts)
 
         lengths = [len(trajectory.tokens) for trajectory in rollouts.trajectories]
         settings = {"scale_rewards": config.scale_rewards}
         values = advantages.compute_advantages(
-            self._advantage, rollouts.scores.totals, lengths, size, settings
+            self._advantage, rollouts.scores.totals, lengths, sizes, settings
         )
-        trained = [
-            t
-            if t.finished or not config.mask_truncated
-            else replace(t, tokens=[], logprobs=[], candidates=[])
-            for t in rollouts.trajectories
+        # A group that stopped early is filled up, so that a loss can tell groups by their places.
+        trained, advantage = (
+            [_untrained(rollouts.trajectories[0])] * len(rows) * size,
+            [0.0] * len(rows) * size,
+        )
+        for place, own, value in zip(places, rollouts.trajectories, values, strict=True):
+            trained[place] = own if own.finished or not config.mask_truncated else _untrained(own)
+            advantage[place] = value
+        samples = [
+            {"group": place // size, **record, "advantage": advantage[place]}
+            for place, record in zip(places, rollouts.records(), strict=True)
         ]
-        has_advantage = any(value and t.tokens for value, t in zip(values, trained, strict=True))
-        return TrainingBatch(
-            trained,
-            rollouts.tokens,
-            {"advantage": values},
-            rollouts.training_metrics(),
-            [
-                {"group": index // size, **record, "advantage": values[index]}
-                for index, record in enumerate(rollouts.records())
-            ],
-            rollouts,
-            has_advantage,
-        )
+        has_signal = any(value and own.tokens for value, own in zip(advantage, trained, strict=True))
+        inputs = {"advantage": advantage}
+        return TrainingBatch(trained, rollouts.tokens, inputs, metrics, samples, rollouts, has_signal)
 
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
         return self.answer(rows, state)
@@ -102,10 +109,14 @@ class Grpo(Method[GrpoConfig, Prompt]):
     ) -> None:
         if checkpoint and (checkpoint / _EARNED).is_file():
             self.parts.rewards.expect(read_json(checkpoint / _EARNED))
+        if checkpoint and self._rates:
+            self._rates.load(checkpoint, batches)
 
     def save(self, checkpoint: Path) -> None:
         if self._config.environment:
             (checkpoint / _EARNED).write_text(to_json(self.parts.rewards.earned))
+        if self._rates:
+            self._rates.save(checkpoint)
 
     def _metrics(self, outputs: Outputs) -> Metrics:
         """Shares are of all the step's tokens, including those that were skipped."""
@@ -137,3 +148,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
             "clip_ratio/region_mean": (low | high).sum().item() / tokens,
             "bounded_tokens": bounded.sum().item(),
         }
+
+
+def _untrained(trajectory: Trajectory) -> Trajectory:
+    return replace(trajectory, tokens=[], logprobs=[], candidates=[])

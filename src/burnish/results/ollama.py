@@ -88,7 +88,11 @@ class OllamaModel:
         ]
         trajectories = [Trajectory((), list(c.ids), finished=c.finished) for c in completions]
         return ScoredRollouts(
-            trajectories, batch := Batch(completions, state), self.rewards.score(batch), size, {}
+            trajectories,
+            batch := Batch(completions, state),
+            self.rewards.score(batch),
+            [size] * (len(asked) // size),
+            {},
         )
 
     def _request(self, row: Row, options: dict[str, Any]) -> dict[str, Any]:
