@@ -414,3 +414,9 @@ def test_without_a_compiler_the_same_tokens_are_drawn(model_folder, monkeypatch,
     assert [trajectory.tokens for trajectory in sample(policy, requests(), settings)] == expected
     assert not policy.engine.kernels
     assert ("no omp.h" in caplog.text) == bool(compiler)
+
+
+def test_a_kernels_output_is_aligned_and_outlives_its_block():
+    outputs = [native.empty((rows, 3)).fill_(rows) for rows in range(40)]
+    assert all(each.data_ptr() % 64 == 0 for each in outputs[1:])
+    assert [each.sum().item() for each in outputs] == [3 * rows**2 for rows in range(40)]

@@ -14,9 +14,9 @@ from burnish.model.tree import SMALLEST
 
 _EXACT = {
     "__get__", "__getitem__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride",
-    "arange", "empty", "empty_like", "empty_strided", "new_empty", "tensor", "zeros", "_set_grad_enabled",
-    "cat", "chunk", "clone", "contiguous", "copy_", "embedding", "expand", "float", "index_select", "reshape",
-    "split", "squeeze", "stack", "to", "transpose", "unsqueeze", "view",
+    "arange", "empty", "empty_like", "new_empty", "tensor", "zeros", "zero_", "_set_grad_enabled",
+    "cat", "chunk", "clone", "contiguous", "copy_", "detach", "embedding", "expand", "float", "index_select",
+    "reshape", "split", "squeeze", "stack", "to", "transpose", "unsqueeze", "view",
     "add", "add_", "sub", "mul", "mul_", "div", "div_", "neg", "cos", "sin",
 }  # fmt: skip
 _OF_POSITIONS = {"diff", "ne", "cumsum", "__eq__", "all", "__bool__"}  # for a mask that we never use

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from logging import ERROR, getLogger
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +160,8 @@ def _owner(file: str, adapter: Adapter | None, base: str) -> tuple[str, str | No
 @contextmanager
 def quiet() -> Iterator[None]:
     """Keep the progress bars and advice of `transformers` out of the display."""
+    # On some processors, importing bitsandbytes warns of a kernel that Burnish does not use.
+    getLogger("bitsandbytes.backends.cpu.ops").setLevel(ERROR)
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

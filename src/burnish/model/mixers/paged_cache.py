@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.model.kernels.native.library import readable
+from burnish.model.kernels.native.library import empty, readable
 from burnish.model.mixers.attention import Scoring, States, owners
 from burnish.model.mixers.pages import PAGE, PageTable
 from burnish.model.tree import Tree
@@ -53,14 +53,14 @@ class PagedCache:
 
         self._table = PageTable([path.tolist() for path in tree.paths])
         batches = torch.tensor(self._table.nodes).split(_PAGES_AT_ONCE)
-        self.pages = [page.clone() for batch in batches for page in _filled(stored, batch)]
+        self.pages = [empty(page.shape).copy_(page) for batch in batches for page in _filled(stored, batch)]
 
     def extend(self, parents: Sequence[int], counts: Sequence[int]) -> "PagedLayout":
         """As `PageTable.extend`. The layout takes the new tokens child after child."""
         table, pages = self._table, self.pages
         copies = table.extend(parents, counts)
         # Zeros, since arithmetic on stray bits can be slow.
-        pages += [torch.zeros(self._page_size, dtype=torch.float32) for _ in range(table.size - len(pages))]
+        pages += [empty([self._page_size]).zero_() for _ in range(table.size - len(pages))]
         for source, copy in copies:
             pages[copy].copy_(pages[source])
         new = [range(length - count, length) for length, count in zip(table.lengths, counts, strict=True)]

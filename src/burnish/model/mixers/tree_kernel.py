@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.model.kernels.native.library import readable
+from burnish.model.kernels.native.library import empty, readable
 from burnish.model.tree import Tree
 
 
@@ -46,7 +46,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: TreeKernel, window: int, scale: float
     ) -> Tensor:
         (queries, heads, _), ctx.settings = query.shape, (tree, window, scale)
-        out = query.new_empty(queries, heads, value.shape[-1])
+        out = empty((queries, heads, value.shape[-1]))
         totals = query.new_empty(heads, queries + -queries % (2 * tree.lanes))
         _run(tree.kernels.tree_attention, ctx.settings, query, key, value, out, totals)
         ctx.save_for_backward(query, key, value, totals)
@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, totals), grad = ctx.saved_tensors, readable(grad)
-        of_query = torch.empty_like(query)
+        of_query = empty(query.shape)
         of_key, of_value = (states.new_zeros(query.shape[1], *states.shape[1:]) for states in (key, value))
         kernel = ctx.settings[0].kernels.tree_attention_backward
         _run(kernel, ctx.settings, query, key, value, grad, totals, grad, of_query, of_key, of_value)

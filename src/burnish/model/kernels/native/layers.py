@@ -15,7 +15,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from burnish.model.kernels.linears import Recipe
-from burnish.model.kernels.native.library import readable
+from burnish.model.kernels.native.library import empty, readable
 from burnish.model.kernels.rotary import rotating_with
 
 
@@ -74,14 +74,14 @@ def _norm(kernels: ctypes.CDLL, norm: Any, x: Tensor) -> Tensor:
 class _Norm(_Fused):
     @staticmethod
     def forward(settings: tuple[ctypes.CDLL, float], x: Tensor, weight: Tensor) -> Tensor:
-        (kernels, epsilon), y, size = settings, torch.empty_like(x), x.shape[-1]
+        (kernels, epsilon), y, size = settings, empty(x.shape), x.shape[-1]
         _call(kernels.rms_norm, x, weight, y, x.numel() // size, size, epsilon)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (kernels, epsilon), (x, weight) = ctx.settings, ctx.saved_tensors
-        of_x, size = torch.empty_like(x), x.shape[-1]
+        of_x, size = empty(x.shape), x.shape[-1]
         _call(kernels.rms_norm_backward, x, weight, readable(grad), of_x, x.numel() // size, size, epsilon)
         if not ctx.needs_input_grad[2]:
             return None, of_x, None
@@ -98,14 +98,14 @@ def _mlp(kernels: ctypes.CDLL, mlp: Any, x: Tensor) -> Any:
 class _SwiGLU(_Fused):
     @staticmethod
     def forward(kernels: ctypes.CDLL, gate: Tensor, up: Tensor) -> Tensor:
-        y = torch.empty_like(gate)
+        y = empty(gate.shape)
         _call(kernels.swiglu, gate, up, y, y.numel())
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
+        of_gate, of_up = empty(gate.shape), empty(up.shape)
         _call(ctx.settings.swiglu_backward, gate, up, readable(grad), of_gate, of_up, gate.numel())
         return None, of_gate, of_up
 
@@ -130,9 +130,6 @@ class _Rotation(torch.autograd.Function):
 def _rotated(kernels: ctypes.CDLL, x: Tensor, cos: Tensor, sin: Tensor, transposed: bool = False) -> Tensor:
     """In memory the tokens come first, as the projections wrote them."""
     _, heads, tokens, dim = x.shape
-    strides = tokens * heads * dim, dim, heads * dim, 1
-    y = torch.empty_strided(x.shape, strides, dtype=torch.float32)
-    if x.stride() != strides or x.dtype != y.dtype:
-        x = readable(x.transpose(1, 2))
+    x, y = readable(x.transpose(1, 2)), empty((1, tokens, heads, dim))
     _call(kernels.rotate, x, cos, sin, y, tokens, heads, dim, transposed)
-    return y
+    return y.transpose(1, 2).detach()  # a model may not write to a view that an autograd function made

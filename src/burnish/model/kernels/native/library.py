@@ -6,15 +6,18 @@ They need Linux and gcc, whose OpenMP threads are the ones that torch uses. Burn
 import ctypes
 import hashlib
 import logging
+import math
 import platform
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from ctypes import c_float, c_int, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor
@@ -22,6 +25,7 @@ from torch import Tensor
 from burnish.errors import describe
 
 _FOLDER = Path(__file__).parent
+_ALIGNMENT = 64  # bytes
 _FLAGS = [
     *("-O3", "-shared", "-fPIC", "-fopenmp"),
     "-Wl,-Bsymbolic",  # or a kernel that calls `linear` may get another library's function of that name
@@ -87,3 +91,15 @@ def _built() -> Path:
 def readable(tensor: Tensor) -> Tensor:
     """In fp32 and in one piece. The caller must hold it for as long as a kernel has its address."""
     return tensor if tensor.dtype == torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
+
+
+def empty(shape: Sequence[int]) -> Tensor:
+    """For a kernel's fp32 output. It is aligned by hand, within a block from plain `malloc`.
+
+    torch asks glibc for aligned blocks. Each such request is padded, so it does not fit the hole that a
+    tensor of the same size has left, and the heap grows to about twice the activations.
+    """
+    size = math.prod(shape)
+    block = np.empty(size + _ALIGNMENT // 4, np.float32)
+    start = -block.ctypes.data % _ALIGNMENT // 4
+    return torch.from_numpy(block[start : start + size].reshape(shape))

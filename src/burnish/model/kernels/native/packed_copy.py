@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from burnish.model.kernels.experts import Experts, Routes
 from burnish.model.kernels.linears import Linear, forwarding
-from burnish.model.kernels.native.library import readable
+from burnish.model.kernels.native.library import empty, readable
 
 
 class _Layer(ctypes.Structure):
@@ -33,7 +33,7 @@ class PackedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         x, (*rows, inputs) = readable(x), x.shape
         assert inputs == self.layer.inputs
-        y, count = x.new_empty((*rows, self.layer.outputs)), x.numel() // inputs
+        y, count = empty((*rows, self.layer.outputs)), x.numel() // inputs
         self.kernel(ctypes.addressof(self.layer), x.data_ptr(), y.data_ptr(), count, torch.get_num_threads())
         return y
 
@@ -110,7 +110,7 @@ def _panels(weight: Tensor, columns: int) -> Tensor:
 def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, routes: Routes) -> Tensor:
     x = readable(x)
     assert x.shape == (len(routes.order), layer.inputs) and len(routes.ends) == len(panels)
-    y = x.new_empty((len(x), layer.outputs))
+    y = empty((len(x), layer.outputs))
     addresses = ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), routes.ends.data_ptr()
     kernel(*addresses, len(panels), torch.get_num_threads())
     return y

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.model.kernels.native.library import library, readable
+from burnish.model.kernels.native.library import empty, library, readable
 
 _DEPTH = 576  # as in the kernel
 
@@ -28,7 +28,7 @@ def product(
     if not weight.numel():
         return F.linear(x, weight, bias)
     kernels, terms, held = library(), (_Term * 2)(), list[Tensor]()
-    y = torch.empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
+    y = empty((*x.shape[:-1], len(weight)))
     for index, (rows, matrix) in enumerate([(x, weight), beside] if beside else [(x, weight)]):
         assert (*rows.shape, len(matrix)) == (*x.shape[:-1], matrix.shape[1], y.shape[-1])
         is_usable = matrix.dtype == torch.float32 and 1 in matrix.stride()
