@@ -154,6 +154,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
     parser.add_argument("--save", type=Path, metavar="FILE.json", help="every run's figures, for curves.py")
     parser.add_argument("--least-memory", action="store_true", help="also time Burnish's leanest settings")
+    parser.add_argument("--bf16", action="store_true", help="every trainer computes in bf16, not fp32")
     parser.add_argument("--with-trl", action="store_true", help="keep TRL in, beside another checkout")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
@@ -176,6 +177,7 @@ def main() -> None:
     records: list[Measurement] = []
     for name in options.workloads or WORKLOADS:
         workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
+        workload = replace(workload, dtype="bfloat16") if options.bf16 else workload
         if (data := DATA.get(workload.data or "")) and not data.path.is_file():
             print(f"{name} is not run. Set {data.variable} to {data.wanted}")
         elif options.tune:

@@ -1,4 +1,4 @@
-"""A workload on tuned TRL: fp32, no activation checkpointing, Burnish's allocator settings."""
+"""A workload on tuned TRL: no activation checkpointing, and Burnish's allocator settings."""
 
 import time
 from collections import Counter
@@ -53,9 +53,9 @@ class StepClock(TrainerCallback):
 def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str, Any]:
     return {
         "output_dir": str(output),
-        "model_init_kwargs": {"dtype": torch.float32},
+        "model_init_kwargs": {"dtype": getattr(torch, workload.dtype)},
         "use_cpu": True,
-        "bf16": False,
+        "bf16": workload.dtype == "bfloat16",
         "activation_checkpointing": False,
         "per_device_train_batch_size": workload.trl_micro_batch,
         "gradient_accumulation_steps": batch // workload.trl_micro_batch,

@@ -80,6 +80,7 @@ class Workload:
     engine: dict[str, Any] = field(default_factory=dict)  # Burnish's
     whole_run: bool = False  # compare wall time and accuracy, not time per completion token
     model: str = MODEL  # or a key of SHAPES, which `run.py` replaces by the folder that it builds
+    dtype: str = "float32"
     lora_targets: list[str] | None = None  # every linear layer by default
 
 
