@@ -6,6 +6,7 @@ A thread lays a block of weights out in panels, which stay in its cache while al
 #include "tiles.h"
 
 enum { BLOCK = 40 * 1024, DEPTH = 576 }; /* the floats in a block, and its most inputs */
+enum { FEW = 32 }; /* rows */
 enum { AHEAD = 16 }; /* rows of a weight that are being fetched while one is laid out */
 
 /* x [rows, inputs] @ weight [outputs, inputs].T. One of the weight's two strides is 1. */
@@ -49,23 +50,29 @@ static void lay_out(Block b, float *panels) {
 }
 
 KERNEL(tile, WIDE, 0, 0)
+KERNEL(slim_tile, 1, 0, 0) /* for a product with as few outputs as LoRA's rank */
 
 /* Adds a block to rows [first, last) of y. `extra` is a second term in the same columns, or has no inputs. */
 static void add_block(Block b, Block extra, const float *bias, float *y, long width, long first, long last) {
     float panels[BLOCK] __attribute__((aligned(64))), extras[BLOCK] __attribute__((aligned(64)));
-    lay_out(b, panels);
+    /* For a few rows, laying the weights out would take as long as the product. */
+    int in_place = last - first <= FEW && b.term->per_output == 1 && b.outputs % COLUMNS == 0;
+    if (!in_place) lay_out(b, panels);
     lay_out(extra, extras);
-    long stride = b.term->inputs, rank = extra.inputs;
+    long stride = b.term->inputs, rank = extra.inputs, step = in_place ? b.term->per_input : COLUMNS;
     for (long row = first; row < last; row += ROWS)
         for (long column = 0; column < b.outputs; column += COLUMNS) {
             float *place = y + row * width + b.output + column;
-            Tile t = {{b.term->x + row * stride + b.input, panels + column * b.inputs, stride, b.inputs},
-                      {extra.term->x + row * rank, extras + column * rank, rank, rank},
+            const float *panel = in_place ? b.term->weight + b.input * step + b.output + column
+                                          : panels + column * b.inputs;
+            Tile t = {{b.term->x + row * stride + b.input, panel, stride, b.inputs, step},
+                      {extra.term->x + row * rank, extras + column * rank, rank, rank, COLUMNS},
                       .y = place, .y_stride = width};
+            Kernel *kernel = b.outputs - column <= LANES ? slim_tile : tile;
             if (b.input) t.start = place, t.start_stride = width;
             else if (bias) t.start = bias + b.output + column;
             UNROLLED for (int r = ROWS; r < 2 * ROWS; r++) __builtin_prefetch(place + r * width, 1, 2);
-            fill_tile(tile, t, least(ROWS, last - row), least(COLUMNS, b.outputs - column));
+            fill_tile(kernel, t, least(ROWS, last - row), least(COLUMNS, b.outputs - column));
         }
 }
 

@@ -14,6 +14,7 @@ enum {
 typedef struct {
     const float *x, *panel;
     long stride, depth; /* of x's rows, and the inputs to sum over */
+    long step; /* from one input's fp32 weights to the next's, if they are not side by side */
 } Factors;
 
 /* y = main + extra + start. Without a `start`, it is zero. It comes last, or a long sum, such as one over a
@@ -33,12 +34,13 @@ typedef struct {
 /* With `is_bf16`, a word holds a column in each half, LANES columns apart. */
 INLINED void add(Vector sums[ROWS][WIDE], Factors f, const char *ahead, long pace, int rows, int wide,
                  int is_bf16) {
+    long step = is_bf16 || !f.step ? wide * LANES >> is_bf16 : f.step;
 #pragma GCC unroll 4
     for (long input = 0; input < f.depth; input++) {
         Vector weights[WIDE];
         if (ahead) __builtin_prefetch(ahead + input * pace, 0, 2);
         UNROLLED for (int part = 0; part < wide; part++) {
-            Vector word = load(f.panel + ((input * wide + part) >> is_bf16) * LANES);
+            Vector word = load(f.panel + input * step + (part >> is_bf16) * LANES);
             weights[part] = !is_bf16 ? word : (Vector)(part % 2 ? (Bits)word & 0xffff0000 : (Bits)word << 16);
         }
         EACH_SUM sums[row][part] += f.x[row * f.stride + input] * weights[part];
