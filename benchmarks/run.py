@@ -115,6 +115,8 @@ def chosen_sides(workload: Workload, options: argparse.Namespace) -> dict[str, S
     sides, checkout = {"Burnish": Side("burnish", workload)}, options.against_checkout
     if options.least_memory:
         sides["Burnish, least memory"] = Side("burnish", replace(workload, engine=LEAN))
+    if options.layer:
+        return sides | {"burnish.trl": Side("trl", replace(workload, library="burnish.trl"))}
     if checkout:
         sides[f"Burnish in {checkout}"] = Side("burnish", workload, checkout)
     return sides | ({"TRL": Side("trl", workload)} if options.with_trl or not checkout else {})
@@ -163,6 +165,7 @@ def main() -> None:
         metavar="PATH",
         help="compare with the Burnish in this folder, and leave TRL out",
     )
+    instead.add_argument("--layer", action="store_true", help="compare with TRL's script on burnish.trl")
     instead.add_argument(
         "--tune", type=int, nargs="+", metavar="SIZE", help="time TRL alone, at these micro-batch sizes"
     )

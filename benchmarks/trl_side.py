@@ -1,5 +1,9 @@
-"""A workload on tuned TRL: no activation checkpointing, and Burnish's allocator settings."""
+"""A workload on tuned TRL: no activation checkpointing, and Burnish's allocator settings.
 
+The same scripts also run on `burnish.trl`, to measure what that layer costs.
+"""
+
+import importlib
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,7 +15,6 @@ import turns
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from workloads import (
     ALPHA,
     DPO_LR,
@@ -45,9 +48,12 @@ class StepClock(TrainerCallback):
         self.spent.clear()
         self.start = time.perf_counter()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        total = time.perf_counter() - self.start
-        self.steps.append(Step(total, self.spent["sample"], self.spent["reference"], self.spent["tokens"]))
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        """Every step is logged. Burnish times its phases by itself."""
+        if "loss" in logs:
+            total = time.perf_counter() - self.start
+            phases = (logs.get(f"time/{phase}", self.spent[phase]) for phase in ("sample", "reference"))
+            self.steps.append(Step(total, *phases, self.spent["tokens"]))
 
 
 def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str, Any]:
@@ -83,13 +89,14 @@ def in_burnishs_order(rows: list[dict[str, Any]], seed: int) -> Dataset:
 def sft(workload: Workload, seed: int, output: Path) -> list[Step]:
     """A micro-batch is packed into one sequence."""
     keep_freed_memory()
+    trl = importlib.import_module(workload.library)
     clock = StepClock()
-    SFTTrainer(
+    trl.SFTTrainer(
         model=workload.model,
         train_dataset=in_burnishs_order(examples(workload.steps), seed),
         peft_config=adapter(workload),
         callbacks=[clock],
-        args=SFTConfig(
+        args=trl.SFTConfig(
             **common(workload, seed, output, EXAMPLES),
             learning_rate=LR,
             max_length=None,
@@ -102,13 +109,14 @@ def sft(workload: Workload, seed: int, output: Path) -> list[Step]:
 
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
+    trl = importlib.import_module(workload.library)
     clock = StepClock()
-    trainer = DPOTrainer(
+    trainer = trl.DPOTrainer(
         model=workload.model,
         train_dataset=in_burnishs_order(preference_pairs(workload.steps), seed),
         peft_config=adapter(workload),
         callbacks=[clock],
-        args=DPOConfig(
+        args=trl.DPOConfig(
             **common(workload, seed, output, PAIRS),
             beta=workload.beta,
             learning_rate=DPO_LR,
@@ -123,14 +131,16 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
             reference=sign * time.perf_counter() * (not torch.is_grad_enabled())
         )
 
-    trainer.model.register_forward_pre_hook(tick(-1))
-    trainer.model.register_forward_hook(tick(1))
+    if workload.library == "trl":
+        trainer.model.register_forward_pre_hook(tick(-1))
+        trainer.model.register_forward_hook(tick(1))
     trainer.train()
     return clock.steps
 
 
 def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     keep_freed_memory()
+    trl = importlib.import_module(workload.library)
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
     clock = StepClock()
     spent = clock.spent
@@ -145,7 +155,7 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
             for turn, gold, done in zip(completions, answer, finished, strict=True)
         ]
 
-    class TimedTrainer(GRPOTrainer):
+    class TimedTrainer(trl.GRPOTrainer):  # type: ignore[name-defined]
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = super()._generate(*args, **kwargs)
@@ -169,14 +179,14 @@ def grpo(workload: Workload, seed: int, output: Path) -> list[Step]:
         {"prompt": [*system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
         for row in word_problems.train()
     ]
-    trainer = TimedTrainer(
+    trainer = (TimedTrainer if workload.library == "trl" else trl.GRPOTrainer)(
         model=workload.model,
         processing_class=tokenizer,
         reward_funcs=reward,
         train_dataset=Dataset.from_list(maths_problems(workload) if workload.data else rows),
         peft_config=adapter(workload),
         callbacks=[clock, Marks()],
-        args=GRPOConfig(
+        args=trl.GRPOConfig(
             **common(workload, seed, output, workload.prompts * GROUP),
             beta=workload.beta,
             num_generations=GROUP,

@@ -81,6 +81,7 @@ class Workload:
     whole_run: bool = False  # compare wall time and accuracy, not time per completion token
     model: str = MODEL  # or a key of SHAPES, which `run.py` replaces by the folder that it builds
     dtype: str = "float32"
+    library: str = "trl"  # what TRL's side imports
     lora_targets: list[str] | None = None  # every linear layer by default
 
 

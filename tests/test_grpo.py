@@ -44,7 +44,7 @@ def test_the_losses_that_a_config_may_name_are_those_that_exist(method):
     provided = sys.modules[load_function(*entry.implementation.split(":")).__module__].LOSSES
     assert tuple(provided) == entry.losses and entry.losses[0] == entry.model_fields["loss"].default
     extra_terms_and_helpers = {
-        grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft_term,
+        grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft,
     }  # fmt: skip
     module = {"grpo": grpo, "dpo": dpo, "sft": sft}[method]
     assert set(provided.values()) == public_functions(module) - extra_terms_and_helpers

@@ -16,6 +16,7 @@ import pytest
 import typer
 
 import burnish
+import burnish.trl
 from burnish.cli.main import app
 from burnish.config.messages import setting_keys
 from burnish.doctor.rules import RULES
@@ -70,6 +71,7 @@ def public_names():
     for name, method in inspect.getmembers(burnish.Learner, inspect.isfunction):
         if name == "__init__" or not name.startswith("_"):
             values[f"Learner.{name}"] = method
+    yield from (f"python trl.{name}" for name in burnish.trl.__all__)
     for name, value in values.items():
         yield f"python {name}"
         if is_dataclass(value):

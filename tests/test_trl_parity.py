@@ -3,7 +3,7 @@
 import json
 import random
 from functools import cache
-from itertools import count
+from itertools import count, product
 
 import pytest
 import tiny
@@ -14,6 +14,7 @@ from datasets import Dataset
 from peft import PeftModel
 
 import burnish
+from burnish.config.components import built_in_name, options_of
 from burnish.core.sequences import Trajectory
 from burnish.learner.optimizer import Optimizer
 from burnish.rollout import builtin
@@ -147,7 +148,8 @@ def run_trl(base, adapter, output, settings):
             num_generations=GROUP,
             max_completion_length=CAP,
             reward_weights=[1, 0.5],
-            loss_type=config.loss,
+            loss_type=built_in_name(config.loss),
+            delta=options_of(config.loss).get("max_ratio"),
             beta=config.beta,
             temperature=config.temperature,
             epsilon=config.clip_low,
@@ -180,8 +182,15 @@ VARIANTS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "cispo"])
+@pytest.mark.parametrize(
+    ("loss", "variant"),
+    [
+        *product(["grpo", "dapo", "dr_grpo", "cispo"], VARIANTS),
+        *product(["sapo", "luspo"], ["off-policy", "sequence"]),
+        ("vespo", "off-policy"),
+        ({"use": "bnpo", "max_ratio": 1.06}, "off-policy"),
+    ],
+)
 def test_every_step_matches_trl_however_the_batch_is_split(model_folder, adapter, tmp_path, loss, variant):
     settings = VARIANTS[variant] | {
         "loss": loss,
@@ -202,5 +211,5 @@ def test_every_step_matches_trl_however_the_batch_is_split(model_folder, adapter
             assert {key: record[key] for key in keys} == pytest.approx(
                 {key: expected[key] for key in keys}, rel=1e-4, abs=1e-6
             )
-        if variant != "on-policy":
+        if variant != "on-policy" and loss not in ("sapo", "vespo"):
             assert any(record["clip_ratio/region_mean"] for record in log), "the case must reach the clip"

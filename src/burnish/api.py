@@ -73,32 +73,32 @@ def train(config: ConfigSource, /, **overrides: Any) -> Result:
     """
     warnings: list[str] = []
     with joined_ranks() as ranks, read_stages(config, overrides, ranks, warnings.append) as stages:
-        return _train(stages, _display("silent" if ranks.rank else stages.main.display, warnings), ranks)
+        return train_stages(
+            stages, _display("silent" if ranks.rank else stages.main.display, warnings), ranks
+        )
 
 
-def _train(stages: Stages, display: Display, ranks: Ranks) -> Result:
-    settings = stages.main
-    with checked_inputs(settings, display) as inputs:
+def train_stages(stages: Stages, display: Display, ranks: Ranks) -> Result:
+    settings, driver = stages.main, stages.driver
+    with checked_inputs(settings, display, driver.data if driver else None) as inputs:
         warn_of_lost_prompting(settings, stages.first, inputs.rows, display.warn)
         warn_of_earlier_overlap(settings, stages.first, inputs.eval_rows, display.warn)
-        folder = RunFolder(settings, inputs.rows.fingerprint)
+        folder = RunFolder(settings, inputs.rows.fingerprint, is_shared=bool(driver))
         with folder.claim(ranks):
             if stages.first:
-                _train(replace(stages, first=None, main=stages.first), display, ranks)
+                train_stages(replace(stages, first=None, main=stages.first), display, ranks)
                 display.note("")
             if start := stages.start:
                 ranks.on_main(lambda: start.store(settings.model, is_new=not folder.recorded))
 
             from burnish.training.job import run_job
 
-            progress, held_out = run_job(
-                settings, inputs, folder, display, ranks, stages.loaded, stages.tokenizer
-            )
+            progress, held_out = run_job(stages, inputs, folder, display, ranks)
     held_out.show()
     if (folder.path / REPORT).is_file():
         display.note(f"Charts and findings are in {folder.path / REPORT}", "dim")
     display.note(f"The trained {'adapter' if settings.lora else 'model'} is in {folder.path / FINAL}")
-    if inputs.eval_rows:
+    if inputs.eval_rows and not driver:
         display.note(f"For an interval and a verdict: burnish eval {folder.path}", "dim")
     best = checkpoint_path(folder.path, progress.best["step"]) if progress.best else None
     before, after = held_out.metrics("before"), held_out.metrics("after")
@@ -245,7 +245,7 @@ def sweep(config: ConfigSource, grid: Mapping[str, Sequence[Any]], /, **override
     warnings: list[str] = []
     trials = plan_sweep(config, grid, overrides, warnings.append)
     display = _display(trials[0].stages.main.display, list(dict.fromkeys(warnings)))
-    return run_sweep(trials, lambda stages: _train(stages, display, ALONE), display)
+    return run_sweep(trials, lambda stages: train_stages(stages, display, ALONE), display)
 
 
 def export(

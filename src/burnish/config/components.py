@@ -76,6 +76,10 @@ class EnvironmentConfig(Component):
     concurrency: Count = 64
     weights: dict[str, Number] = Field(default_factory=dict)
 
+    @property
+    def may_reward(self) -> bool:
+        return self.use != "tools" or "factory" in self.options
+
 
 def _plugin(value: Any) -> Any:
     if isinstance(value, Mapping):
@@ -95,10 +99,14 @@ def built_in_name(setting: Any) -> str | None:
     return use if isinstance(use, str) and not split_reference(use) and not is_placeholder(use) else None
 
 
-def check_choice(setting: Any, choices: Collection[str], fault: str) -> None:
+def options_of(setting: Any) -> dict[str, Any]:
+    return setting.options if isinstance(setting, Component) else {}
+
+
+def check_choice(setting: Any, choices: Collection[str], fault: str, has_options: bool = False) -> None:
     name = built_in_name(setting)
     if name is not None and name not in choices:
         hint = f"{suggest(name, choices)} " if choices else ""
         raise ValueError(f"{fault} {brief(name)}. {hint}Name one of your own as file.py:name")
-    if name and isinstance(setting, Component):
+    if name and isinstance(setting, Component) and not has_options:
         raise ValueError(f"'{name}' is built in, and its settings are top-level keys. Write just its name")

@@ -1,50 +1,24 @@
-"""Translates the YAML of TRL's scripts, or of open-r1's, into our settings. docs/trl.md has the same map."""
+"""Translates the YAML of TRL's scripts, or of open-r1's, into our settings."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.config.methods import METHODS, foreign_keys
+from burnish.config.methods import METHODS
+from burnish.config.trl_arguments import arguments
 from burnish.config.trl_data import take_sources
+from burnish.config.trl_settings import Translation, take_settings
 
+# Those scripts' own keys, beside the arguments of the trainers.
 _RENAMED = {
     "model_name_or_path": "model",
-    "output_dir": "output",
-    "seed": "seed",
     "system_prompt": "data.system_prompt",
-    "chat_template_kwargs": "chat_template_kwargs",
     "dataset_prompt_column": "data.columns.prompt",
-    "dataset_text_field": "data.columns.text",
-    "learning_rate": "optimizer.lr",
-    "weight_decay": "optimizer.weight_decay",
-    "adam_epsilon": "optimizer.eps",
-    "max_grad_norm": "optimizer.max_grad_norm",
-    "beta": "beta",
-    "num_generations": "group_size",
-    "max_completion_length": "max_new_tokens",
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "epsilon": "clip_low",
-    "epsilon_high": "clip_high",
-    "importance_sampling_level": "ratio",
-    "num_iterations": "updates_per_rollout",
-    "mask_truncated_completions": "mask_truncated",
-    "max_seq_length": "max_length",
-    "max_length": "max_length",
-    "label_smoothing": "label_smoothing",
-    "rpo_alpha": "sft_weight",
-    "save_total_limit": "keep_checkpoints",
 }
-# Keys that change nothing about what is learned, or ask for what Burnish always does.
-_NOT_NEEDED = re.compile(
-    r"bf16|fp16|tf32|(torch_)?dtype|attn_implementation|gradient_checkpointing.*|use_vllm|vllm_.*|deepspeed"
-    r"|fsdp.*|ddp_.*|use_liger.*|dataloader_.*|dataset_num_proc|per_device_eval_batch_size|log_level|do_train"
-    r"|logging_(first_step|strategy)|log_completions|overwrite_output_dir|remove_unused_columns|packing.*"
-    r"|padding_free|disable_dropout|precompute_ref_.*|lora_task_type|bnb_4bit_quant_storage"
-)
+_NOT_NEEDED = re.compile(r"(torch_)?dtype|attn_implementation|lora_task_type|bnb_4bit_quant_storage")
+# A script honours these. In a config, `auto` and Burnish's own logs do as well.
+_AUTOMATIC = re.compile(r"bf16|fp16|per_device_eval_batch_size|do_train|logging_(first_step|strategy)")
 # Keys for which "off" is not what Burnish does.
-_ALWAYS_ON = re.compile(r"(assistant|completion)_only_loss|shuffle_dataset|use_bias_correction_kl")
+_ALWAYS_ON = re.compile(r"(assistant|completion)_only_loss|shuffle_dataset")
 _GRPO_KEYS = {"reward_funcs", "num_generations", "max_completion_length", "reward_model_name_or_path"}
 _REWARDS: dict[str, tuple[str, dict[str, str]]] = {  # theirs: ours, and their keys for its options
     "accuracy": ("math", {}),
@@ -70,21 +44,6 @@ _REWARDS: dict[str, tuple[str, dict[str, str]]] = {  # theirs: ours, and their k
 }
 
 
-@dataclass
-class Translation:
-    settings: dict[str, Any] = field(default_factory=dict)
-    left: list[str] = field(default_factory=list)  # not carried over. Never a value, which may be secret
-    notes: list[str] = field(default_factory=list)
-    not_needed: list[str] = field(default_factory=list)
-
-    def set(self, key: str, value: Any) -> None:
-        *sections, name = key.split(".")
-        node = self.settings
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-
-
 def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Translation:
     """Where the file is silent and TRL's default is not ours, TRL's is written out."""
     rest = {str(key): value for key, value in trl.items() if value is not None}
@@ -92,16 +51,22 @@ def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Tran
     if method is None:
         method = _method(rest, name)
         result.notes.append(f"The method was taken to be {method}. If it is not, use --method.")
-    result.set("method", method)
-    rest = {"learning_rate": 2e-5 if method == "sft" else 1e-6} | rest
+    take_settings(rest, method, result)
     for theirs, ours in _RENAMED.items():
-        if theirs in rest and ours not in foreign_keys(method):
+        if theirs in rest:
             result.set(ours, rest.pop(theirs))
-    for part in (_data, _lora, _quantize, _optimizer, _batch, _duration, _loss, _rewards):
+    for part in (_data, _lora, _quantize, _batch, _duration, _rewards):
         part(rest, result)
     for key, value in rest.items():
-        is_idle = _NOT_NEEDED.fullmatch(key) or (value in (False, 0, [])) != bool(_ALWAYS_ON.fullmatch(key))
-        (result.not_needed if is_idle else result.left).append(key)
+        entry, is_off = arguments(method).get(key), value in (False, 0, [])
+        if entry and entry.kind == "refused" and entry.is_set(key, value):
+            result.left.append(f"{key} ({entry.note})")
+        elif (entry and entry.kind != "honoured") or _NOT_NEEDED.fullmatch(key) or _AUTOMATIC.fullmatch(key):
+            result.not_needed.append(key)
+        else:
+            (result.not_needed if is_off != bool(_ALWAYS_ON.fullmatch(key)) else result.left).append(key)
+    if method == "grpo" and "beta" not in trl:
+        result.notes.append("beta is 0, as in TRL today. Up to TRL 0.16, and so in open-r1, it was 0.04.")
     if trl.get("max_length", 0) is None and method != "grpo":
         result.left.append("max_length: null (rows are now cut at 1,024 tokens, so set a larger max_length)")
     return result
@@ -170,30 +135,6 @@ def _quantize(trl: dict[str, Any], result: Translation) -> None:
         result.set("quantize", "int8")
 
 
-def _optimizer(trl: dict[str, Any], result: Translation) -> None:
-    kind = trl.get("lr_scheduler_type", "linear")
-    warmup, share = trl.pop("warmup_steps", 0), trl.pop("warmup_ratio", 0)
-    if match := re.fullmatch(r"(linear|cosine|constant)(_with_warmup|_with_min_lr)?", kind):
-        trl.pop("lr_scheduler_type", None)
-        result.set("optimizer.schedule", match[1])
-    if (warmup or share) and kind != "constant":  # which has none in TRL
-        result.set("optimizer.warmup", warmup or share)
-    if kind == "cosine_with_min_lr":
-        floor = trl.pop("lr_scheduler_kwargs", {})
-        peak = result.settings["optimizer"]["lr"]
-        result.set("optimizer.min_lr_ratio", floor.get("min_lr_rate", floor.get("min_lr", 0) / peak))
-    if trl.keys() & {"adam_beta1", "adam_beta2"}:
-        result.set("optimizer.betas", [trl.pop("adam_beta1", 0.9), trl.pop("adam_beta2", 0.999)])
-    if result.settings["optimizer"].get("max_grad_norm") == 0:
-        result.set("optimizer.max_grad_norm", None)
-    if trl.get("optim") in ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"):
-        del trl["optim"]
-    elif re.fullmatch(r"(paged_)?adamw_(bnb_|torch_)?8bit", str(trl.get("optim"))):
-        result.set("optimizer.name", "adamw_8bit")
-        if trl.pop("optim").startswith("paged"):
-            result.notes.append("The optimizer's state stays on the device. It is not paged.")
-
-
 def _batch(trl: dict[str, Any], result: Translation) -> None:
     size = trl.pop("per_device_train_batch_size", 8) * trl.pop("gradient_accumulation_steps", 1)
     key, group = "batch_size", 1
@@ -218,27 +159,6 @@ def _duration(trl: dict[str, Any], result: Translation) -> None:
     for theirs, ours in (("logging_steps", "log_every"), ("save_steps", "save_every")):
         if trl.get(theirs, 0) >= 1:  # a share of the run has no equal
             result.set(ours, trl.pop(theirs))
-
-
-def _loss(trl: dict[str, Any], result: Translation) -> None:
-    method, kinds = result.settings["method"], trl.get("loss_type", [])
-    weights = dict(
-        zip([kinds] if isinstance(kinds, str) else kinds, trl.get("loss_weights", [1] * 9), strict=False)
-    )
-    sft = weights.pop("sft", 0)
-    if len(weights) == 1 and weights.keys() <= set(METHODS[method].losses) and set(weights.values()) == {1}:
-        result.set("loss", *weights)
-        if sft:
-            result.set("sft_weight", sft)
-        del trl["loss_type"]
-        trl.pop("loss_weights", None)
-    if method == "grpo":
-        scale = trl.pop("scale_rewards", "group")
-        result.set("scale_rewards", {True: "group", False: "none"}.get(scale, scale))
-        if result.settings.get("top_k") == -1:
-            result.set("top_k", 0)
-        if "beta" not in result.settings:
-            result.notes.append("beta is 0, as in TRL today. Up to TRL 0.16, and so in open-r1, it was 0.04.")
 
 
 def _rewards(trl: dict[str, Any], result: Translation) -> None:

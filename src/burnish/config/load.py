@@ -192,7 +192,7 @@ def parse_grid(arguments: Iterable[str]) -> tuple[dict[str, list[Any]], dict[str
 def _drop_foreign(settings: dict[str, Any], method: str, warn: Callable[[str], None]) -> None:
     """One file can serve several methods, so another's settings are passed over. A function never is."""
     losses = METHODS[method].losses
-    if len(losses) == 1 and built_in_name(settings.get("loss")) not in (None, *losses):
+    if method == "sft" and built_in_name(settings.get("loss")) not in (None, *losses):
         warn(f"'loss' is ignored: {method} has no built-in loss {brief(settings.pop('loss'))}.")
     for key in sorted(settings.keys() & foreign_keys(method)):
         value = settings.pop(key)
@@ -311,7 +311,8 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             "json": {"schema": absolute},
             "json_schema": {"schema": absolute},
             "tools": {
-                "functions": lambda value: list(map(function, value)) if isinstance(value, list) else value
+                "functions": lambda value: list(map(function, value)) if isinstance(value, list) else value,
+                "factory": function,
             },
         }
         anchors = {"use": function, **paths.get(str(entry.get("use")), {})}

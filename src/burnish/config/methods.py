@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from burnish.config.components import PluginSetting, check_choice
+from burnish.config.components import PluginSetting, built_in_name, check_choice, options_of
 from burnish.config.fields import Count, Integer, NonNegative, Number, Positive
+from burnish.config.loss_options import DPO_LOSSES, SMOOTHED
 from burnish.config.schema import Config, Shown
 
 ADVANTAGES = ("grpo", "rloo")
@@ -18,7 +19,7 @@ _SHOWN_LENGTH = 96  # tokens of an answer that no reward scores
 class GrpoConfig(Config):
     implementation = "burnish.methods.grpo:Grpo"
     rows = "prompts"
-    losses = ("dapo", "grpo", "dr_grpo", "cispo")
+    losses = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
     loss_arguments = (
         "logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "advantage",
         "sequence_ids",
@@ -51,37 +52,41 @@ class GrpoConfig(Config):
     clip_low: Annotated[Number, Field(ge=0, le=1)] = 0.2
     clip_high: NonNegative | None = None
     updates_per_rollout: Count = 1
+    minibatches: Count = 1
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated: bool = False
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
         check_choice(self.advantage, ADVANTAGES, "there is no advantage")
-        if not self.rewards and (not self.environment or self.environment.use == "tools"):
+        if not self.rewards and not (self.environment and self.environment.may_reward):
             raise ValueError(
                 "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
                 "method: sft or method: dpo"
             )
+        updates = "'updates_per_rollout'" + " x 'minibatches'" * (self.minibatches > 1)
         for key in ("steps", "eval_every"):
-            if (getattr(self, key) or 0) % self.updates_per_rollout:
+            if (getattr(self, key) or 0) % self.updates_per_batch:
                 raise ValueError(
-                    f"'{key}' ({getattr(self, key)}) should be a multiple of 'updates_per_rollout' "
-                    f"({self.updates_per_rollout})"
+                    f"'{key}' ({getattr(self, key)}) should be a multiple of {updates} "
+                    f"({self.updates_per_batch})"
                 )
+        if (size := self.prompts_per_step * self.group_size) % self.minibatches:
+            raise ValueError(f"'minibatches' should divide the {size} completions of a rollout")
         if self.adaptive_sampling and self.prompts_per_step < 2:
             raise ValueError(
                 "'adaptive_sampling' chooses half of a step's prompts. Set prompts_per_step=2 or more"
             )
         if self.top_k == 1:
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
-        if self.loss == "cispo" and self.resolved()["clip_high"] < 1:
+        if built_in_name(self.loss) == "cispo" and self.resolved()["clip_high"] < 1:
             raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
         if not self.environment and not any(reward.weight for reward in self.rewards):
             raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
         return self
 
     def resolved(self) -> dict[str, Any]:
-        default = 5.0 if self.loss == "cispo" else self.clip_low
+        default = 5.0 if built_in_name(self.loss) == "cispo" else self.clip_low
         return dict(self) | {"clip_high": default if self.clip_high is None else self.clip_high}
 
     @property
@@ -98,7 +103,7 @@ class GrpoConfig(Config):
 
     @property
     def updates_per_batch(self) -> int:
-        return self.updates_per_rollout
+        return self.updates_per_rollout * self.minibatches
 
 
 class SupervisedConfig(Config):
@@ -122,7 +127,7 @@ class SupervisedConfig(Config):
 class DpoConfig(SupervisedConfig):
     implementation = "burnish.methods.dpo:Dpo"
     rows = "pairs"
-    losses = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm")
+    losses = (*DPO_LOSSES, "mix")
     loss_arguments = ("chosen", "rejected", "ref_chosen", "ref_rejected", "chosen_length", "rejected_length")
     loss_settings = ("beta", "label_smoothing")
     learning_rates = (1e-5, 1e-6)
@@ -147,15 +152,26 @@ class DpoConfig(SupervisedConfig):
     def _can_learn(self) -> Self:
         if not self.beta:
             raise ValueError("DPO learns nothing with a 'beta' of 0. Use about 0.1")
-        if self.label_smoothing and self.loss in ("hinge", "ipo"):
-            raise ValueError(f"the loss '{self.loss}' has no 'label_smoothing'. Remove it, or use 'sigmoid'")
+        names = self.loss_weights.keys()
+        if self.label_smoothing and names and not names & SMOOTHED:
+            raise ValueError(
+                f"the loss '{built_in_name(self.loss)}' has no 'label_smoothing'. Remove it, or use 'sigmoid'"
+            )
+        if "exo_pair" in names and not self.label_smoothing:
+            raise ValueError("the loss 'exo_pair' needs a 'label_smoothing' above 0, such as 0.001")
         return self
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """The built-in losses that `loss` adds up."""
+        name = built_in_name(self.loss)
+        return dict(options_of(self.loss)["weights"]) if name == "mix" else {name: 1.0} if name else {}
 
 
 class SftConfig(SupervisedConfig):
     implementation = "burnish.methods.sft:Sft"
     rows = "replies"
-    losses = ("cross_entropy",)
+    losses = ("cross_entropy", "dft")
     loss_arguments = ("logprobs", "entropy", "sequence_ids")
     learning_rates = (2e-4, 2e-5)
     main_metrics = ("mean_token_accuracy",)

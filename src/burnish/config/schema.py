@@ -21,6 +21,7 @@ from burnish.config.fields import (
     Section,
     whole_or_share,
 )
+from burnish.config.loss_options import check_loss_options
 from burnish.config.mixtures import SourceList, lists_sources
 from burnish.files.opening import COMPRESSED
 from burnish.files.splits import are_splits, of_role
@@ -263,7 +264,8 @@ class Config(LearnerConfig):
             raise ValueError("'data.eval' and 'data.eval_split' are both set. Keep one")
         if self.eval_every and self.data.eval is None and not self.data.eval_split:
             raise ValueError("'eval_every' needs held-out rows. Set data.eval, or data.eval_split=0.05")
-        check_choice(self.loss, self.losses, f"{self.method} has no loss")
+        check_choice(self.loss, self.losses, f"{self.method} has no loss", has_options=True)
+        check_loss_options(self.loss)
         for callback in self.callbacks:
             check_choice(callback, (), "there is no callback")
         return self

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,16 @@ _WORTH_REMEMBERING = 1_000
 _CHUNK = 256
 
 
+Order = Callable[[int, int], NDArray[np.int64]]  # from the number of rows and the epoch, to their order
+
+
+class Epochs(NamedTuple):
+    """An order in which no batch runs on into the next epoch, so the last of each may be short."""
+
+    order: Order
+    unit: int = 1  # each epoch leaves out the rows beyond a multiple of this
+
+
 class Batches(Generic[T]):
     """The training rows as tokens. Sources with weights take turns, each at its own pace through its rows."""
 
@@ -35,6 +45,7 @@ class Batches(Generic[T]):
         draws: int | None,
         reporter: Reporter,
         file: SurveyFile | None = None,
+        epochs: Epochs | None = None,
     ) -> None:
         """A run that makes only so many `draws` does not tokenise the rows that it will never reach.
 
@@ -44,7 +55,10 @@ class Batches(Generic[T]):
         weights = [Fraction(str(share.weight)) for share in self._sources] or [Fraction(1)]
         self._shares = [weight / sum(weights) for weight in weights]
         self._later_shares = [weight / sum(weights[number:]) for number, weight in enumerate(weights)]
-        self._streams = [] if self._sources else [_Shuffled(rows, encode, [seed], draws, reporter, file)]
+        self._epochs, order = epochs, epochs.order if epochs else None
+        self._streams = (
+            [] if self._sources else [_Shuffled(rows, encode, [seed], draws, reporter, file, order)]
+        )
         for number, source in enumerate(self._sources):
             if not (own := rows.of_source(source)):
                 raise InputError(
@@ -57,13 +71,30 @@ class Batches(Generic[T]):
         self.first = self._streams[0].first
 
     def take(self, batch: int, size: int) -> list[T]:
-        """The batch'th batch, counted from 0. A batch runs on into the next epoch, so none is short."""
-        return [self._draw(number) for number in range(batch * size, (batch + 1) * size)]
+        """The batch'th batch, counted from 0. Without `epochs` it runs on into the next, so none is short."""
+        start, end = batch * size, (batch + 1) * size
+        if self._epochs:
+            epoch, place = divmod(start, self.epoch_length(size))
+            start = epoch * self.size + place
+            end = min(start + size, (epoch + 1) * self.size - self.size % self._epochs.unit)
+        return [self._draw(number) for number in range(start, end)]
+
+    def epoch_length(self, size: int) -> int:
+        """In rows. A short batch counts as a whole one."""
+        if not self._epochs:
+            return self.size
+        if self.size < (unit := self._epochs.unit):
+            raise InputError(
+                f"A batch takes {unit:,} rows, and there are only {self.size:,}. Lower the batch size."
+            )
+        return math.ceil((self.size - self.size % unit) / size) * size
 
     def until_all_are_seen(self, size: int, most: int) -> Iterator[list[T]]:
         """The first batches. With weights, a large source may take several epochs to show all its rows."""
         draws = max(stream.size / share for stream, share in zip(self._streams, self._shares, strict=True))
-        return (self.take(number, size) for number in range(min(most, math.ceil(draws / size))))
+        is_whole = not (self._epochs and self.size % self._epochs.unit)  # or any epoch may bring a new row
+        count = min(most, math.ceil(draws / size)) if is_whole else most
+        return (self.take(number, size) for number in range(count))
 
     def remember(self) -> None:
         """Write the files for a resume. The run's folder must exist."""
@@ -110,9 +141,11 @@ class _Shuffled(Generic[T]):
         draws: int | None,
         reporter: Reporter,
         file: SurveyFile | None,
+        order: Order | None = None,
     ) -> None:
         """`seed` is the run's, and then the source's number if there are several."""
         self._rows, self._encode, self._seed, self._file = rows, encode, seed, file
+        self._given_order = order
         self._items: list[T] | Spool[T] = [] if isinstance(rows.store, list) else Spool()
         self._slots = np.full(len(rows), -1)  # where each row's tokens are among the items
         enough = len(rows) if draws is None else min(len(rows), max(draws, _ALWAYS_ENCODED))
@@ -172,6 +205,8 @@ class _Shuffled(Generic[T]):
         self._items.append(item)
 
     def _shuffle(self, epoch: int) -> NDArray[np.int64]:
+        if self._given_order:
+            return self._given_order(len(self._slots), epoch)
         return np.random.default_rng([*self._seed, epoch]).permutation(len(self._slots))
 
 

@@ -20,7 +20,7 @@ class Prompt:
 
 
 def encode_prompt(template: Template, max_tokens: int | None, row: Row, tally: Tally) -> Prompt:
-    """A prompt is never cut: one of more than `max_tokens` tokens is dropped."""
+    """Unless its row says so, a prompt is never cut: one of more than `max_tokens` tokens is dropped."""
     is_chat, prefill = template.is_chat(row), ""
     if is_chat:
         messages = template.conversation(row, [], tally)
@@ -34,6 +34,9 @@ def encode_prompt(template: Template, max_tokens: int | None, row: Row, tally: T
     ids = template.ids(row, text, is_chat)
     if not ids:
         raise InputError(f"{row.place}: the prompt has no tokens. Check the row and the model's tokenizer.")
+    if (limit := row.max_prompt_length) and len(ids) > limit:
+        tally.add(f"are cut at max_prompt_length={limit}, and lose their start", row.place)
+        ids = ids[-limit:]
     if max_tokens is not None and len(ids) > max_tokens:
         raise Dropped(
             f"the prompt leaves no room for max_new_tokens in the model's context, "

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.core.sequences import Replies
 from burnish.data.messages import Message
 from burnish.errors import InputError, suggest
 
@@ -24,6 +25,8 @@ class Row:
     reasoning: str = ""  # from a column, for the last turn of the reply
     was_continued: bool = False  # its replies were cut from behind the prompt, and keep the space between
     question: "Row | None" = field(default=None, compare=False)  # see RowUse
+    tokens: Replies | None = None  # what is trained, if whoever made the row has tokenised it
+    max_prompt_length: int | None = None  # a longer prompt loses its start
 
     @property
     def messages(self) -> list[Message]:

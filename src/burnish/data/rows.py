@@ -129,6 +129,23 @@ def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> R
     return earlier or _load(data, use, role, reporter, [source], _store_for([source]))
 
 
+def ready_rows(rows: Iterable[Row], holds_objects: bool) -> Rows:
+    """Rows that have been read elsewhere."""
+    store: list[Row] | Spool[Row] = [] if holds_objects else Spool()
+    found, wants_chat = array("Q"), False
+
+    def stored() -> Iterator[Row]:
+        nonlocal wants_chat
+        for row in rows:
+            store.append(row)
+            found.append(prompt_key(row))
+            wants_chat |= bool(row.chat)
+            yield row
+
+    digest, keys = fingerprint(stored()), np.array(found, np.uint64)
+    return Rows(store, np.arange(len(keys)), keys, digest, wants_chat, (), keys)
+
+
 def each_source(data: DataConfig, role: str) -> list[DataConfig]:
     """For each source of `data.train` or `data.eval`, the settings that name it alone and apply to it."""
     if not isinstance(sources := getattr(data, role), tuple):
@@ -318,7 +335,7 @@ def fingerprint(rows: Iterable[Row]) -> str:
         content = _ENCODER.encode([row.prompt, row.replies, row.system, row.tools]) + _content(row.columns)
         if row.template_options or row.reasoning:
             content += _ENCODER.encode([row.template_options, row.reasoning])
-        digest.update(content.encode(errors="surrogatepass"))
+        digest.update((content + (str(row.tokens) if row.tokens else "")).encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
 
 

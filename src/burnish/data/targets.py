@@ -51,10 +51,14 @@ class ReplyEncoder:
     max_length: int
 
     def __call__(self, row: Row, tally: Tally) -> SupervisedExample:
+        if row.tokens:
+            return SupervisedExample(row.tokens.replies, row)
         return encode_replies(self.template, self.max_length, row, tally)
 
     def many(self, rows: Sequence[Row], tally: Tally) -> list[SupervisedExample | None]:
         """The same for each row, or None where it is dropped, with one call of the tokenizer."""
+        if all(row.tokens for row in rows):
+            return [self(row, tally) for row in rows]
         return [
             tally.attempt(_example, self.max_length, row, sides, events, tally, place=row.place)
             for row, (sides, events) in zip(rows, _tokenised(self.template, rows), strict=True)

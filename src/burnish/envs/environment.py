@@ -46,7 +46,7 @@ class Environment:
     def reads(self, column: str) -> bool:
         if self._factory is OpenEnv:
             return column in ("seed", *(self._options.get("columns") or ()))
-        if not isinstance(self._factory, type):
+        if not isinstance(self._factory, type) or (self.has_tools and self._options.get("factory")):
             return True  # what a function makes is known only once it is called
         reset = getattr(self._factory, "reset", None)
         return reset is not None and bool(declared(reset, {column: None}))

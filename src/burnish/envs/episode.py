@@ -13,7 +13,7 @@ from burnish.data.messages import Message, read_turns
 from burnish.data.row import Row
 from burnish.envs.environment import Environment, declared
 from burnish.envs.openenv import OpenEnv
-from burnish.envs.tools import Toolbox, tools_of
+from burnish.envs.tools import Toolbox, Tools, tools_of
 from burnish.envs.worker import OutOfTime, Worker
 from burnish.errors import BurnishError, InputError, brief
 from burnish.plugins import locate
@@ -114,8 +114,13 @@ class Episode:
 
     def _reset(self, seed: int) -> list[Message]:
         row = self._row
-        self.instance = self._environment.make()
-        if not hasattr(self.instance, "step"):
+        self.instance = made = self._environment.make()
+        self._takes_steps = hasattr(made, "step")
+        if isinstance(made, Tools):
+            self.instance = made.instance(row)
+            own = tools_of(self.instance) if made.factory else []
+            self.toolbox = Toolbox(made.tools + own, self._worker.settle)
+        elif not self._takes_steps:
             self.toolbox = Toolbox(tools_of(self.instance), self._worker.settle)
         own_seed = {} if row.columns.get("seed") is not None else {"seed": seed}
         said = self._call("reset", **{**row.columns, "prompt": row.prompt, **own_seed})
@@ -123,7 +128,7 @@ class Episode:
             self.toolbox = Toolbox(self.instance.tools, self._worker.settle)
         messages = list(row.messages) if row.prompt else []
         if isinstance(said, str) and messages and messages[-1]["role"] == "user":
-            gap = "" if said[:1].isspace() or not said else "\n\n"
+            gap = "" if said[:1].isspace() or not said or isinstance(made, Tools) else "\n\n"
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + gap + said}
         elif said is not None:
             messages += _messages(said, "reset")
@@ -135,7 +140,7 @@ class Episode:
         if self.toolbox and (answers := self.toolbox.answer(message)):
             reward, done = self.instance.outcome() if isinstance(self.instance, OpenEnv) else (None, False)
             return answers, _rewards(reward, "step"), done
-        if not hasattr(self.instance, "step"):
+        if not self._takes_steps:
             return [], {}, True
         result = self._call("step", message["content"])
         if not isinstance(result, tuple) or len(result) != 3:

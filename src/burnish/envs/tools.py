@@ -4,12 +4,13 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Protocol
+from typing import Any, Protocol
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model, validate_call
 
 from burnish.data.messages import Message
-from burnish.errors import InputError, RunFailed, describe, suggest
+from burnish.data.row import Row
+from burnish.errors import InputError, RunFailed, brief, describe, suggest
 from burnish.plugins import function_name, load_function, split_reference
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
@@ -32,10 +33,25 @@ class Tools:
     """The built-in `tools`. An episode ends with the first turn that calls none."""
 
     @validate_call
-    def __init__(self, functions: Annotated[list[str | Callable[..., Any]], Field(min_length=1)]) -> None:
-        self.tools = [Tool(_load(function)) for function in functions]
+    def __init__(
+        self,
+        functions: Sequence[str | Callable[..., Any]] = (),
+        factory: str | Callable[[], Any] | dict[str, str | Callable[[], Any]] | None = None,
+    ) -> None:
+        """`factory` makes an object for each episode, whose public methods are tools too. Of several, the
+        row's column `environment` names one.
+        """
+        if not functions and not factory:
+            raise InputError("The environment 'tools' has no tools. Give it 'functions'.")
+        self.tools, self.factory = [Tool(_load(function)) for function in functions], factory
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise InputError("environment.functions has two functions of one name. Rename one.")
+
+    def instance(self, row: Row) -> Any:
+        factory, name = self.factory, row.columns.get("environment")
+        if isinstance(factory, dict) and name not in factory:
+            raise InputError(f"{row.place}: 'environment' is {brief(name)}. {suggest(str(name), factory)}")
+        return _load(factory[str(name)] if isinstance(factory, dict) else factory)() if factory else self
 
 
 class Tool:
@@ -115,9 +131,7 @@ class Toolbox:
 
 
 def tools_of(instance: Any) -> list[Tool]:
-    """Those of `Tools`, or the public methods of any other object."""
-    if isinstance(instance, Tools):
-        return instance.tools
+    """Its public methods."""
     return [Tool(getattr(instance, method.__name__)) for method in public_methods(type(instance))]
 
 

@@ -37,7 +37,7 @@ class Optimizer:
             from burnish.learner.adamw_8bit import AdamW8bit  # it needs an extra
 
             kind = partial(AdamW8bit, embeddings=embeddings)
-        self._adamw = kind(
+        self.adamw = kind(
             [
                 {"params": matrices, "weight_decay": settings.weight_decay},
                 {"params": vectors, "weight_decay": 0},
@@ -54,9 +54,9 @@ class Optimizer:
             norm.sqrt_()
         if math.isfinite(norm):
             torch.nn.utils.clip_grads_with_norm_(self._own.values(), self._max_norm or math.inf, norm)
-            for group in self._adamw.param_groups:
+            for group in self.adamw.param_groups:
                 group["lr"] = rate
-            self._adamw.step()
+            self.adamw.step()
         return self.skip(norm.item())
 
     def skip(self, norm: float = math.nan) -> float:
@@ -71,7 +71,7 @@ class Optimizer:
         state = {
             f"{name}/{key}": torch.as_tensor(value)
             for name, tensor in self._own.items()
-            for key, value in self._adamw.state.get(tensor, {}).items()
+            for key, value in self.adamw.state.get(tensor, {}).items()
         }
         if self._is_sharded or not rank:
             save_file(state, folder / f"optimizer{f'-{rank:05}-of-{size:05}' * self._is_sharded}.safetensors")
@@ -98,7 +98,7 @@ class Optimizer:
                 value = torch.cat(pieces) if pieces[0].ndim else pieces[0]
                 if self._is_sharded and value.ndim:
                     value = value[own_rows(len(value), self._ranks)]
-                self._adamw.state[tensor][part] = value.to(tensor.device, copy=True)
+                self.adamw.state[tensor][part] = value.to(tensor.device, copy=True)
 
     def _summed_gradients(self) -> list[Tensor]:
         """A skipped backward pass is a gradient of 0: momentum carries on."""

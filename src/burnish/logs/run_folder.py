@@ -24,7 +24,7 @@ from burnish.ranks import Ranks
 from burnish.version import __version__
 
 FORMAT = 1
-FINAL, _LOCK = "final", ".lock"
+FINAL, LOCK = "final", ".lock"
 START, START_BASE = "start", "start-base"  # the starting weights of a model that was passed in memory
 
 # Settings that leave the steps already taken as they are. The data is compared by content.
@@ -38,9 +38,9 @@ _MAY_CHANGE = re.compile(
 
 
 class RunFolder:
-    def __init__(self, config: Config, data: str) -> None:
-        """`data` is the fingerprint of the training rows."""
-        self.path = Path(config.output)
+    def __init__(self, config: Config, data: str, is_shared: bool = False) -> None:
+        """`data` is the fingerprint of the training rows. A shared folder may hold other files too."""
+        self.path, self._is_shared = Path(config.output), is_shared
         self.settings, self._data = resolved_settings(config), data
         self.recorded: dict[str, Any] = {}  # the facts of the run that is being carried on, if any
         self.changes: list[str] = []  # the settings that differ from that run's, as they may
@@ -53,7 +53,7 @@ class RunFolder:
         """The first rank holds the folder for all, once they are known to have the same run in mind."""
 
         def identify() -> str:
-            if not (self.path / _LOCK).exists():
+            if not (self.path / LOCK).exists():
                 raise InputError(
                     f"This host cannot see {self.path} as the first does. Put 'output' on a shared file "
                     "system."
@@ -73,7 +73,7 @@ class RunFolder:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self.check()
-        with locked(self.path / _LOCK, self.path, "training in", "set another output"):
+        with locked(self.path / LOCK, self.path, "training in", "set another output"):
             self.check()  # another process may have had it in between
             remove_partials(self.path)
             yield
@@ -123,7 +123,7 @@ class RunFolder:
             entries = [
                 p
                 for p in self.path.iterdir()
-                if p.name not in (_LOCK, ".DS_Store", JUDGE_CACHE, START, START_BASE) and not is_partial(p)
+                if p.name not in (LOCK, ".DS_Store", JUDGE_CACHE, START, START_BASE) and not is_partial(p)
             ]
         except FileNotFoundError:
             return
@@ -135,6 +135,8 @@ class RunFolder:
             return
         saved = read_yaml(self.path / CONFIG) if (self.path / CONFIG).is_file() else {}
         if not is_stored(saved):
+            if self._is_shared:
+                return
             require_config(self.path)
             raise InputError(
                 f"{self.path} holds files that are not a Burnish run, such as {min(entries).name}. "

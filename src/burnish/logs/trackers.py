@@ -56,12 +56,12 @@ class Trackers:
             _SENDERS[name](self._run, iter(self._queues[name].get, None))
         except (Exception, SystemExit) as error:
             del self._queues[name]
-            reason = _without_secrets(describe(error))
+            reason = without_secrets(describe(error))
             advice = f" Install Burnish with its extra '{name}'." if isinstance(error, ImportError) else ""
             self._warn(f"The tracker '{name}' failed ({reason}), and the run goes on without it.{advice}")
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     for name in ("WANDB_API_KEY", "HF_TOKEN"):
         text = text.replace(os.environ.get(name) or "\0", "***")
     return text

@@ -5,7 +5,9 @@ multiplied by. That is fixed before the batch is split into micro-batches, so th
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+T = TypeVar("T")
 Average = Callable[[Sequence[int]], list[float]]
 
 
@@ -22,3 +24,14 @@ def sequence_mean(counts: Sequence[int]) -> list[float]:
 def fixed_length_mean(length: int, counts: Sequence[int]) -> list[float]:
     """As if every sequence had this length."""
     return [1 / (len(counts) * length)] * len(counts)
+
+
+def mean_of_chunks(size: int | None, counts: Sequence[int]) -> list[float]:
+    """Every run of `size` sequences weighs the same, as when TRL averages over its micro-batches."""
+    parts = chunks(counts, size)
+    return [weight / len(parts) for part in parts for weight in overall_mean(part)]
+
+
+def chunks(values: Sequence[T], size: int | None) -> list[Sequence[T]]:
+    size = size or len(values)
+    return [values[start : start + size] for start in range(0, len(values), size)]

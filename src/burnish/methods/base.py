@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
+from inspect import signature
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from burnish.config.components import built_in_name
+from burnish.config.components import built_in_name, options_of
 from burnish.config.schema import Config
 from burnish.core.metrics import Metrics
 from burnish.core.rollouts import RolloutEngine, Sampling
@@ -42,6 +43,7 @@ class Parts:
     rewards: RewardSuite
     reporter: Reporter
     plugins: Mapping[str, Plugin]  # the user's own loss and advantage, by setting
+    reference: TokenLearner | None = None  # a model that stands in for the starting one, in DPO
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,10 @@ class Method(ABC, Generic[C, T]):
     def collect(self, rows: Sequence[T], state: TrainerState) -> TrainingBatch:
         """What the steps after `state.global_step` train on."""
 
+    def updates(self, batch: TrainingBatch) -> list[TrainingBatch]:
+        """What each of the optimizer steps on a batch takes of it."""
+        return [batch]
+
     @abstractmethod
     def evaluate(self, rows: Sequence[T], state: TrainerState) -> Evaluation:
         """The held-out metrics that a run logs."""
@@ -116,8 +122,11 @@ class Method(ABC, Generic[C, T]):
 
     def _plugin(self, setting: str, built_in: Mapping[str, Callable[..., Any]]) -> Plugin:
         """The function that a setting names. Where the user's own is not wanted, the default stands in."""
-        name = built_in_name(getattr(self._config, setting)) or next(iter(built_in))
-        return self.parts.plugins.get(setting) or Plugin(setting, built_in[name], is_built_in=True)
+        given = getattr(self._config, setting)
+        function = built_in[built_in_name(given) or next(iter(built_in))]
+        return self.parts.plugins.get(setting) or Plugin(
+            setting, function, _own_options(function, options_of(given)), is_built_in=True
+        )
 
     def _loss_settings(self) -> dict[str, Any]:
         return {key: self._config.resolved()[key] for key in self._config.loss_settings}
@@ -143,6 +152,16 @@ def prompt_encoder(config: Config, template: Template, context_length: int | Non
     return partial(encode_prompt, template, longest)
 
 
-def term(function: Callable[..., Any], **options: Any) -> Plugin:
-    """A built-in addition to a loss."""
-    return Plugin("loss", function, options, is_built_in=True)
+def term(function: Callable[..., Any], weight: float = 1.0, **options: Any) -> Plugin:
+    """A built-in part of a loss."""
+
+    @wraps(function)
+    def weighted(**arguments: Any) -> Any:
+        return weight * function(**arguments)
+
+    return Plugin("loss", weighted, _own_options(function, options), is_built_in=True)
+
+
+def _own_options(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The others are for the average, or for another part of the loss."""
+    return {key: value for key, value in options.items() if key in signature(function).parameters}

@@ -1,15 +1,18 @@
 """DPO: raise the chosen reply of each pair over the rejected one, measured against the starting policy."""
 
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.config.components import options_of
 from burnish.config.methods import DpoConfig
 from burnish.core.metrics import Metrics, Stopwatch
 from burnish.core.sequences import Replies
@@ -17,19 +20,13 @@ from burnish.data.tally import Pace
 from burnish.data.targets import SupervisedExample
 from burnish.learner.objective import Loss, Objective, Outputs
 from burnish.losses import dpo
+from burnish.losses.averages import chunks, mean_of_chunks, overall_mean
 from burnish.methods.base import Evaluation, Measures, Parts, Samples, TrainingBatch, term
 from burnish.methods.dpo_reference import ReferenceCache
 from burnish.methods.intervals import Measure, found, mean_of, per_prompt, ratio_of, share_against_chance
 from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.rewards.base import TrainerState
 
-LOSSES: dict[str, Callable[..., Tensor]] = {
-    "sigmoid": dpo.sigmoid,
-    "robust": dpo.robust,
-    "hinge": dpo.hinge,
-    "ipo": dpo.ipo,
-    "sigmoid_norm": dpo.sigmoid_norm,
-}
 _SIDES = ("chosen", "rejected")
 Pairs = Sequence[SupervisedExample]
 
@@ -42,13 +39,18 @@ class Dpo(SupervisedMethod[DpoConfig]):
 
     def __init__(self, config: DpoConfig, parts: Parts) -> None:
         super().__init__(config, parts)
-        terms = [self._plugin("loss", LOSSES)]
-        if config.sft_weight:
-            terms.append(term(dpo.sft_term, sft_weight=config.sft_weight))
-        self.loss = Loss(terms, self._loss_settings(), metrics=self._metrics, stats=True)
-        self._has_reference = self.loss.declares("ref_chosen", "ref_rejected")
+        options = options_of(config.loss)
+        terms = [term(getattr(dpo, name), weight, **options) for name, weight in config.loss_weights.items()]
+        terms = terms or [parts.plugins.get("loss") or term(dpo.sigmoid)]
+        terms += [term(dpo.sft, config.sft_weight)] if config.sft_weight else []
+        self._chunk = options.get("chunk") if config.loss_weights else None
+        average = partial(mean_of_chunks, self._chunk)
+        self.loss = Loss(terms, self._loss_settings(), average, self._metrics, stats=True)
+        self._has_rivals = self.loss.declares("rival_gap", "rival_chosen")
+        self._has_reference = self._has_rivals or self.loss.declares("ref_chosen", "ref_rejected")
         self._policy = policy = self._learner.policy
         self._cache = ReferenceCache(policy.dtype, policy.is_sharded)
+        self._scores_ahead = not policy.weights.has_lora and not parts.reference
         if policy.weights.has_lora:
             policy.weights.freeze_reference()
 
@@ -57,7 +59,7 @@ class Dpo(SupervisedMethod[DpoConfig]):
             self._cache.load(checkpoint)
         done, pace = 0, Pace(self.parts.reporter)
         ahead = chain([held_out], batches if self._has_reference else ())
-        for batch in () if self._policy.weights.has_lora else ahead:
+        for batch in ahead if self._scores_ahead else ():
             if pairs := self._cache.missing(batch):
                 if not done:
                     self.parts.reporter.note("Scoring the pairs with the starting model.", "dim")
@@ -71,15 +73,19 @@ class Dpo(SupervisedMethod[DpoConfig]):
         clock = Stopwatch(self._policy.synchronize)
         with clock.phase("reference"):
             inputs = self._inputs(rows, self._has_reference)
+            if self._has_rivals:  # they are ranked over more than a micro-batch, so that takes a pass
+                scores = self._learner.score(rows)
+                inputs |= self._rivals(rows, scores.sums(scores.tokens.logprobs))
         return TrainingBatch(rows, sum(pair.tokens for pair in rows), inputs, clock.seconds)
 
     @torch.no_grad()
     def evaluate(self, rows: Pairs, state: TrainerState) -> Evaluation:
         scores = self._learner.score(rows, self.loss.wanted)
         sums = scores.sums(scores.tokens.logprobs)
-        if state.global_step == 0:  # the policy is its own reference
+        if state.global_step == 0 and not self.parts.reference:  # the policy is its own
             self._cache.put(rows, sums)
-        objective = Objective(self.loss, scores.lengths, self._inputs(rows, with_reference=True))
+        inputs = self._inputs(rows, with_reference=True) | self._rivals(rows, sums)
+        objective = Objective(replace(self.loss, average=overall_mean), scores.lengths, inputs)
         columns = zip(sums.tolist(), self._cache.get(rows).tolist(), scores.lengths, strict=True)
         samples = [
             {"place": pair.row.place, "log_probs": own, "reference": start, "tokens": tokens}
@@ -115,15 +121,24 @@ class Dpo(SupervisedMethod[DpoConfig]):
         return found(measures), notes
 
     def _inputs(self, pairs: Pairs, with_reference: bool) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"mean_chosen_length": statistics.fmean(pair.length(0) for pair in pairs)}
+        lengths = chunks([pair.length(0) for pair in pairs], self._chunk)
+        inputs = {"mean_chosen_length": [mean for own in lengths for mean in [fmean(own)] * len(own)]}
         if with_reference:
             if missing := self._cache.missing(pairs):
                 self._remember(missing, reference=True)
             inputs["ref_chosen"], inputs["ref_rejected"] = self._cache.get(pairs).T.tolist()
         return inputs
 
+    def _rivals(self, pairs: Pairs, logprobs: Tensor) -> dict[str, Any]:
+        if not self._has_rivals:
+            return {}
+        size = self._chunk or len(pairs)
+        parts = list(map(dpo.rivals, logprobs.split(size), self._cache.get(pairs).split(size)))
+        return {name: torch.cat([part[name] for part in parts]).tolist() for name in parts[0]}
+
     def _remember(self, pairs: Sequence[Replies], reference: bool) -> None:
-        scores = self._learner.score(pairs, reference=reference)
+        other = self.parts.reference
+        scores = other.score(pairs) if other else self._learner.score(pairs, reference=reference)
         self._cache.put(pairs, scores.sums(scores.tokens.logprobs))
 
     def _metrics(self, outputs: Outputs) -> Metrics:

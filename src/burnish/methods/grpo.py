@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from burnish.config.components import built_in_name
+from burnish.config.components import built_in_name, options_of
 from burnish.config.methods import GrpoConfig
 from burnish.core.metrics import Metrics
 from burnish.core.sequences import Trajectory
@@ -24,10 +24,10 @@ from burnish.methods.pass_rates import PassRates, Slot, unbiased_metrics
 from burnish.rewards.base import TrainerState
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
-    "dapo": grpo.clipped,
-    "grpo": grpo.clipped,
-    "dr_grpo": grpo.clipped,
+    **dict.fromkeys(("dapo", "grpo", "dr_grpo", "bnpo", "luspo"), grpo.clipped),
     "cispo": grpo.cispo,
+    "sapo": grpo.sapo,
+    "vespo": grpo.vespo,
 }
 ADVANTAGES: dict[str, Callable[..., list[float]]] = {"grpo": advantages.grpo, "rloo": advantages.rloo}
 _EARNED = "environment_rewards.json"
@@ -52,6 +52,9 @@ class Grpo(Method[GrpoConfig, Prompt]):
             terms.append(term(grpo.entropy_term, entropy_bonus=config.entropy_bonus))
         named: dict[str | None, averages.Average] = {
             "grpo": averages.sequence_mean,
+            "sapo": averages.sequence_mean,
+            "luspo": partial(averages.fixed_length_mean, 1),
+            "bnpo": partial(averages.mean_of_chunks, options_of(config.loss).get("chunk")),
             "dr_grpo": partial(averages.fixed_length_mean, config.max_new_tokens),
         }
         average = named.get(built_in_name(config.loss), averages.overall_mean)
@@ -66,7 +69,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
 
     def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
         config, size = self._config, self._config.group_size
-        number = state.global_step // config.updates_per_rollout
+        number = state.global_step // config.updates_per_batch
         slots = self._rates.choose(rows, number) if self._rates else [Slot(row, size) for row in rows]
         sizes = [slot.size for slot in slots]
         places = [group * size + member for group, count in enumerate(sizes) for member in range(count)]
@@ -101,6 +104,16 @@ class Grpo(Method[GrpoConfig, Prompt]):
         inputs = {"advantage": advantage}
         return TrainingBatch(trained, rollouts.tokens, inputs, metrics, samples, rollouts, has_signal)
 
+    def updates(self, batch: TrainingBatch) -> list[TrainingBatch]:
+        size = len(batch.sequences) // self._config.minibatches
+        parts = zip(
+            *(averages.chunks(x, size) for x in (batch.sequences, batch.inputs["advantage"])), strict=True
+        )
+        return [
+            replace(batch, sequences=sequences, inputs={"advantage": advantage})
+            for sequences, advantage in parts
+        ] * self._config.updates_per_rollout
+
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
         return self.answer(rows, state)
 
@@ -129,10 +142,10 @@ class Grpo(Method[GrpoConfig, Prompt]):
             bounded |= reference - logprobs > grpo.MAX_LOG_RATIO
             kl = grpo.kl_penalty(logprobs, old, reference, beta=1.0)
             metrics["kl"] = kl.sum().item() / tokens if len(kl) else None
-        if not self.loss.terms[0].is_built_in:  # how it clips is not known
+        if self.loss.terms[0].function not in (grpo.clipped, grpo.cispo):  # it has no clip that we know of
             return metrics
 
-        is_cap = self._config.loss == "cispo"
+        is_cap = self.loss.terms[0].function is grpo.cispo
         low = (ratio < (0 if is_cap else 1 - given["clip_low"])) & (advantage < 0)
         high = (ratio > given["clip_high"] + (not is_cap)) & (advantage > 0)
         skipped = [0.0] * (sum(map(bool, outputs.lengths)) - len(scores.items))

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from pydantic import validate_call
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from pydantic import InstanceOf, validate_call
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from burnish.config.fields import Count, Location
 from burnish.errors import InputError, describe, suggest
@@ -17,8 +17,16 @@ class RewardModel(Reward):
     """A sequence classifier's one logit or, where it has several, the probability of `label`."""
 
     @validate_call
-    def __init__(self, model: Location, label: str | None = None, max_length: Count | None = None) -> None:
-        self._source, self._label, self._max_length = model, label, max_length
+    def __init__(
+        self,
+        model: Location | InstanceOf[PreTrainedModel],
+        label: str | None = None,
+        max_length: Count | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self._loaded = None if isinstance(model, str) else model
+        self._source = model if isinstance(model, str) else model.name_or_path
+        self._label, self._max_length, self._tokenizer = label, max_length, tokenizer
 
     def start(self, context: RewardContext) -> list[str]:
         self._system_prompt = context.system_prompt
@@ -28,14 +36,18 @@ class RewardModel(Reward):
             dtype = torch.float32
         try:
             with quiet():
-                self._tokenizer = AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
-                model, report = AutoModelForSequenceClassification.from_pretrained(
-                    self._source,
-                    dtype=dtype,
-                    attn_implementation="eager" if device.type in UNFUSED_ATTENTION else None,
-                    trust_remote_code=False,
-                    output_loading_info=True,
-                )
+                if isinstance(self._tokenizer, str | None):
+                    name = self._tokenizer or self._source
+                    self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                model, report = self._loaded, {"missing_keys": []}
+                if model is None:
+                    model, report = AutoModelForSequenceClassification.from_pretrained(
+                        self._source,
+                        dtype=dtype,
+                        attn_implementation="eager" if device.type in UNFUSED_ATTENTION else None,
+                        trust_remote_code=False,
+                        output_loading_info=True,
+                    )
         except Exception as error:  # the hub and the file formats share no narrower base
             raise InputError(
                 f"The reward model '{self._source}' cannot be loaded ({describe(error)}). Check its name."

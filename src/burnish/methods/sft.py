@@ -7,14 +7,14 @@ from burnish.core.metrics import Metrics
 from burnish.data.targets import SupervisedExample
 from burnish.learner.objective import Loss
 from burnish.learner.scores import Scores
-from burnish.losses.sft import cross_entropy
+from burnish.losses.sft import cross_entropy, dft
 from burnish.methods.base import Evaluation, Measures, Parts, Samples, TrainingBatch
 from burnish.methods.intervals import Measure, found, ratio_of
 from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.model.engines.base import Wanted
 from burnish.rewards.base import TrainerState
 
-LOSSES = {"cross_entropy": cross_entropy}
+LOSSES = {"cross_entropy": cross_entropy, "dft": dft}
 
 
 class Sft(SupervisedMethod[SftConfig]):

@@ -17,6 +17,7 @@ from burnish.data.shapes import Reading, known_columns
 from burnish.data.sources import read_source
 from burnish.data.tally import Dropped
 from burnish.errors import InputError, require
+from burnish.logs.run_folder import FINAL
 from burnish.recipes import recipe_files
 from burnish.results.saved_run import SavedRun, open_run, unsplit
 
@@ -55,7 +56,8 @@ def kind_of(target: ConfigSource) -> Literal["run", "config", "model"]:
     path = Path(target).expanduser()
     if path.is_dir():
         is_model = (path / "config.json").is_file() or (path / ADAPTER_FILE).is_file()
-        return "model" if is_model and not earlier_run(str(path.resolve())) else "run"
+        is_run = is_model and (earlier_run(str(path.resolve())) or earlier_run(str(path.resolve() / FINAL)))
+        return "model" if is_model and not is_run else "run"
     if path.is_file() or path.suffix in (".yaml", ".yml") or os.fspath(target) in recipe_files():
         return "config"
     return "run" if path.is_absolute() or (len(path.parts) > 1 and path.parent.exists()) else "model"

@@ -220,11 +220,14 @@ class Setup:
         recorded: Mapping[str, Any] | None = None,
         ranks: Ranks = ALONE,
         loaded: LoadedModel | None = None,
+        reference: LoadedModel | None = None,
     ) -> Method[Any, Any]:
         """With the starting weights. Rewards may keep files in `folder`."""
         config, source, reporter = self._config, self.source, self._reporter
-        use_device(config.device, ranks)  # a reward may load a model of its own
+        device = use_device(config.device, ranks)  # a reward may load a model of its own
         start_rewards(config, code.rewards, folder, reporter)
+        whole = config.model_copy(update={"device": str(device)})  # every rank scores all its pairs
+        other = build(whole, reference.frozen, reporter.warn)[0] if reference else None
         load = model_loader(config, source, loaded, ranks)
         learner, rollouts = build(
             config, load, reporter.warn, config.max_new_tokens, total_steps, recorded, ranks
@@ -232,7 +235,14 @@ class Setup:
         if config.rows == "prompts":
             rollouts.prepare()
         parts = Parts(
-            learner, rollouts, self.template, source.context_length, code.rewards, reporter, code.plugins
+            learner,
+            rollouts,
+            self.template,
+            source.context_length,
+            code.rewards,
+            reporter,
+            code.plugins,
+            other,
         )
         return self._kind(config, parts)
 

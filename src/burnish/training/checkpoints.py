@@ -35,13 +35,20 @@ def snapshot(path: Path, progress: Progress) -> Iterator[Path]:
     with new_folder(path) as folder:
         yield folder
         save_prompting(stored_settings(path.parent), folder)
-        files = {
-            file.relative_to(folder).as_posix(): _digest(file)
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
-        }
-        manifest = {"format": FORMAT, "progress": asdict(progress), "files": files}
-        (folder / MANIFEST).write_text(to_json(manifest, indent=2) + "\n")
+        _seal(folder, asdict(progress))
+
+
+def seal_again(folder: Path) -> None:
+    """For a snapshot that has been written over on purpose."""
+    _seal(folder, json.loads((folder / MANIFEST).read_bytes())["progress"])
+
+
+def _seal(folder: Path, progress: Record) -> None:
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file() and file != folder / MANIFEST]
+    digests = {file.relative_to(folder).as_posix(): _digest(file) for file in files}
+    (folder / MANIFEST).write_text(
+        to_json({"format": FORMAT, "progress": progress, "files": digests}, indent=2) + "\n"
+    )
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -84,6 +84,9 @@ class HeldOut:
     def metrics(self, when: str) -> Metrics | None:
         return self._results[when]["metrics"] if self.rows else None
 
+    def evaluation(self, when: str) -> Evaluation:
+        return Evaluation(self._results[when]["metrics"], self._results[when]["samples"])
+
     def show(self) -> None:
         if not self.rows:
             return

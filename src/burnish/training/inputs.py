@@ -51,8 +51,10 @@ class Inputs:
 
 
 @contextmanager
-def checked_inputs(config: Config, reporter: Reporter) -> Iterator[Inputs]:
-    rows, eval_rows = load_data(config.data, row_use(config), reporter)
+def checked_inputs(
+    config: Config, reporter: Reporter, data: tuple[Rows, list[Row]] | None = None
+) -> Iterator[Inputs]:
+    rows, eval_rows = data or load_data(config.data, row_use(config), reporter)
     plugins, callbacks = _plugins(config, reporter), list(map(_callback, config.callbacks))
     is_supervised = config.rows != "prompts"
     questions = questions_of(config, eval_rows) if is_supervised else []

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from burnish.config.prompting import OF_ROWS
-from burnish.config.schema import TASK_KEYS, Config
+from burnish.config.schema import TASK_KEYS
 from burnish.data.order import Batches, encode_held_out
 from burnish.data.prompts import shared_prompting
 from burnish.data.survey import SURVEY, SurveyFile
@@ -21,7 +21,6 @@ from burnish.logs.run_folder import FINAL, RunFolder
 from burnish.logs.trackers import Tracked, Trackers
 from burnish.logs.writer import LogWriter
 from burnish.methods.base import Method
-from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.source import open_source
 from burnish.ranks import Ranks
 from burnish.training import loop
@@ -32,41 +31,32 @@ from burnish.training.callbacks.monitor import Monitor
 from burnish.training.callbacks.saving import Saver
 from burnish.training.callbacks.user import UserCallback
 from burnish.training.checkpoints import Progress, checkpoint_path, latest_progress, read_snapshot
+from burnish.training.driver import Driver
 from burnish.training.held_out import HeldOut
 from burnish.training.inputs import Inputs
 from burnish.training.introduction import introduce
 from burnish.training.plugin_state import PluginState
 from burnish.training.resume import announce_resume, check_resumable, restore_logs
 from burnish.training.run import Callback, Callbacks, Plan, Run
+from burnish.training.stages import Stages
 
 
 def run_job(
-    config: Config,
-    inputs: Inputs,
-    folder: RunFolder,
-    display: Display,
-    ranks: Ranks,
-    loaded: LoadedModel | None,
-    tokenizer: Any,
+    stages: Stages, inputs: Inputs, folder: RunFolder, display: Display, ranks: Ranks
 ) -> tuple[Progress, HeldOut]:
-    """Returns where the run ended, and the held-out results."""
+    """Trains the main stage. Returns where it ended, and the held-out results."""
     with computing(folder.path):
-        job = _Job(config, inputs, folder, display, ranks, loaded, tokenizer)
+        job = _Job(stages, inputs, folder, display, ranks)
         return job.finished() or job.train(), job.held_out
 
 
 class _Job:
     def __init__(
-        self,
-        config: Config,
-        inputs: Inputs,
-        folder: RunFolder,
-        display: Display,
-        ranks: Ranks,
-        loaded: LoadedModel | None,
-        tokenizer: Any,
+        self, stages: Stages, inputs: Inputs, folder: RunFolder, display: Display, ranks: Ranks
     ) -> None:
         """Tokenises the rows and finds where the run stands. No weights are loaded yet."""
+        config, loaded, tokenizer = stages.main, stages.loaded, stages.tokenizer
+        self._driver = driver = stages.driver or Driver()
         self._config, self._code, self._folder, self._display = config, inputs.code, folder, display
         self._rows, self._ranks, self._loaded = inputs.rows, ranks, loaded
         self._progress = ranks.on_main(lambda: latest_progress(folder.path, display.warn))
@@ -83,11 +73,13 @@ class _Job:
             source = replace(source, stop_ids=folder.recorded.get("stop_ids", source.stop_ids))
             source = replace(source, resumed=checkpoint_path(folder.path, self._progress.step))
         self._setup = setup = Setup(config, source, display, inputs.rows)
-        draws = config.steps and config.steps * config.rows_per_batch
+        draws = None if driver.epochs else config.steps and config.steps * config.rows_per_batch
         survey = SurveyFile(
             folder.path / SURVEY, setup.template, _tokenising(folder.settings, source.context_length)
         )
-        self._batches = Batches(inputs.rows, setup.encoder, config.seed, draws, display, survey)
+        self._batches = Batches(
+            inputs.rows, setup.encoder, config.seed, draws, display, survey, driver.epochs
+        )
         self.held_out = HeldOut(
             folder.path,
             encode_held_out(inputs.eval_rows, setup.encoder, display),
@@ -96,10 +88,11 @@ class _Job:
             display,
             PluginState(replace(inputs.code, callbacks=[]).objects()),
         )
-        total = config.total_steps(self._batches.size)
+        epoch = self._batches.epoch_length(config.rows_per_batch)
+        total = config.total_steps(epoch)
         if folder.recorded and not folder.has_changed("steps", "epochs"):
             total = folder.recorded["steps"]  # a newer version may drop rows that the run counted
-        self._plan = Plan(total, self._batches.size, config.rows_per_batch, config.updates_per_batch)
+        self._plan = Plan(total, epoch, config.rows_per_batch, config.updates_per_batch)
         if len(set(ranks.gather(lambda: (source.fingerprint(), self.held_out.data)))) > 1:
             raise InputError(
                 "The ranks have different models or held-out rows. Give every host the same files."
@@ -119,7 +112,7 @@ class _Job:
         self._reopened_at = folder.recorded.get("reopened_at")
         if stops and (folder.has_changed("steps", "epochs", "callbacks") or folder.has_edited("callback")):
             self._reopened_at = reached
-        self._is_stopped = bool(stops) and self._reopened_at != reached
+        self._is_stopped = bool(stops) and self._reopened_at != reached and not driver.steers
 
     def finished(self) -> Progress | None:
         """Where the run ended, if there is nothing left to do."""
@@ -173,7 +166,7 @@ class _Job:
             run.release_interrupts()
         if self._loaded:
             self._loaded.take_shards(learner.policy.weights.collect(everywhere=True))
-        if best := run.progress.best:
+        if (best := run.progress.best) and not self._driver.steers:
             display.note(
                 f"The best {config.best_by[0]}, {best['value']:.4g}, was at step {best['step']}. "
                 "Its checkpoint is kept; --best chooses it."
@@ -189,7 +182,9 @@ class _Job:
             recorded.pop("c_kernels", None)
         if folder.has_changed("dtype"):
             recorded.pop("dtype", None)
-        method = self._setup.method(self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded)
+        method = self._setup.method(
+            self._code, folder.path, plan.steps, recorded, self._ranks, self._loaded, self._driver.reference
+        )
         policy, template = method.parts.learner.policy, self._setup.template
         policy.weights.add_stop_ids(template.stops)
         introduce(config, plan.steps, policy, template, self._batches, self._display)
@@ -199,6 +194,7 @@ class _Job:
         batches = self._batches.until_all_are_seen(plan.rows_per_batch, plan.steps)
         step = self._progress.step
         method.prepare(held_out.rows, batches, checkpoint_path(folder.path, step) if step else None)
+        self._driver.attach(method, self._setup.encoder, held_out)
         return method
 
     def _restore(self, method: Method[Any, Any], plugins: PluginState) -> None:
@@ -212,14 +208,21 @@ class _Job:
             announce_resume(self._folder, step, self._plan.steps, rate, learner.policy.facts(), self._display)
 
     def _callbacks(self, method: Method[Any, Any], logs: LogWriter) -> tuple[Saver, Callback]:
-        config, display = self._config, self._display
+        config, display, driver = self._config, self._display, self._driver
         report = partial(refresh_report, self._folder.path, display.warn)
         state = partial(self._trainer_state, logs)
-        saver = Saver(method.parts.learner, method, config.save_every, config.keep_checkpoints, state, report)
+        every = None if driver.steers else config.save_every
+        saver = Saver(method, driver, every, config.keep_checkpoints, state, report)
         evaluator = Evaluator(method, self.held_out, config.eval_every, config.best_by, report)
-        users = [UserCallback(hooks) for hooks in self._code.callbacks]
+        users = [driver, *map(UserCallback, self._code.callbacks)]
         logger = MetricLogger(logs, config.log_every, display)
-        monitor = Monitor(self._folder.settings, self._plan.steps, "loss" in self._code.plugins, display.warn)
+        monitor = Monitor(
+            self._folder.settings,
+            self._plan.steps,
+            "loss" in self._code.plugins,
+            display.warn,
+            bool(driver.reference),
+        )
         return saver, Callbacks(
             [
                 SampleLogger(logs),

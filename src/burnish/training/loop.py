@@ -15,9 +15,10 @@ def train(
     """Evaluating, logging, diagnosing and saving are callbacks, like the user's own."""
     callbacks = run.callbacks
     while not run.is_over:
+        callbacks.before_batch(run)
         batch = method.collect(rows.take(run.batch_number, run.plan.rows_per_batch), run.state)
-        for _ in range(run.plan.updates_per_batch):
-            metrics = learner.forward_backward(batch.sequences, method.loss, **batch.inputs)
+        for part in method.updates(batch):
+            metrics = learner.forward_backward(part.sequences, method.loss, **part.inputs)
             callbacks.before_update(run, batch, metrics)
             run.hold_interrupts()  # a checkpoint holds no completions, so it must fall between batches
             metrics |= learner.step()

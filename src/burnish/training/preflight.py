@@ -109,8 +109,11 @@ def _try_answers(method: Method[Any, Any], questions: list[Prompt], display: Dis
 
 def _step_seconds(config: Config, tried: list[records.Record]) -> float:
     """Further updates on a rollout cost only their gradient. The first batch pays for warming up."""
-    again, settled = config.updates_per_batch - 1, tried[1:] or tried
-    return statistics.fmean(r["step_time"] + again * r["time/gradient"] for r in settled) / (again + 1)
+    again, settled = getattr(config, "updates_per_rollout", 1) - 1, tried[1:] or tried
+    return (
+        statistics.fmean(r["step_time"] + again * r["time/gradient"] for r in settled)
+        / config.updates_per_batch
+    )
 
 
 def _example(template: Template, batch: TrainingBatch) -> str:

@@ -33,9 +33,11 @@ class Plan:
 
 
 class Callback:
-    """What happens around a step. A user's callback has the same hooks, but for `before_update`."""
+    """What happens around a step. A user's callback has the same hooks, but for the two `before_`."""
 
     def on_start(self, run: "Run") -> None: ...
+
+    def before_batch(self, run: "Run") -> None: ...
 
     def before_update(self, run: "Run", batch: TrainingBatch, metrics: Metrics) -> None:
         """The gradient is ready. An error here leaves the weights as they are."""
@@ -57,6 +59,9 @@ class Callbacks(Callback):
 
     def on_start(self, run: "Run") -> None:
         self._tell("on_start", run)
+
+    def before_batch(self, run: "Run") -> None:
+        self._tell("before_batch", run)
 
     def before_update(self, run: "Run", batch: TrainingBatch, metrics: Metrics) -> None:
         self._tell("before_update", run, batch, metrics)

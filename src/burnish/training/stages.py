@@ -15,6 +15,7 @@ from burnish.training.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from burnish.model.loading.in_memory import LoadedModel
+    from burnish.training.driver import Driver
     from burnish.training.loaded_start import LoadedStart
 
 
@@ -25,6 +26,7 @@ class Stages:
     loaded: "LoadedModel | None" = None
     tokenizer: Any = None  # the user's own, in place of the model's
     start: "LoadedStart | None" = None
+    driver: "Driver | None" = None
 
 
 @contextmanager

@@ -39,12 +39,13 @@ def is_untrained(model: Any) -> bool:
     )
 
 
-def fingerprint(model: Any) -> str:
+def fingerprint(model: Any, with_new_adapter: bool = True) -> str:
     """The same in any precision that holds the weights, and for any new adapter of one shape."""
     is_new = is_untrained(model)
     parts = [
         (base_name(name), p.numel(), 0 if is_new and ".lora_" in name else _checksum(p))
         for name, p in (*model.named_parameters(), *_scales(model).items())
+        if with_new_adapter or not (is_new and ".lora_" in name)
     ]
     return hashlib.sha256(repr(sorted(parts)).encode()).hexdigest()[:16]
 

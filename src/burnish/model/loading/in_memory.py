@@ -155,6 +155,12 @@ class LoadedModel:
             model.generation_config = self.model.generation_config  # so that both gain the run's stop tokens
         return model
 
+    def frozen(self, dtype: torch.dtype) -> Any:
+        """The model as it is, to compute in `dtype` and never to train."""
+        replace_quantized_forwards(self.model)
+        self._widen(lambda p: p.dtype != dtype)
+        return (self._wrapper or self.model).requires_grad_(False).eval()
+
     def keep_weights(self) -> None:
         """The model holds the run's latest weights, so those that it came with are no longer wanted."""
         self._set_aside = {}

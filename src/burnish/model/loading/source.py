@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
+from burnish.config.schema import ADAPTER_FILE
 from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import Adapter, find_file, open_adapter
 from burnish.model.loading.processor import processor_template
@@ -100,7 +101,9 @@ def open_source(
     folder = Path(name)
     if (folder.is_absolute() or name.startswith((".", "~"))) and not folder.is_dir():
         raise InputError(f"The model folder {name} does not exist. Set 'model' to a folder or a hub name.")
-    if (folder / "final").is_dir() and not (folder / "config.json").exists():
+    if (folder / "final").is_dir() and not any(
+        (folder / file).exists() for file in ("config.json", ADAPTER_FILE)
+    ):
         raise InputError(f"{name} is a run's folder. Set 'model' to the weights in it: {folder / 'final'}")
     with loading(name):
         adapter = open_adapter(name, has_weights)

@@ -24,8 +24,14 @@ class Monitor(Callback):
     """The first rank watches for all."""
 
     def __init__(
-        self, settings: Mapping[str, Any], steps: int, is_own_loss: bool, warn: Callable[[str], None]
+        self,
+        settings: Mapping[str, Any],
+        steps: int,
+        is_own_loss: bool,
+        warn: Callable[[str], None],
+        has_other_reference: bool = False,
     ) -> None:
+        self._has_other_reference = has_other_reference
         self._settings, self._steps, self._is_own_loss, self._warn = settings, steps, is_own_loss, warn
         self._said: set[str] = set()
         self._streaks: Counter[str] = Counter()
@@ -46,7 +52,7 @@ class Monitor(Callback):
     def check_batch(self, step: int, batch: TrainingBatch, metrics: Metrics) -> None:
         """Raises if the batch is not fit to learn from."""
         change = metrics.get("logratio_per_token/chosen") or 0
-        if step == 1 and abs(change) > _START_GAP:
+        if step == 1 and abs(change) > _START_GAP and not self._has_other_reference:
             raise RunFailed(
                 f"Before any update, the policy and its reference differ by {change:.2g} a token, so the "
                 "model is not a function of its weights. Try dtype=float32, or engine.fast=false."

@@ -6,26 +6,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from burnish.learner.token_learner import TokenLearner
 from burnish.logs.files import as_os_error, to_json, write_text
 from burnish.logs.records import Record
 from burnish.logs.run_folder import FINAL
 from burnish.methods.base import Method
 from burnish.training.checkpoints import Progress, checkpoint_path, prune, snapshot
+from burnish.training.driver import Driver
 from burnish.training.run import Callback, Run
 
 
 class Saver(Callback):
     def __init__(
         self,
-        learner: TokenLearner,
         method: Method[Any, Any],
-        every: int,
+        driver: Driver,
+        every: int | None,
         keep: int | None,
         trainer_state: Callable[[Run], dict[str, Any]],
         refresh_report: Callable[[], None],
     ) -> None:
-        self._learner, self._method, self._every, self._keep = learner, method, every, keep
+        self._learner, self._method, self._driver = method.parts.learner, method, driver
+        self._every, self._keep = every, keep
         self._trainer_state, self._refresh_report = trainer_state, refresh_report
         self.saved = Progress()  # where the newest checkpoint stands
         self._is_tidy = False
@@ -34,17 +35,22 @@ class Saver(Callback):
         self.saved = run.progress
 
     def on_step(self, run: Run, record: Record) -> None:
-        is_due = run.step // self._every > (self.saved.step - self.saved.owes_eval) // self._every
+        every, is_last = self._every, run.is_over and self._driver.saves_last_step
+        is_due = every and run.step // every > (self.saved.step - self.saved.owes_eval) // every
         is_best = run.progress.best and run.progress.best["step"] == run.step
-        if run.is_between_batches and (is_due or is_best or run.wants_save or run.is_over):
+        if run.is_between_batches and (is_due or is_best or run.wants_save or is_last):
             run.snapshot_plugins()
             self.checkpoint(run)
 
     def on_end(self, run: Run) -> None:
-        self.checkpoint(run)  # of a run that was stopped from another hook than on_step
-        if not self._is_tidy:  # the process that saved the last checkpoint was killed
+        if self._driver.saves_last_step:
+            self.checkpoint(run)  # of a run that was stopped from another hook than on_step
+        is_saved = self.saved.step == run.step
+        if not (
+            self._is_tidy and is_saved
+        ):  # the process that saved the last checkpoint may have been killed
             self._tidy(run)
-        self._snapshot(run, run.output / FINAL, self.saved, lambda _: None)
+        self._snapshot(run, run.output / FINAL, self.saved if is_saved else run.progress, lambda _: None)
 
     def checkpoint(self, run: Run) -> None:
         def write(folder: Path) -> None:
@@ -52,6 +58,7 @@ class Saver(Callback):
             run.plugin_state.save(folder, run.ranks.rank)
             if run.is_main:
                 self._method.save(folder)
+                self._driver.save(folder)
                 text = to_json(self._trainer_state(run), indent=2, sort_keys=True) + "\n"
                 (folder / "trainer_state.json").write_text(text)
                 write_text(run.output / "trainer_state.json", text)
