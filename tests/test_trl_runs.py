@@ -228,7 +228,11 @@ def test_a_bad_row_is_named_and_the_earlier_run_stays(base, tmp_path, method, ro
 def test_trackers_get_the_logs_and_a_broken_one_ends_nothing(base, tmp_path, capsys, monkeypatch):  # noqa: F811
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "")
     trained(
-        "SFT", base, tmp_path / "run", report_to=["tensorboard", "clearml"], logging_dir=tmp_path / "board"
+        "SFT",
+        base,
+        tmp_path / "run",
+        report_to=["tensorboard", "clearml"],
+        logging_dir=str(tmp_path / "board"),
     )
     assert "The tracker 'clearml' failed" in capsys.readouterr().out
     assert burnish.diagnose(tmp_path / "board")[0].rows == 4

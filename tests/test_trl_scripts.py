@@ -111,9 +111,10 @@ def test_a_formatting_function_and_a_collator_act_as_in_trl(base, tmp_path):  # 
             "data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
         }
 
-    ours, _ = compare("SFT", base, tmp_path, TEXTS, given)
+    one = {"per_device_train_batch_size": 1}  # in TRL this collator cannot pad
+    ours, _ = compare("SFT", base, tmp_path, TEXTS, given, **one)
     older = given() | {"formatting_func": lambda rows: [f"Q: {text}" for text in rows["text"]]}
-    assert logged(trained("SFT", base, tmp_path / "older", TEXTS, given=older)) == logged(ours)
+    assert logged(trained("SFT", base, tmp_path / "older", TEXTS, given=older, **one)) == logged(ours)
 
 
 @pytest.mark.parametrize(
@@ -141,10 +142,11 @@ def test_every_dpo_loss_matches_trl(base, tmp_path, settings):  # noqa: F811
     ids=["text", "chats", "same-and-long"],
 )
 def test_dpo_reads_and_evaluates_pairs_as_trl_does(base, tmp_path, rows):  # noqa: F811
-    ours, theirs = compare("DPO", base, tmp_path, rows, max_length=30)
-    found, expected = (each.evaluate(Dataset.from_list(rows[:3])) for each in (ours, theirs))
-    for key in ("eval_loss", "eval_rewards/margins", "eval_logps/chosen"):
-        assert found[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-5)
+    trainers = []
+    for library in (burnish.trl, trl):
+        trainers.append(trained("DPO", base, tmp_path / library.__name__, rows, library, max_length=30))
+        trainers[-1].evaluate(Dataset.from_list(rows[:3]))
+    assert_alike(*trainers, ["loss", "eval_loss", "eval_rewards/margins", "eval_logps/chosen"])
 
 
 def test_callbacks_hear_the_same_events_in_the_same_state(base, tmp_path):  # noqa: F811
