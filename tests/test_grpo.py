@@ -229,3 +229,34 @@ def test_the_gap_between_sampler_and_trainer_is_logged_per_token(make_step):
     metrics = step.learner.forward_backward(trajectories, step.method.loss, advantage=[1.0, -1.0])
     assert metrics["sampling/sampling_logp_difference/mean"] == pytest.approx(0.002, abs=1e-5)
     assert metrics["loss"] == 0  # the ratio is still exactly 1
+
+
+def test_minibatches_take_a_rollouts_completions_in_turn(settings, read_log):
+    seen = []
+
+    def loss(logprobs, advantage, sequence_ids):
+        seen.append(advantage[sequence_ids.diff(prepend=sequence_ids[:1] - 1) > 0].tolist())
+        return -advantage * logprobs
+
+    burnish.train(settings, loss=loss, minibatches=2, updates_per_rollout=2, steps=8)
+    samples = read_log("samples.jsonl")
+    assert [sample["step"] for sample in samples] == [1] * 8 + [5] * 8
+    halves = [sorted(sample["advantage"] for sample in samples[start : start + 4]) for start in (0, 4, 8, 12)]
+    expected = [*halves[:2] * 2, *halves[2:] * 2]
+    assert list(map(sorted, seen)) == [pytest.approx(half) for half in expected]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"minibatches": 3, "steps": 3}, "should divide the 32 completions"),
+        ({"minibatches": 2, "steps": 3}, "multiple of 'updates_per_rollout' x 'minibatches'"),
+        ({"loss": {"use": "sapo", "tau": 1}}, "has the options temperature_pos, temperature_neg"),
+        ({"loss": {"use": "bnpo", "chunk": 1.5}}, "a whole number above 0"),
+        ({"method": "dpo", "loss": "mix"}, "needs 'weights'"),
+        ({"method": "dpo", "loss": {"use": "mix", "weights": {"sigmod": 1}}}, "Did you mean 'sigmoid'"),
+    ],
+)
+def test_minibatches_and_the_options_of_a_loss_are_checked(changes, message):
+    with pytest.raises(burnish.InputError, match=message):
+        tiny.config(**changes)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import processes
@@ -234,7 +235,7 @@ def test_trackers_get_the_logs_and_a_broken_one_ends_nothing(base, tmp_path, cap
         report_to=["tensorboard", "clearml"],
         logging_dir=str(tmp_path / "board"),
     )
-    assert "The tracker 'clearml' failed" in capsys.readouterr().out
+    assert re.findall("The tracker (.*?) failed", capsys.readouterr().out) == ["'clearml'"]
     assert burnish.diagnose(tmp_path / "board")[0].rows == 4
 
 

@@ -39,7 +39,7 @@ class RewardModel(Reward):
                 if isinstance(self._tokenizer, str | None):
                     name = self._tokenizer or self._source
                     self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-                model, report = self._loaded, {"missing_keys": []}
+                model, report = self._loaded, {"missing_keys": list[str]()}
                 if model is None:
                     model, report = AutoModelForSequenceClassification.from_pretrained(
                         self._source,

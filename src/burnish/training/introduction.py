@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from burnish.data.order import Batches
 from burnish.data.tally import Reporter
 from burnish.data.template import Template
 from burnish.errors import counted, shortened
+from burnish.logs.run_folder import START
 from burnish.model.loading.quantization import Quantization
 from burnish.model.policy import Policy
 
@@ -33,8 +35,10 @@ def introduce(
     spread = f", {spread} {ranks} ranks" * (ranks > 1)
     trained = sum(parameter.numel() for parameter in policy.weights.parameters.values())
     base = f" on {quantization.kind}" if (quantization := Quantization.of(policy.model.config)) else ""
+    is_copy = Path(config.model) == Path(config.output, START) and policy.model.name_or_path
+    named = config.model_copy(update={"model": policy.model.name_or_path}) if is_copy else config
     reporter.note(
-        f"{config.title}: {'LoRA' if lora else 'all weights'}{base}, {trained:,} parameters, "
+        f"{named.title}: {'LoRA' if lora else 'all weights'}{base}, {trained:,} parameters, "
         f"{policy.facts()['dtype']} on {policy.device}{spread}.",
         "bold",
     )

@@ -43,9 +43,9 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
         self.bf16: bool = not self.fp16 if self.bf16 is None else self.bf16
         hidden = _HIDDEN | {"use_cpu": self.use_cpu or not torch.accelerator.is_available()}
         kept = {name: getattr(self, name) for name in hidden}
-        vars(self).update(hidden)
+        _set(self, hidden)
         super().__post_init__()
-        vars(self).update(kept)
+        _set(self, kept)
         self.translation()
 
     @classmethod
@@ -63,9 +63,9 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
                 field.name: getattr(given, field.name) for field in dataclasses.fields(given) if field.init
             }
             args = cls(**{name: value for name, value in own.items() if name in known})
-            vars(args).update({name: value for name, value in own.items() if name not in known})
+            _set(args, {name: value for name, value in own.items() if name not in known})
         older = [name for name, entry in arguments(cls._method).items() if entry.renamed in changes]
-        vars(args).update(dict.fromkeys(older) | dict(changes))
+        _set(args, dict.fromkeys(older) | dict(changes))
         args._take_older_names()
         return args
 
@@ -81,7 +81,7 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
     def translation(self, ranks: int = 1) -> Translation:
         """Raises InputError for whatever would change the result, and cannot be done."""
         values, table, result = self.values(), arguments(self._method), Translation()
-        faults = []
+        faults: list[str] = []
         for name, value in values.items():
             if (entry := table.get(name)) and entry.kind != "honoured" and entry.is_set(name, value):
                 (faults if entry.kind == "refused" else result.not_needed).append(name)
@@ -118,6 +118,10 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
                 setattr(
                     self, entry.renamed, IntervalStrategy(value) if name == "evaluation_strategy" else value
                 )
+
+
+def _set(args: Any, values: Mapping[str, Any]) -> None:
+    vars(args).update(values)
 
 
 def refusal(method: str, name: str, value: Any) -> str:

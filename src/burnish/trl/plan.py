@@ -107,6 +107,5 @@ def _order(first_seed: int | None, seed: int | None, count: int, epoch: int) -> 
     rows = np.arange(count) if first_seed is None else np.random.default_rng(first_seed).permutation(count)
     if seed is None:
         return rows
-    return rows[
-        torch.randperm(count, generator=torch.Generator().manual_seed(seed + epoch), device="cpu").numpy()
-    ]
+    generator = torch.Generator().manual_seed(seed + epoch)
+    return rows.take(torch.randperm(count, generator=generator, device="cpu").tolist())

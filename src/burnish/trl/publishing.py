@@ -76,7 +76,7 @@ class Publishing:
         weights = (
             self._steering.method.parts.learner.policy.weights if self._steering and is_training else None
         )
-        collected = weights and weights.collect()
+        collected = weights.collect() if weights else None
         if self._rank:
             return []
         self._output.make_room(folder)

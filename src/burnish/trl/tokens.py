@@ -73,13 +73,13 @@ class _Tokens(ABC):
 
     def _whole(self, place: str, prompt: Any, reply: Any) -> Any:
         """Text gets the EOS that it lacks."""
-        if not isinstance(prompt, str | list) or type(reply) is not type(prompt):
-            raise InputError(
-                f"{place} holds {brief(prompt)} and {brief(reply)}. Give text, or else lists of messages."
-            )
-        if isinstance(prompt, list):
+        if isinstance(prompt, list) and isinstance(reply, list):
             return prompt + reply
-        return prompt + reply + self._tokenizer.eos_token * (not reply.endswith(self._tokenizer.eos_token))
+        if isinstance(prompt, str) and isinstance(reply, str):
+            return prompt + reply.removesuffix(self._tokenizer.eos_token) + self._tokenizer.eos_token
+        raise InputError(
+            f"{place} holds {brief(prompt)} and {brief(reply)}. Give text, or else lists of messages."
+        )
 
     def _cut(self, place: str, sequence: TokenSequence) -> TokenSequence:
         limit = self._args.max_length
@@ -158,6 +158,7 @@ class ExampleTokens(_Tokens):
             field != "text" or (not record.keys() >= {"prompt", "completion"} and "messages" not in record)
         )
         start = 0
+        prompt: Any
         if is_text:
             prompt, reply = [] if isinstance(record[field], list) else "", record[field]
         elif record.keys() >= {"prompt", "completion"}:

@@ -55,7 +55,8 @@ class Trainer(Publishing):
 
     _config: ClassVar[type[Arguments]]
     is_fsdp_enabled = is_deepspeed_enabled = False  # scripts ask, to know how to save
-    optimizer = lr_scheduler = None
+    optimizer: Any = None
+    lr_scheduler: Any = None
 
     def __init__(
         self,

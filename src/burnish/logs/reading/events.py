@@ -15,6 +15,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of
 
 _FRAME = 16  # bytes around each record
+_SUMMARY = "train/train_runtime"  # it opens transformers' closing record, which has the last step's number
 
 
 def read_events(files: Iterable[bytes]) -> Table:
@@ -30,7 +31,8 @@ def read_events(files: Iterable[bytes]) -> Table:
                 for entry in event.summary.value:
                     if (value := _scalar(entry)) is None:
                         continue
-                    if not records or records[-1]["step"] != event.step or entry.tag in records[-1]:
+                    is_same = records and records[-1]["step"] == event.step and entry.tag not in records[-1]
+                    if not is_same or entry.tag == _SUMMARY:
                         records.append({"step": event.step, "timestamp": event.wall_time})
                     records[-1][entry.tag] = value
     return Table(columns_of(records), notes=[BREAKS_OFF] if unread else [])
