@@ -71,7 +71,7 @@ def test_the_callers_dict_is_left_alone():
         ("group_size=1", "'group_size' is 1"),
         ("steps=true", "'steps' should be a number"),
         ("beta=.nan", "finite"),
-        ("loss=ppo", "grpo has no loss 'ppo'. The choices are: cispo, dapo, dr_grpo, grpo"),
+        ("loss=ppo", "grpo has no loss 'ppo'. The choices are: bnpo, cispo, dapo, dr_grpo, grpo"),
         ("lora=16", "should be a section"),
         ("optimizer.warmup=1.5", "whole number, or a share"),
         ("model.name=x", "has no 'name' inside it"),

@@ -2,22 +2,24 @@
 
 import inspect
 import math
-import sys
 from contextlib import ExitStack
 
 import pytest
 import tiny
 import torch
 
+import burnish
 from burnish.config import methods
+from burnish.config.loss_options import DPO_LOSSES, OPTIONS
 from burnish.core.rollouts import Request, Sampling
 from burnish.core.sequences import Trajectory
 from burnish.data.prompts import Prompt
 from burnish.data.row import Row
 from burnish.losses import advantages, dpo, grpo, sft
+from burnish.methods import grpo as grpo_method
+from burnish.methods import sft as sft_method
 from burnish.methods.grpo import ADVANTAGES
 from burnish.model.loading.source import open_source
-from burnish.plugins import load_function
 from burnish.plugins.calls import Plugin
 from burnish.rewards.base import TrainerState
 from burnish.rollout import builtin
@@ -41,15 +43,23 @@ def public_functions(module):
 def test_the_losses_that_a_config_may_name_are_those_that_exist(method):
     """The registry cannot import torch, so it lists their names a second time."""
     entry = methods.METHODS[method]
-    provided = sys.modules[load_function(*entry.implementation.split(":")).__module__].LOSSES
-    assert tuple(provided) == entry.losses and entry.losses[0] == entry.model_fields["loss"].default
+    provided = {
+        "grpo": grpo_method.LOSSES,
+        "dpo": {name: getattr(dpo, name) for name in DPO_LOSSES},
+        "sft": sft_method.LOSSES,
+    }[method]
+    assert (*provided, *["mix"] * (method == "dpo")) == entry.losses
+    assert entry.losses[0] == entry.model_fields["loss"].default
     extra_terms_and_helpers = {
-        grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft,
+        grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft, dpo.rivals,
     }  # fmt: skip
     module = {"grpo": grpo, "dpo": dpo, "sft": sft}[method]
     assert set(provided.values()) == public_functions(module) - extra_terms_and_helpers
-    for function in provided.values():  # each could be a user's own
-        assert Plugin("loss", function).parameters <= {*entry.loss_arguments, *entry.loss_settings}
+    for name, function in provided.items():  # but for aot, each could be a user's own
+        plugin = Plugin("loss", function)
+        assert plugin.defaults.keys() == set(OPTIONS.get(name, ())) - {"chunk"}
+        offered = {*entry.loss_arguments, *entry.loss_settings, *plugin.defaults}
+        assert plugin.parameters <= offered or name.startswith("aot")
 
 
 def test_the_advantages_that_a_config_may_name_are_those_that_exist():

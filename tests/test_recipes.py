@@ -150,7 +150,7 @@ def test_an_open_r1_config_is_translated_and_the_rest_is_listed(capsys):
     ]
     for said in (text, capsys.readouterr().out):
         left = said.partition("Not carried over")[2].partition("Check")[0]
-        expected = ["reward_funcs", "hub_token", "push_to_hub", "max_prompt_length", "loss_type"]
+        expected = ["reward_funcs", "hub_token", "push_to_hub", "max_prompt_length"]
         assert re.findall(r"- (\w+)", left) == expected and "hf_secret" not in said
 
 
