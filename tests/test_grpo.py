@@ -245,10 +245,12 @@ def test_minibatches_take_a_rollouts_completions_in_turn(settings, read_log):
     seen = []
 
     def loss(logprobs, advantage, sequence_ids):
-        seen.append(advantage[sequence_ids.diff(prepend=sequence_ids[:1] - 1) > 0].tolist())
+        seen.append(dict(zip(sequence_ids.tolist(), advantage.tolist(), strict=True)).values())
         return -advantage * logprobs
 
-    burnish.train(settings, loss=loss, minibatches=2, updates_per_rollout=2, steps=8)
+    burnish.train(
+        settings, loss=loss, minibatches=2, updates_per_rollout=2, steps=8, engine={"tokens_per_pass": 999}
+    )
     samples = read_log("samples.jsonl")
     assert [sample["step"] for sample in samples] == [1] * 8 + [5] * 8
     halves = [sorted(sample["advantage"] for sample in samples[start : start + 4]) for start in (0, 4, 8, 12)]

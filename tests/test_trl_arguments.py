@@ -1,5 +1,6 @@
 """Every argument of TRL is honoured, named as not needed, or refused before any weights load."""
 
+import copy
 import dataclasses
 import inspect
 import re
@@ -181,6 +182,23 @@ def test_a_subclass_may_override_only_what_is_called(base, tmp_path):  # noqa: F
     for name in ("training_step", "_prepare_dataset"):
         with pytest.raises(InputError, match=f"Own overrides '{name}', which Burnish never calls"):
             type("Own", (Logging,), {name: lambda self: 0})("/no/such/model", args, train_dataset=TEXTS)
+
+
+def test_what_is_set_later_is_followed_or_refused(base, tmp_path):  # noqa: F811
+    made = trainer("DPO", base, tmp_path, max_seq_length=8, max_steps=1)
+    made.args.max_length, made.args.report_to = 64, "none"
+    made.train()
+    assert "max_length: 64" in (tmp_path / "config.yaml").read_text()
+    for name, message in (
+        ("beta", "Set trainer.args.beta"),
+        ("compute_metrics", "not support"),
+        ("optimizer", "Set `optim`"),
+    ):
+        setattr(changed := copy.copy(made), name, 0.5)
+        with pytest.raises(InputError, match=message):
+            changed.train()
+    private = {name for name in dir(made) if re.match("_[a-z]", name)}
+    assert not private & {*dir(transformers.Trainer), *TRAINER_METHODS}
 
 
 def test_trl_is_never_imported():

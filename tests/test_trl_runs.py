@@ -12,6 +12,7 @@ import torch
 import transformers
 from datasets import Dataset
 from peft import PeftModel, get_peft_model
+from safetensors.torch import load_file
 from scripts import PAIRS, PROMPTS, TEXTS, base, chat, loaded, logged, lora, trained, trainer, vowels  # noqa: F401
 from test_push import TOKEN, hub  # noqa: F401
 
@@ -81,6 +82,43 @@ def test_a_resume_that_cannot_be_exact_is_refused(base, tmp_path):  # noqa: F811
         trainer("SFT", base, tmp_path, TEXTS[1:]).train(True)
     with pytest.raises(InputError, match="load them as the model"):
         trainer("SFT", base, tmp_path).train(base)
+    trained("SFT", base, run := tmp_path / "two", save_steps=2)
+    before = sorted(run.rglob("*"))
+    with pytest.raises(InputError, match="lr was"):
+        trainer("SFT", base, run, learning_rate=1).train(run / "checkpoint-2")
+    assert sorted(run.rglob("*")) == before
+
+
+@pytest.mark.parametrize("start", [".", "checkpoint-4"])
+def test_an_adapter_finds_its_base_that_an_earlier_run_left_in_the_same_folder(base, tmp_path, start):  # noqa: F811
+    trained("SFT", base, tmp_path, given={"peft_config": None}).save_model()
+    (made := trained("DPO", str(tmp_path / start), tmp_path)).save_model()
+    named = Path(json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"])
+    assert torch.equal(
+        load_file(named / "model.safetensors")["model.norm.weight"], made.model.model.model.norm.weight
+    )
+
+
+def test_a_wrapped_model_with_another_peft_config_stays_usable(base, tmp_path):  # noqa: F811
+    model = get_peft_model(loaded(base), lora(r=2))
+    made = trained("SFT", model, tmp_path / "run")
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(
+        weights(PeftModel.from_pretrained(loaded(base), tmp_path / "saved")), weights(made.model)
+    )
+
+
+def test_ranks_that_drew_different_adapters_train_the_same_one(base, tmp_path):  # noqa: F811
+    (script := tmp_path / "script.py").write_text(
+        f"import os, sys, torch; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        "from scripts import *; from peft import get_peft_model\n"
+        "torch.manual_seed(rank := int(os.environ['RANK']))\n"
+        f"model = get_peft_model(loaded({base!r}), lora())\n"
+        f"burnish.train({{'method': 'sft', 'data': {{'train': TEXTS}}}}, model=model, steps=1, "
+        f"output={str(tmp_path / 'run')!r})\nmodel.save_pretrained({str(tmp_path)!r} + f'/{{rank}}')\n"
+    )
+    processes.torchrun(2, script)
+    assert len({(tmp_path / rank / "adapter_model.safetensors").read_bytes() for rank in "01"}) == 1
 
 
 def test_a_script_starts_afresh_and_destroys_nothing(base, tmp_path):  # noqa: F811
@@ -88,6 +126,7 @@ def test_a_script_starts_afresh_and_destroys_nothing(base, tmp_path):  # noqa: F
     for rate in (0.02, 0.05):
         before = contents(tmp_path)
         made = trained("SFT", base, tmp_path, learning_rate=rate)
+        made.model.save_pretrained(tmp_path)
         for folder in (None, tmp_path / "mine", tmp_path / "final"):
             made.save_model(folder)
         made.save_state()
@@ -215,6 +254,7 @@ def test_a_stream_is_taken_in_order_and_only_as_far_as_needed(base, tmp_path):  
         ("SFT", {"text": "a", "image": "a.png"}, "row 2: 'image' holds media"),
         ("SFT", {"input_ids": [1, 9999]}, "row 2 holds a token that the model lacks"),
         ("DPO", {"chosen": "a"}, "row 2 has no 'rejected'"),
+        ("DPO", PAIRS[0] | {"prompt": chat("Hi")}, "row 2 holds .* Give text, or else lists of messages"),
         ("GRPO", {"question": "a"}, "row 2 has no 'prompt'"),
     ],
 )

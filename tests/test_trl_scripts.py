@@ -113,8 +113,13 @@ def test_a_formatting_function_and_a_collator_act_as_in_trl(base, tmp_path):  # 
 
     one = {"per_device_train_batch_size": 1}  # in TRL this collator cannot pad
     ours, _ = compare("SFT", base, tmp_path, TEXTS, given, **one)
-    older = given() | {"formatting_func": lambda rows: [f"Q: {text}" for text in rows["text"]]}
-    assert logged(trained("SFT", base, tmp_path / "older", TEXTS, given=older, **one)) == logged(ours)
+    for function in (
+        lambda rows: [f"Q: {text}" for text in rows["text"]],
+        lambda rows: [f"Q: {rows['text'][0]}"],
+        lambda row: [f"Q: {row['text']}"],
+    ):
+        older = given() | {"formatting_func": function}
+        assert logged(trained("SFT", base, tmp_path / "older", TEXTS, given=older, **one)) == logged(ours)
 
 
 @pytest.mark.parametrize(

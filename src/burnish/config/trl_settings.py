@@ -137,7 +137,7 @@ def _smoothing(trl: dict[str, Any], losses: set[str], result: Translation) -> No
 
 def _sampling(trl: dict[str, Any], result: Translation) -> None:
     scale = trl.pop("scale_rewards", "group")
-    result.set("scale_rewards", {True: "group", False: "none"}.get(scale, scale))
+    result.set("scale_rewards", {"true": "group", "false": "none"}.get(str(scale).lower(), scale))
     options = dict(trl.pop("generation_kwargs", {}))
     result.settings |= {key: options.pop(key) for key in _SAMPLING if key in options}
     if result.settings.get("top_k", 0) in (-1, None):

@@ -66,7 +66,7 @@ class RunFolder:
             if len(set(ranks.gather(identify))) > 1:
                 raise InputError(
                     "The ranks have different settings or training rows. Give every host the same files "
-                    "and paths."
+                    "and paths, and shuffle with a seed."
                 )
             yield
 

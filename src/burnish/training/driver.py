@@ -20,6 +20,7 @@ class Driver(Callback):
     reference: LoadedModel | None = None
     steers = False  # it says when to save, and whether a run that was stopped goes on
     saves_last_step = True
+    how_to_resume = "The same command resumes the run."
 
     def attach(self, method: Method[Any, Any], encoder: Encoder[Any], held_out: HeldOut) -> None:
         """The model has its starting weights."""

@@ -156,7 +156,7 @@ class _Job:
         run.wants_stop = self._is_stopped
         self._ranks.on_main(lambda: self._open_folder(learner.policy.facts(), logs))
         with closing(rollouts), trackers, display.training(run.step, self._plan.steps, config.shown):
-            with _saving_on_failure(run, saver, display):
+            with _saving_on_failure(run, saver, self._driver, display):
                 callbacks.on_start(run)
                 if run.progress.owes_eval:  # the last attempt was broken off in this step's evaluation
                     callbacks.on_step(run, run.progress.unlogged[-1])
@@ -282,7 +282,7 @@ class _Job:
 
 
 @contextmanager
-def _saving_on_failure(run: Run, saver: Saver, display: Display) -> Iterator[None]:
+def _saving_on_failure(run: Run, saver: Saver, driver: Driver, display: Display) -> Iterator[None]:
     """Whatever ends the loop early, the last whole step is saved if it can be."""
     with run.interrupts:
         try:
@@ -292,7 +292,7 @@ def _saving_on_failure(run: Run, saver: Saver, display: Display) -> Iterator[Non
                 run.hold_interrupts()
                 saver.checkpoint(run)
             if step := saver.saved.step:
-                display.note(f"Saved at step {step}. The same command resumes the run.")
+                display.note(f"Saved at step {step}. {driver.how_to_resume}")
             raise
 
 

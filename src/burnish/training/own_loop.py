@@ -68,6 +68,7 @@ class Learner:
                 source = open_source(os.path.expanduser(model), None, tokenizer, config.quantize)  # noqa: PTH111
             else:
                 self._loaded = loaded = LoadedModel(model, tokenizer)
+                loaded.share_new_adapter(self._ranks)
                 stack.callback(loaded.hand_back)
                 source, config = loaded.source(), loaded.adapt(config, self._ranks.size > 1)
                 self._lacks_base = bool(config.lora) and not matches_its_files(

@@ -54,6 +54,7 @@ def read_stages(
     from burnish.training.loaded_start import LoadedStart
 
     loaded = LoadedModel(model, tokenizer)
+    loaded.share_new_adapter(ranks)
     config = loaded.adapt(config, ranks.size > 1)
     start = LoadedStart(loaded, Path((split_stages(config)[0] or config).output), config.lora is not None)
     if len(set(ranks.gather(lambda: start.fingerprint))) > 1:

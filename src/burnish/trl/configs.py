@@ -37,7 +37,10 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
         return [name for name, entry in arguments(self._method).items() if entry.defaults[name] is dict]
 
     def __post_init__(self) -> None:
+        self._taken: dict[str, Any] = {}
         self._take_older_names()
+        self.names_text = getattr(self, "max_seq_length", None) is not None
+        self.report_to: Any = self.report_to or "none"
         self.optim: Any = _OLDER_OPTIMIZERS.get(self.optim, self.optim)
         self.asks_for_16_bits: bool = bool(self.bf16 or self.fp16)
         self.bf16: bool = not self.fp16 if self.bf16 is None else self.bf16
@@ -64,10 +67,18 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
             }
             args = cls(**{name: value for name, value in own.items() if name in known})
             _set(args, {name: value for name, value in own.items() if name not in known})
-        older = [name for name, entry in arguments(cls._method).items() if entry.renamed in changes]
-        _set(args, dict.fromkeys(older) | dict(changes))
-        args._take_older_names()
+        _set(args, {"_taken": dict(args._taken), **changes})
+        args._take_older_names(insist=True)
+        args.names_text |= "dataset_text_field" in changes
+        names = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
+        args.report_to = [name for name in names if name != "none"]
         return args
+
+    def to_dict(self) -> dict[str, Any]:
+        """Trackers are sent this."""
+        values: dict[str, Any] = super().to_dict()
+        loading = (name for name, value in values.items() if name.endswith("init_kwargs") and value)
+        return values | {name: {k: v for k, v in values[name].items() if k != "token"} for name in loading}
 
     def values(self) -> dict[str, Any]:
         """The arguments that are not None, as plain values."""
@@ -107,17 +118,24 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
         faults = [name for name, values in allowed.items() if getattr(self, name, values[0]) not in values]
         if not str(getattr(self, "chat_template_path", None) or ".j2").endswith((".jinja", ".j2")):
             faults.append("chat_template_path")
+        faults += ["split_batches"] * bool(self.accelerator_config.split_batches)
         preparing = {"skip_prepare_dataset", "add_special_tokens", "append_concat_token"}
         return faults + ["dataset_kwargs"] * bool(
             set(getattr(self, "dataset_kwargs", None) or ()) - preparing
         )
 
-    def _take_older_names(self) -> None:
-        for name, entry in arguments(self._method).items():
-            if entry.renamed and (value := getattr(self, name)) is not None:
-                setattr(
-                    self, entry.renamed, IntervalStrategy(value) if name == "evaluation_strategy" else value
-                )
+    def _take_older_names(self, insist: bool = False) -> None:
+        """Each is taken once. Unless we `insist`, a value under today's name wins."""
+        table = arguments(self._method)
+        for name, entry in table.items():
+            if entry.renamed and (value := getattr(self, name)) not in (None, self._taken.get(name)):
+                self._taken[name] = value
+                if insist or getattr(self, entry.renamed) == table[entry.renamed].default(entry.renamed):
+                    setattr(
+                        self,
+                        entry.renamed,
+                        IntervalStrategy(value) if name == "evaluation_strategy" else value,
+                    )
 
 
 def _set(args: Any, values: Mapping[str, Any]) -> None:

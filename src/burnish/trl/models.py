@@ -54,19 +54,18 @@ def load(model: Any, given: dict[str, Any] | None, trust_remote_code: bool) -> A
 
 def with_adapter(model: Any, settings: Any, warn: Callable[[str], None]) -> Any:
     """Older releases took `peft_config` beside a model that has an adapter."""
-    if settings is None:
+    if settings is None or (isinstance(model, peft.PeftModel) and model.active_peft_config is settings):
         return model
-    if isinstance(model, peft.PeftModel):
-        own = model.active_peft_config
-        if is_untrained(model) and own is settings:
-            return model
-        if not is_untrained(model):
-            warn(
-                "The model's adapter is merged into it, and 'peft_config' adds a new one. To train on the "
-                "old one, leave that out."
-            )
-        model = model.merge_and_unload() if not is_untrained(model) else model.unload()
-    return peft.get_peft_model(model, settings)
+    if not isinstance(model, peft.PeftModel):
+        return peft.get_peft_model(model, settings)
+    if not (is_new := is_untrained(model)):
+        warn(
+            "The model's adapter is merged into it, and 'peft_config' adds a new one. To train on the old "
+            "one, leave that out."
+        )
+    wrapped = peft.get_peft_model(model.unload() if is_new else model.merge_and_unload(), settings)
+    vars(model).update(vars(wrapped))  # the script still holds the old wrapper
+    return wrapped
 
 
 def tokenizer_for(given: Any, model: Any, args: Arguments) -> Any:
@@ -107,6 +106,18 @@ def checking(read: Reader, model: Any) -> Reader:
         return row
 
     return checked
+
+
+def rename(model: Any, folder: Path) -> None:
+    """The files that it was loaded from have moved there."""
+    inner(model).name_or_path = model.config.name_or_path = str(folder)
+    for adapter in getattr(model, "peft_config", {}).values():
+        adapter.base_model_name_or_path = str(folder)
+
+
+def inner(model: Any) -> Any:
+    """The transformers model in peft's wrapper."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
 def dropout(model: Any) -> list[str]:

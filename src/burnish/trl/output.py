@@ -1,6 +1,9 @@
 """A script's output_dir. It is a run's folder, and an earlier run in it is moved aside, never overwritten."""
 
+import math
+import os
 import shutil
+import time
 from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
@@ -42,37 +45,58 @@ class Output:
     def __init__(self, path: Path, reporter: Reporter) -> None:
         self.path, self._reporter = path, reporter
         self._aside: Path | None = None
-        self._saved: set[Path] = set()
+        self._began = time.time()
 
-    def begin(self, resume: Any) -> Path | None:
-        """Make the folder free, or leave it at the checkpoint to resume from, which is returned."""
-        checkpoint, self._aside, self._saved = self._find(resume) if resume else None, None, set()
+    def begin(self, resume: Any, source: Path) -> tuple[Path | None, Path]:
+        """Make the folder free, or leave it at the checkpoint to resume from. `source` is where the model was
+        loaded from. Returns that checkpoint, and where the model's files are now.
+        """
+        checkpoint, self._aside, self._began = self._find(resume) if resume else None, None, time.time()
         with locked(self.path / LOCK, self.path, "training in", "set another output_dir"):
             if checkpoint and checkpoint.parent == self.path and checkpoint == self._newest():
-                return checkpoint
+                return checkpoint, source
             if self.path == Path.cwd() and (self.path / CONFIG).exists() and not stored_settings(self.path):
                 raise InputError(
                     f"The run needs the name of your {self.path / CONFIG}. Set another output_dir."
                 )
-            self._move_aside(self.path, _RUN_FILES)
-            if checkpoint is None:
-                return None
-            source = self._aside if checkpoint.parent == self.path and self._aside else checkpoint.parent
-            progress = read_snapshot(source / checkpoint.name, self._reporter.warn)
-            best = [checkpoint_path(source, progress.best["step"]).name] if progress and progress.best else []
-            for name in dict.fromkeys((*_TO_RESUME, checkpoint.name, *best)):
-                if (source / name).exists():
-                    (shutil.copytree if (source / name).is_dir() else shutil.copy2)(
-                        source / name, self.path / name
-                    )
-            return self.path / checkpoint.name
+            has_model = source != self.path and any(self.path.glob("*model*.safetensors"))
+            self._move_aside(self.path, (*_RUN_FILES, *MODEL_FILES * has_model))
+            if checkpoint:
+                self._copy_back(self._where(checkpoint))
+            return checkpoint and self.path / checkpoint.name, self._where(source)
 
-    def make_room(self, folder: Path) -> None:
-        """For a model. What an earlier script saved there stays with its run."""
-        is_snapshot = (folder / MANIFEST).exists()
-        if folder.is_relative_to(self.path) and folder not in self._saved and not is_snapshot:
-            self._move_aside(folder, MODEL_FILES)
-        self._saved.add(folder)
+    def undo(self) -> None:
+        """For a run that was refused before it began. All that is removed here is a copy."""
+        if not self._aside:
+            return
+        for path in {path for pattern in _RUN_FILES for path in self.path.glob(pattern)}:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in list(self._aside.iterdir()):
+            path.rename(self.path / path.name)
+        os.removedirs(self._aside)
+        self._aside = None
+        self._reporter.note("The earlier run's files are back in their place.")
+
+    def make_room(self, folder: Path, patterns: Iterable[str]) -> None:
+        """For files that are about to be written. Those of an earlier script stay with its run."""
+        if folder.is_relative_to(self.path) and not (folder / MANIFEST).exists():
+            self._move_aside(folder, patterns, before=self._began)
+
+    def _where(self, path: Path) -> Path:
+        if (
+            self._aside
+            and self.path in path.parents
+            and (moved := self._aside / path.relative_to(self.path)).exists()
+        ):
+            return moved
+        return path
+
+    def _copy_back(self, checkpoint: Path) -> None:
+        run, progress = checkpoint.parent, read_snapshot(checkpoint, self._reporter.warn)
+        best = [checkpoint_path(run, progress.best["step"]).name] if progress and progress.best else []
+        for name in dict.fromkeys((*_TO_RESUME, checkpoint.name, *best)):
+            if (run / name).exists():
+                (shutil.copytree if (run / name).is_dir() else shutil.copy2)(run / name, self.path / name)
 
     def _newest(self) -> Path | None:
         step = self.path.is_dir() and latest_progress(self.path, self._reporter.warn).step
@@ -94,8 +118,9 @@ class Output:
             )
         return checkpoint
 
-    def _move_aside(self, folder: Path, patterns: Iterable[str]) -> None:
-        if not (found := sorted({path for pattern in patterns for path in folder.glob(pattern)})):
+    def _move_aside(self, folder: Path, patterns: Iterable[str], before: float = math.inf) -> None:
+        paths = {path for pattern in patterns for path in folder.glob(pattern)}
+        if not (found := sorted(path for path in paths if path.lstat().st_mtime < before)):
             return
         if not self._aside:
             self._aside = next(p for n in count(1) if not (p := self.path / EARLIER / str(n)).exists())

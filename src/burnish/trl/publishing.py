@@ -24,10 +24,10 @@ class Publishing:
     _output: Output
     _steering: Steering | None
 
-    def save_model(self, output_dir: Any = None) -> None:
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """The adapter, or else the whole model, with the tokenizer."""
         folder = Path(output_dir or self.args.output_dir).resolve()
-        files = self._save(folder)
+        files = self._write_model(folder)
         if self.args.push_to_hub and not self._rank and not self._steering:
             self._upload(folder, files, "Model save", None, None)
 
@@ -41,7 +41,7 @@ class Publishing:
     ) -> Any:
         """Uploads the model and its card, and none of the run's logs or checkpoints. It always blocks."""
         folder = Path(self.args.output_dir).resolve()
-        files = self._save(folder)
+        files = self._write_model(folder)
         if self._rank:
             return None
         self.create_model_card(**card)
@@ -68,9 +68,10 @@ class Publishing:
             language=metadata.get("language"),
         )
         text = f"# {name}\n\n{origin or 'A language model'}, trained by {method.upper()} with Burnish.\n"
+        self._output.make_room(folder.resolve(), [_CARD])
         ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}").save(folder / _CARD)
 
-    def _save(self, folder: Path) -> list[str]:
+    def _write_model(self, folder: Path) -> list[str]:
         """Returns the names of the tokenizer's files."""
         is_training = self._steering and self._steering.run
         weights = (
@@ -79,7 +80,8 @@ class Publishing:
         collected = weights.collect() if weights else None
         if self._rank:
             return []
-        self._output.make_room(folder)
+        is_base = folder == Path(self.model.name_or_path).resolve() and hasattr(self.model, "peft_config")
+        self._output.make_room(folder, ["adapter_*"] if is_base else MODEL_FILES)
         if weights:
             weights.save(folder, collected)
         else:

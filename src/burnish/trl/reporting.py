@@ -1,10 +1,11 @@
-"""How a script's run shows itself: in a notebook, and to the trackers in `report_to`."""
+"""How a script's run shows itself: to callbacks, in a notebook, and to the trackers in `report_to`."""
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from transformers.trainer_callback import CallbackHandler
 from transformers.utils import is_in_notebook
 
 from burnish.errors import describe
@@ -12,6 +13,12 @@ from burnish.logs.display import Display
 from burnish.logs.records import Record
 from burnish.logs.trackers import without_secrets
 from burnish.trl.configs import Arguments
+
+
+class Handler(CallbackHandler):  # type: ignore[misc]
+    def call_event(self, *arguments: Any, **named: Any) -> Any:
+        """Callbacks for older releases ask for `tokenizer`."""
+        return super().call_event(*arguments, tokenizer=self.processing_class, **named)
 
 
 class _NotebookDisplay(Display):
@@ -33,7 +40,15 @@ def progress_callbacks(args: Arguments) -> list[Any]:
         return []
     from transformers.utils.notebook import NotebookProgressCallback  # it needs IPython
 
-    return [NotebookProgressCallback]
+    class WithReward(NotebookProgressCallback):  # type: ignore[misc]
+        def on_log(self, args: Any, state: Any, control: Any, logs: Record, **others: Any) -> None:
+            if "reward" in logs and args.eval_strategy == "no":  # GRPO's loss says nothing
+                line = {"Step": state.global_step, "Training Loss": logs["loss"], "Reward": logs["reward"]}
+                self.training_tracker.write_line(line)
+            else:
+                super().on_log(args, state, control, logs, **others)
+
+    return [WithReward]
 
 
 def tracker_callbacks(args: Arguments, warn: Callable[[str], None]) -> list[Any]:

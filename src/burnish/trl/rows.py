@@ -79,8 +79,8 @@ def formatted(function: Callable[[Any], Any], sample: Record, column: str, read:
     """Older releases called a formatting function on batches, and got a text for each row."""
     takes_batches = False
     with suppress(Exception):
-        texts = function({name: [value] * 2 for name, value in sample.items()})
-        takes_batches = isinstance(texts, list) and len(texts) == 2 and all(isinstance(t, str) for t in texts)
+        one, two = (function({name: [value] * count for name, value in sample.items()}) for count in (1, 2))
+        takes_batches = isinstance(one, list) and isinstance(one[0], str) and one[0] == two[0]
 
     def read_formatted(place: str, record: Record, tally: Tally) -> Row:
         try:

@@ -34,6 +34,7 @@ _FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop"
 
 class Steering(Driver):
     steers = True
+    how_to_resume = "To go on from there, call train(resume_from_checkpoint=True)."
 
     def __init__(
         self,

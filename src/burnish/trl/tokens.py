@@ -100,7 +100,10 @@ class PairTokens(_Tokens):
         for name in {"chosen", "rejected"} - record.keys():
             raise InputError(f"{place} has no '{name}': its columns are {', '.join(record)}. Rename yours.")
         prompt, replies = record.get("prompt"), [record["chosen"], record["rejected"]]
-        if type(prompt) is not type(replies[0]) and all(isinstance(reply, str | list) for reply in replies):
+        are_whole = isinstance(prompt, str) and all(
+            isinstance(r, list) and r[:1] == replies[0][:1] for r in replies
+        )
+        if are_whole or (prompt is None and all(isinstance(reply, str | list) for reply in replies)):
             prompt, replies = _split(*replies)
         wholes = [self._ids(place, record, self._whole(place, prompt, reply)) for reply in replies]
         context = self._ids(place, record, prompt, add_generation_prompt=True)
@@ -142,7 +145,8 @@ class ExampleTokens(_Tokens):
             if not self._is_packed and not self._preparing.get("skip_prepare_dataset"):
                 sequences = [self._cut(place, sequence) for sequence in sequences]
             if self._collator:
-                sequences = [self._collated(place, _features(each)) for each in sequences]
+                kept = {} if self._args.remove_unused_columns or "input_ids" in record else record
+                sequences = [self._collated(place, {**kept, **_features(each)}) for each in sequences]
         if not self._is_packed:
             sequences = [piece(each, 0, len(each.ids)) for each in sequences if any(each.trained)]
         if not sequences:
@@ -154,9 +158,12 @@ class ExampleTokens(_Tokens):
         args, field = self._args, self._args.dataset_text_field
         if "input_ids" in record:
             return "", "", [self._labelled(record)]
-        is_text = field in record and (
-            field != "text" or (not record.keys() >= {"prompt", "completion"} and "messages" not in record)
-        )
+        has_other = record.keys() >= {"prompt", "completion"} or "messages" in record
+        is_text = field in record and (field != "text" or args.names_text or not has_other)
+        if field in record and not is_text:
+            self._tally.add(
+                "have a 'text' that is not read, as in TRL. To train on it, remove the other columns", place
+            )
         start = 0
         prompt: Any
         if is_text:

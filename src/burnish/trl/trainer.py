@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import transformers
 from transformers import trainer_pt_utils
-from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from burnish.api import train_stages
@@ -27,6 +27,7 @@ from burnish.data.rows import Rows
 from burnish.data.tally import Tally
 from burnish.errors import InputError
 from burnish.methods.base import Evaluation
+from burnish.model.loading.checksums import take_first_ranks_weights
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.refusals import check_trainable
 from burnish.rewards import base
@@ -71,6 +72,7 @@ class Trainer(Publishing):
         given = {name: value for name, value in given.items() if not _is_nothing(value)}
         tokenizer, callbacks = given.pop("tokenizer", None), given.pop("callbacks", [])
         lora, quantization = given.pop("peft_config", None), given.pop("quantization_config", None)
+        lora = lora.get("default", lora) if isinstance(lora, Mapping) else lora  # a model's own peft_config
         method, is_named = self._config._method, isinstance(model, str | os.PathLike)
         self._check_methods()
         for name in given.keys() & {name for name, entry in arguments(method).items() if not entry.is_field}:
@@ -95,7 +97,7 @@ class Trainer(Publishing):
 
         transformers.set_seed(args.seed)
         model = models.load(model, loading, args.trust_remote_code)
-        check_trainable(model.get_base_model() if hasattr(model, "get_base_model") else model)
+        check_trainable(models.inner(model))
         processing_class = tokenizer if processing_class is None else processing_class
         self.tokenizer = models.tokenizer_for(processing_class, model, args)
         self.processing_class = (
@@ -111,7 +113,7 @@ class Trainer(Publishing):
             reporting.tracker_callbacks(args, self._display.warn),
             reporting.progress_callbacks(args),
         )
-        self.callback_handler = CallbackHandler(
+        self.callback_handler = reporting.Handler(
             [DefaultFlowCallback, *trackers, *callbacks, *progress],
             self.model,
             self.processing_class,
@@ -124,6 +126,7 @@ class Trainer(Publishing):
     def train(self, resume_from_checkpoint: Any = None, ignore_keys_for_eval: Any = None) -> TrainOutput:
         """Starts afresh, unless it is given a checkpoint, or True for the newest one in `output_dir`."""
         self._check_methods()
+        self._check_attributes()
         args, display, began = self.args, self._display, time.time()
         settings, is_stream = self._run_settings(), not isinstance(self.train_dataset, Sized)
         size = settings.get("batch_size") or settings["prompts_per_step"]
@@ -136,13 +139,19 @@ class Trainer(Publishing):
         settings["data"] |= {"eval": [] if held_out else None, "max_eval_rows": None}
         self.state, self.control = self.new_state(), TrainerControl()
         with joined_ranks() as ranks, ExitStack() as stack:
+            take_first_ranks_weights(self.model, ranks, lambda _: True)  # as DDP does
             reference, identity = self._begin(bool(resume_from_checkpoint))
             identity |= {name: getattr(args, name, None) for name in _ORDER}
             epochs = plan.epochs(args, settings, ranks.size, is_stream)
             steering = Steering(
                 self, rows, [(d, list(own)) for d, own in held_out], epochs, reference, identity
             )
-            if checkpoint := ranks.on_main(partial(self._output.begin, resume_from_checkpoint)):
+            source = Path(self.model.name_or_path).resolve()
+            checkpoint, moved = ranks.on_main(partial(self._output.begin, resume_from_checkpoint, source))
+            stack.push(partial(self._undo, steering, source if moved != source else None))
+            if moved != source:
+                models.rename(self.model, moved)
+            if checkpoint:
                 steering.resume(checkpoint)
             stack.callback(self._end, self._base_names(), reference)
             self._steering = steering
@@ -208,6 +217,13 @@ class Trainer(Publishing):
 
     def remove_callback(self, callback: Any) -> None:
         self.callback_handler.remove_callback(callback)
+
+    @property
+    def model_wrapped(self) -> Any:
+        return self.model
+
+    def get_num_trainable_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def is_world_process_zero(self) -> bool:
         return not self._rank
@@ -276,6 +292,20 @@ class Trainer(Publishing):
                     "or give burnish.train a loss or an advantage of your own."
                 )
 
+    def _check_attributes(self) -> None:
+        """A script may set on the trainer what TRL would then read from there."""
+        method, own = self._config._method, vars(self)
+        if (self.optimizer, self.lr_scheduler) != (
+            self.callback_handler.optimizer,
+            self.callback_handler.lr_scheduler,
+        ):
+            raise InputError(refusal(method, "optimizers", None))
+        for name, entry in arguments(method).items():
+            if own.get(name) is not None and entry.kind == "refused":
+                raise InputError(refusal(method, name, None))
+            if name in own and entry.setting and own[name] != getattr(self.args, name):
+                raise InputError(f"trainer.{name} is never read. Set trainer.args.{name} instead.")
+
     def _announce(self, unused: list[str]) -> None:
         translation, config = plan.planned(self.args, self._ranks), self.model.config.get_text_config()
         names = [
@@ -334,6 +364,12 @@ class Trainer(Publishing):
             return evaluate_loaded(
                 self._run_settings(), loaded, *self._reference(), rows, where, self._display
             )
+
+    def _undo(self, steering: Steering, source: Path | None, error: type | None, *_: object) -> None:
+        if error and not steering.run:
+            if source:
+                models.rename(self.model, source)
+            self._output.undo()
 
     def _base_names(self) -> list[tuple[Any, str | None]]:
         return [

@@ -146,10 +146,10 @@ class DPOTrainer(Trainer):
         """A ref_model that equals the model is not run, since the model's own start is quicker to ask."""
         if self.ref_model is None:
             if not is_resumed or self._start is None:
-                self._start = trained_weights(_inner(self.model))
+                self._start = trained_weights(models.inner(self.model))
             return None, {"ref_model": None}
         own, other = (
-            fingerprint(_inner(each), with_new_adapter=False) for each in (self.model, self.ref_model)
+            fingerprint(models.inner(each), with_new_adapter=False) for each in (self.model, self.ref_model)
         )
         return None if own == other else self._reference()[0], {"ref_model": other}
 
@@ -217,13 +217,9 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _inner(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _reward(given: Any, weight: float, tokenizer: Any) -> dict[str, Any]:
     """Text names a reward model."""
-    model = _inner(given)
+    model = models.inner(given)
     if not isinstance(model, str | PreTrainedModel):
         return {"use": given, "weight": weight}
     name = re.sub(r"[^\w.-]", "_", Path(model if isinstance(model, str) else model.name_or_path).name)

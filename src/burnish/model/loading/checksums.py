@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import cached_file
 from burnish.model.kernels.quantized import QuantizedWeight, is_packed
 from burnish.model.loading.quantization import Quantization
 from burnish.model.loading.quantized_layers import quantize_like, quantized_layers, stored_shape
+from burnish.ranks import Ranks
 
 _CHUNK = 2**20
 # What users and trainers set on a config, with no bearing on what the model computes.
@@ -48,6 +50,19 @@ def fingerprint(model: Any, with_new_adapter: bool = True) -> str:
         if with_new_adapter or not (is_new and ".lora_" in name)
     ]
     return hashlib.sha256(repr(sorted(parts)).encode()).hexdigest()[:16]
+
+
+@torch.no_grad()
+def take_first_ranks_weights(model: Any, ranks: Ranks, is_wanted: Callable[[str], bool]) -> None:
+    """For weights that each process has drawn at random, such as those of a new adapter."""
+    own = {name: p for name, p in model.named_parameters() if ranks.size > 1 and is_wanted(name)}
+    first, *others = ranks.gather(lambda: {name: _checksum(p) for name, p in own.items()})
+    if any(sums.keys() != first.keys() for sums in others):
+        return  # the fingerprints will tell
+    differing = [name for name in first if any(sums[name] != first[name] for sums in others)]
+    values = ranks.on_main(lambda: {name: own[name].detach().cpu() for name in differing})
+    for name, value in values.items():
+        own[name].copy_(value)
 
 
 def published_config(name: str) -> Any:

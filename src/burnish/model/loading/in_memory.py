@@ -17,7 +17,13 @@ from burnish.errors import InputError
 from burnish.model.kernels.linears import replace_quantized_forwards
 from burnish.model.kernels.quantized import is_packed
 from burnish.model.loading.adapters import apply_adapter, load_adapter, with_adapter
-from burnish.model.loading.checksums import base_name, is_adapter_weight, is_untrained, published_config
+from burnish.model.loading.checksums import (
+    base_name,
+    is_adapter_weight,
+    is_untrained,
+    published_config,
+    take_first_ranks_weights,
+)
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.model_state import ModelState
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
@@ -27,6 +33,7 @@ from burnish.model.loading.quantization import Quantization, choose_quantization
 from burnish.model.loading.refusals import check_own_adapter, check_trainable, find_tokenizer
 from burnish.model.loading.source import Source, loading
 from burnish.model.loading.towers import put_towers_back
+from burnish.ranks import Ranks
 
 C = TypeVar("C", bound=LearnerConfig)
 
@@ -62,6 +69,11 @@ class LoadedModel:
         stays = config.device == "auto" and self.model.device.index and not has_ranks
         device = str(self.model.device) if stays else config.device
         return config.model_copy(update={"lora": self._lora(config.lora), "device": device})
+
+    def share_new_adapter(self, ranks: Ranks) -> None:
+        """Its first factor is random, and a fingerprint passes over it."""
+        is_new = is_untrained(self.model)
+        take_first_ranks_weights(self.model, ranks, lambda name: is_new and ".lora_" in name)
 
     def _lora(self, lora: LoraConfig | None) -> LoraConfig | None:
         if not self.has_adapter:
