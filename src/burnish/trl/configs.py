@@ -25,6 +25,7 @@ _HIDDEN = {
     "dataloader_pin_memory": True,
     "ddp_timeout": 7 * 24 * 3600,  # one rank may sample for long while the others wait
 }
+_PREPARING = {"skip_prepare_dataset", "add_special_tokens", "append_concat_token"}
 _OLDER_OPTIMIZERS = {"adamw_hf": "adamw_torch"}
 
 
@@ -39,6 +40,7 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
     def __post_init__(self) -> None:
         self._taken: dict[str, Any] = {}
         self._take_older_names()
+        # Older releases read a `text` column before any other.
         self.names_text = getattr(self, "max_seq_length", None) is not None
         self.report_to: Any = self.report_to or "none"
         self.optim: Any = _OLDER_OPTIMIZERS.get(self.optim, self.optim)
@@ -73,6 +75,10 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
         names = [args.report_to] if isinstance(args.report_to, str) else args.report_to or ()
         args.report_to = [name for name in names if name != "none"]
         return args
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_strategy != "no" or self.eval_on_start)
 
     def to_dict(self) -> dict[str, Any]:
         """Trackers are sent this."""
@@ -119,10 +125,8 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
         if not str(getattr(self, "chat_template_path", None) or ".j2").endswith((".jinja", ".j2")):
             faults.append("chat_template_path")
         faults += ["split_batches"] * bool(self.accelerator_config.split_batches)
-        preparing = {"skip_prepare_dataset", "add_special_tokens", "append_concat_token"}
-        return faults + ["dataset_kwargs"] * bool(
-            set(getattr(self, "dataset_kwargs", None) or ()) - preparing
-        )
+        preparing = set(getattr(self, "dataset_kwargs", None) or ())
+        return faults + ["dataset_kwargs"] * (not preparing <= _PREPARING)
 
     def _take_older_names(self, insist: bool = False) -> None:
         """Each is taken once. Unless we `insist`, a value under today's name wins."""
@@ -131,11 +135,8 @@ class Arguments(TrainingArguments):  # type: ignore[misc]
             if entry.renamed and (value := getattr(self, name)) not in (None, self._taken.get(name)):
                 self._taken[name] = value
                 if insist or getattr(self, entry.renamed) == table[entry.renamed].default(entry.renamed):
-                    setattr(
-                        self,
-                        entry.renamed,
-                        IntervalStrategy(value) if name == "evaluation_strategy" else value,
-                    )
+                    is_strategy = entry.renamed == "eval_strategy"
+                    setattr(self, entry.renamed, IntervalStrategy(value) if is_strategy else value)
 
 
 def _set(args: Any, values: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Loads a script's model, and gives it its adapter and its tokenizer, as TRL would."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,6 @@ from burnish.trl.configs import Arguments
 from burnish.trl.rows import Reader
 
 NOT_NEEDED = ("device_map", "attn_implementation", "use_kernels")  # of from_pretrained's arguments
-
-
-def check_lora(settings: Any) -> None:
-    if settings is not None and not isinstance(settings, peft.LoraConfig):
-        raise InputError(
-            f"'peft_config' is a {type(settings).__name__}. Burnish trains LoRA: give a LoraConfig."
-        )
 
 
 def load(model: Any, given: dict[str, Any] | None, trust_remote_code: bool) -> Any:
@@ -108,21 +102,25 @@ def checking(read: Reader, model: Any) -> Reader:
     return checked
 
 
-def rename(model: Any, folder: Path) -> None:
-    """The files that it was loaded from have moved there."""
-    inner(model).name_or_path = model.config.name_or_path = str(folder)
-    for adapter in getattr(model, "peft_config", {}).values():
-        adapter.base_model_name_or_path = str(folder)
+def follow_move(model: Any, was: Path, now: Path) -> None:
+    """The files that it was loaded from may have moved."""
+    if now != was:
+        inner(model).name_or_path = model.config.name_or_path = str(now)
+        for adapter in getattr(model, "peft_config", {}).values():
+            adapter.base_model_name_or_path = str(now)
+
+
+@contextmanager
+def keeping_base_name(model: Any) -> Iterator[None]:
+    """A run's own files may name its copy of the base model. What the script saves must name the original."""
+    names = [(each, each.base_model_name_or_path) for each in getattr(model, "peft_config", {}).values()]
+    try:
+        yield
+    finally:
+        for adapter, name in names:
+            adapter.base_model_name_or_path = name
 
 
 def inner(model: Any) -> Any:
     """The transformers model in peft's wrapper."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
-
-
-def dropout(model: Any) -> list[str]:
-    """The names of its dropout rates that are above 0."""
-    rates = model.config.get_text_config().to_dict()
-    for adapter in getattr(model, "peft_config", {}).values():
-        rates["lora_dropout"] = getattr(adapter, "lora_dropout", 0)
-    return [name for name, rate in rates.items() if name.endswith(("dropout", "pdrop")) and rate]

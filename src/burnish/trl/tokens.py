@@ -31,7 +31,7 @@ _TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
 class _Tokens(ABC):
     def __init__(self, tokenizer: Any, args: Arguments) -> None:
         self._tokenizer, self._args = tokenizer, args
-        self._preparing = getattr(args, "dataset_kwargs", None) or {}
+        self._preparing, self._eos = getattr(args, "dataset_kwargs", None) or {}, tokenizer.eos_token or ""
 
     def __call__(self, place: str, record: Record, tally: Tally) -> Row:
         self._tally = Tally()  # so that a row counts once, however many sequences it has
@@ -76,7 +76,7 @@ class _Tokens(ABC):
         if isinstance(prompt, list) and isinstance(reply, list):
             return prompt + reply
         if isinstance(prompt, str) and isinstance(reply, str):
-            return prompt + reply.removesuffix(self._tokenizer.eos_token) + self._tokenizer.eos_token
+            return prompt + reply.removesuffix(self._eos) + self._eos
         raise InputError(
             f"{place} holds {brief(prompt)} and {brief(reply)}. Give text, or else lists of messages."
         )
@@ -134,6 +134,8 @@ class ExampleTokens(_Tokens):
     ) -> None:
         super().__init__(tokenizer, args)
         self._collator, self._is_packed = collator, is_packed
+        if is_packed and not self._preparing.get("append_concat_token", True):
+            self._eos = ""
 
     def _row(self, place: str, record: Record) -> Row:
         prompt: Any = ""

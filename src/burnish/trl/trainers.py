@@ -59,7 +59,7 @@ class GRPOTrainer(Trainer):
             model, args, train_dataset, eval_dataset, processing_class, callbacks=callbacks, **others
         )
 
-    def _check(self, lora: Any) -> None:
+    def _check(self) -> None:
         if self.args.metric_for_best_model in ("loss", "eval_loss"):
             self._display.warn(
                 "GRPO has no held-out loss here, so the best model is the one with the highest eval_reward."
@@ -67,7 +67,7 @@ class GRPOTrainer(Trainer):
             self.args.metric_for_best_model, self.args.greater_is_better = "reward", True
         if not self.reward_funcs and not self.environment_factory:
             raise InputError("GRPO needs 'reward_funcs', or an environment_factory with get_reward.")
-        super()._check(lora)
+        super()._check()
 
     def _reader(self, dataset: Any, is_training: bool) -> Reader:
         return partial(prompt_row, self.args.max_prompt_length, bool(self.environment_factory))
@@ -179,7 +179,7 @@ class SFTTrainer(Trainer):
         self.data_collator, self.formatting_func = data_collator, formatting_func
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **others)
 
-    def _check(self, lora: Any) -> None:
+    def _check(self) -> None:
         if self.formatting_func and self.args.completion_only_loss:
             raise InputError(
                 "A formatting_func makes one text of each row, so completion_only_loss cannot find the "
@@ -187,7 +187,7 @@ class SFTTrainer(Trainer):
             )
         if (self.args.packing or self.args.eval_packing) and not self.args.max_length:
             raise InputError("packing needs a max_length. Set one.")
-        super()._check(lora)
+        super()._check()
 
     def _reader(self, dataset: Any, is_training: bool) -> Reader:
         read = ExampleTokens(self.tokenizer, self.args, self.data_collator, bool(self._packer(is_training)))
