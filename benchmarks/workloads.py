@@ -91,7 +91,7 @@ WORKLOADS = {
     "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=4, whole_run=True),
     "dpo": Workload(max_new_tokens=0, beta=0.1, steps=3, trl_micro_batch=1, method="dpo", data="pairs"),
     "reasoning": Workload(max_new_tokens=512, beta=0.0, steps=3, trl_micro_batch=1, data="gsm8k", prompts=8),
-    "sft": Workload(max_new_tokens=0, beta=0.0, steps=3, trl_micro_batch=4, method="sft", data="snips"),
+    "sft": Workload(max_new_tokens=0, beta=0.0, steps=3, trl_micro_batch=1, method="sft", data="snips"),
 }
 WORKLOADS |= {
     f"short-{name}": replace(
