@@ -36,6 +36,7 @@ class UntilGood:
 def train(is_adaptive: bool, seed: int, steps: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         burnish.train(
+            {},
             model="HuggingFaceTB/SmolLM2-135M-Instruct",
             data={"train": rows(), "eval": word_problems.held_out()[:HELD_OUT]},
             rewards=[word_problems.correct],
