@@ -95,7 +95,7 @@ WORKLOADS = {
 }
 WORKLOADS |= {
     f"short-{name}": replace(
-        WORKLOADS["short"], model=name, lora_targets=shape.lora_targets, trl_micro_batch=4
+        WORKLOADS["short"], model=name, lora_targets=shape.lora_targets, trl_micro_batch=1
     )
     for name, shape in SHAPES.items()
 }
