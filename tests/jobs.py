@@ -53,6 +53,14 @@ class Echo:
         return action[:5] or "Nothing.", {self.name: len(action)}, False
 
 
+class HeldShare:
+    """Logs how many of the base model's matrices' weights this rank has."""
+
+    def on_step(self, run, record):
+        matrices = [p for name, p in run.model.named_parameters() if p.ndim > 1 and "lora_" not in name]
+        record["held"] = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in matrices)
+
+
 def job(method, model, output, **changes):
     problems = word_problems.train()[:9]
     settings = {"method": method, "model": model, "output": str(output), "device": "cpu", "steps": 4}

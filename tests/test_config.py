@@ -169,7 +169,7 @@ def test_epochs_become_steps():
 def test_every_setting_is_documented():
     text = (Path(__file__).parents[1] / "docs/config.md").read_text()
     documented = set(re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE))
-    assert set(setting_keys()) - documented == {"data", "optimizer", "engine"}
+    assert set(setting_keys()) - documented == {"data", "optimizer", "engine", "rollouts"}
 
 
 def test_the_links_between_the_docs_lead_somewhere():

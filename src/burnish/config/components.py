@@ -19,8 +19,8 @@ _SECRET_URL = re.compile(r"\w+://([^/\s]*@|\S*[?&]([\w-]*(key|token|secret|passw
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
 
 
-def _holds_secret(key: Any, value: Any) -> bool:
-    if isinstance(value, Mapping) and any(_holds_secret(*item) for item in value.items()):
+def holds_secret(key: Any, value: Any) -> bool:
+    if isinstance(value, Mapping) and any(holds_secret(*item) for item in value.items()):
         return True
     return bool(
         _SECRET_NAME.fullmatch(str(key).replace("-", "_"))
@@ -56,7 +56,7 @@ class Component(Section):
         for key, value in self.options.items():
             if key == "api_key_env" and not _VARIABLE.fullmatch(str(value)):
                 raise ValueError("needs a variable's name as its 'api_key_env', such as OPENAI_API_KEY")
-            if key not in ("schema", "examples") and _holds_secret(key, value):
+            if key not in ("schema", "examples") and holds_secret(key, value):
                 raise ValueError(
                     f"has a secret in the option '{key}', and options are saved with the run. "
                     "Keep it in an environment variable, which a judge finds by its 'api_key_env'"

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from burnish.config.components import PluginSetting, built_in_name, check_choice, options_of
 from burnish.config.fields import Count, Integer, NonNegative, Number, Positive
 from burnish.config.loss_options import DPO_LOSSES, SMOOTHED
+from burnish.config.rollouts import RolloutsConfig
 from burnish.config.schema import Config, Shown
 
 ADVANTAGES = ("grpo", "rloo")
@@ -55,6 +56,23 @@ class GrpoConfig(Config):
     minibatches: Count = 1
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated: bool = False
+    rollouts: RolloutsConfig = RolloutsConfig()
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.rollouts.max_staleness and self.adaptive_sampling:
+            raise ValueError(
+                "'adaptive_sampling' chooses prompts by the latest scores, which 'rollouts.max_staleness' "
+                "does not wait for. Keep one"
+            )
+        if self.servers and (self.top_k or self.top_p < 1):
+            raise ValueError(
+                "vLLM does not say which tokens 'top_k' and 'top_p' left, so the gradient would be biased. "
+                "Remove them, and lower 'temperature' if you need tamer samples"
+            )
+        if self.servers and self.lora and self.lora.tokens:
+            raise ValueError("vLLM cannot load an adapter with 'lora.tokens'. Remove it, or set lora=null")
+        return self
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
@@ -88,6 +106,10 @@ class GrpoConfig(Config):
     def resolved(self) -> dict[str, Any]:
         default = 5.0 if built_in_name(self.loss) == "cispo" else self.clip_low
         return dict(self) | {"clip_high": default if self.clip_high is None else self.clip_high}
+
+    @property
+    def servers(self) -> RolloutsConfig | None:
+        return self.rollouts if self.rollouts.has_servers else None
 
     @property
     def sampling(self) -> tuple[float, int, float]:

@@ -23,6 +23,7 @@ from burnish.config.fields import (
 )
 from burnish.config.loss_options import check_loss_options
 from burnish.config.mixtures import SourceList, lists_sources
+from burnish.config.rollouts import RolloutsConfig
 from burnish.files.opening import COMPRESSED
 from burnish.files.splits import are_splits, of_role
 from burnish.files.tables import is_data_frame, rows_of_columns, rows_of_frame
@@ -282,6 +283,11 @@ class Config(LearnerConfig):
     def best_by(self) -> tuple[str, int]:
         """The metric that picks the best checkpoint. The task's own measure comes before the method's."""
         return ("eval_reward", 1) if self.scores_answers else self.best_metric
+
+    @property
+    def servers(self) -> RolloutsConfig | None:
+        """Their settings, if servers sample for this run."""
+        return None
 
     @property
     def sampling(self) -> tuple[float, int, float]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from burnish.core.sequences import Ids, Trajectory
@@ -18,6 +17,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
+    version: int | None = field(default=None, repr=False)  # of the weights, if perhaps not the latest
 
     @property
     def truncates(self) -> bool:
@@ -46,6 +46,11 @@ class Request:
     on_token: Callable[[Trajectory], None] | None = None
     on_end: Callable[[Trajectory], object] | None = None  # if the engine can, as soon as it has ended
 
+    def tokens_left(self, trajectory: Trajectory, sampling: Sampling, observed: int = 0) -> int:
+        """How many more it may draw, after an observation of so many tokens."""
+        left = sampling.max_new_tokens - len(trajectory.tokens)
+        return min(left, self.token_budget - trajectory.length - observed) if self.token_budget else left
+
 
 class WeightSource(Protocol):
     """What an engine may ask of a learner."""
@@ -54,11 +59,14 @@ class WeightSource(Protocol):
     def version(self) -> int:
         """The optimizer steps taken so far."""
 
-    def save(self, folder: Path) -> object: ...
-
 
 class RolloutEngine(Protocol):
     """Token ids in, trajectories out. It knows nothing of text, rewards or losses."""
+
+    is_remote: bool
+    """Whether it has weights of its own. Then only the first rank submits. It may do so from another thread
+    while the learner trains, with the `Sampling.version` of an earlier `serving`. Versions never go back.
+    """
 
     def prepare(self) -> None:
         """Get ready ahead of the first step, if that takes time. `submit` must work without it."""

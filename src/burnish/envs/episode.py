@@ -39,11 +39,20 @@ class Episode:
         self._worker, self._is_closed = Worker(environment.config.timeout), False
         self._worker.submit(lambda: self._reset(seed))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Other ranks get how it went, and not the environment itself."""
-        toolbox = self.toolbox and SimpleNamespace(calls=self.toolbox.calls, errors=self.toolbox.errors)
+    def outcome(self) -> dict[str, Any]:
+        """How it went, as plain values, for other ranks and checkpoints. They never get the environment."""
+        toolbox = self.toolbox and {"calls": self.toolbox.calls, "errors": self.toolbox.errors}
         kept = ("transcript", "rewards", "failure", "is_unscored", "turns", "is_done", "_max_turns")
-        return {name: getattr(self, name) for name in kept} | {"toolbox": toolbox, "instance": None}
+        return {name: getattr(self, name) for name in kept} | {"toolbox": toolbox}
+
+    @staticmethod
+    def of_outcome(outcome: dict[str, Any]) -> "Episode":
+        episode, toolbox = object.__new__(Episode), outcome["toolbox"]
+        vars(episode).update(outcome, toolbox=toolbox and SimpleNamespace(**toolbox), instance=None)
+        return episode
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Episode.of_outcome, (self.outcome(),)
 
     @property
     def is_out_of_turns(self) -> bool:

@@ -32,6 +32,7 @@ class Loss:
     metrics: Callable[[Outputs], Metrics] = lambda _: {}
     stats: bool = False  # whether `metrics` reads more of the scores than their log-probabilities
     needs_advantage: bool = False  # it is 0 wherever the advantage is, so those sequences can be skipped
+    importance: Callable[[Mapping[str, Any]], Tensor] | None = None  # from the arguments, each value's weight
 
     def declares(self, *names: str) -> bool:
         return any(name in term.parameters for term in self.terms for name in names)
@@ -76,6 +77,8 @@ class Objective:
         """These items' share of the step's loss."""
         arguments = self._arguments(scores)
         values = torch.stack([self._values(term, arguments, scores) for term in self._loss.terms]).sum(0)
+        if self._loss.importance:
+            values = values * self._loss.importance(arguments)
         sums = values if self._is_pairs else scores.sums(values)[:, 0]
         return sums @ sums.new_tensor([self._weights[item] for item in scores.items])
 

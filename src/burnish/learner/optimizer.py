@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -82,7 +84,7 @@ class Optimizer:
         """
         with ExitStack() as stack:
             files = [
-                stack.enter_context(safe_open(path, "pt"))
+                stack.enter_context(safe_open(path, "pt", backend="pread"))
                 for path in sorted(folder.glob("optimizer*.safetensors"))
             ]
             keys = [key for key in files[0].keys() if not key.startswith(ignored)]  # noqa: SIM118
@@ -94,10 +96,10 @@ class Optimizer:
                 )
             for key in keys:
                 name, _, part = key.rpartition("/")
-                tensor, pieces = self._own[name], [file.get_tensor(key) for file in files]
-                value = torch.cat(pieces) if pieces[0].ndim else pieces[0]
-                if self._is_sharded and value.ndim:
-                    value = value[own_rows(len(value), self._ranks)]
+                tensor, rows = self._own[name], slice(None)
+                if self._is_sharded and self._parameters[name].ndim:
+                    rows = own_rows(len(self._parameters[name]), self._ranks)
+                value = _read_rows(files, key, rows)
                 self.adamw.state[tensor][part] = value.to(tensor.device, copy=True)
 
     def _summed_gradients(self) -> list[Tensor]:
@@ -116,3 +118,18 @@ class Optimizer:
             for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
                 gradient.copy_(total.view_as(gradient))
         return gradients
+
+
+def _read_rows(files: list[Any], key: str, rows: slice) -> Tensor:
+    """Of a tensor that is cut among the files. Only those that hold some of the rows are read."""
+    if len(files) == 1 or not files[0].get_slice(key).get_shape():
+        value: Tensor = files[0].get_tensor(key)
+        return value[rows] if value.ndim else value
+    ends = list(accumulate(file.get_slice(key).get_shape()[0] for file in files))
+    start, stop, _ = rows.indices(ends[-1])
+    pieces = [
+        file.get_tensor(key)[max(start - begin, 0) : stop - begin]
+        for file, (begin, end) in zip(files, pairwise([0, *ends]), strict=True)
+        if begin < stop and start < end
+    ]
+    return torch.cat(pieces) if pieces else files[0].get_tensor(key)[:0]

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -36,14 +36,21 @@ class TokenLearner:
         self._is_finite = True
         is_narrow = policy.dtype == torch.float16
         self._loss_scale = LossScale(policy.weights.parameters.values(), policy.ranks) if is_narrow else None
-        self._own: WeakSet[Trajectory] = WeakSet()
+        self._adopted_at: WeakKeyDictionary[Trajectory, int] = WeakKeyDictionary()
         # Kept for as long as a trajectory is, since it may be trained on again.
         self._old: WeakKeyDictionary[Trajectory, Tensor] = WeakKeyDictionary()
         self._reference: WeakKeyDictionary[Trajectory, Tensor] = WeakKeyDictionary()
 
     def adopt(self, trajectories: Iterable[Trajectory]) -> None:
-        """Its own weights drew these. Another model's may have the same version."""
-        self._own.update(trajectories)
+        """Its weights as they are now give these their `old_logprobs`, whichever weights drew them."""
+        self._adopted_at.update(dict.fromkeys(trajectories, self.version))
+
+    def anchor(self, trajectories: Sequence[Trajectory]) -> None:
+        """Compute those at once, for trajectories that are first trained on after another step."""
+        if trajectories:
+            scores = self.score(trajectories)
+            for item, logprobs in zip(scores.items, scores.by_item(scores.tokens.logprobs), strict=True):
+                self._old[trajectories[item]] = logprobs
 
     @torch.no_grad()
     def score(
@@ -101,8 +108,7 @@ class TokenLearner:
         return {"learning_rate": rate, "grad_norm": norm, "skipped_update": skipped, **scaling}
 
     def save(self, folder: Path) -> None:
-        collected = self.policy.weights.collect()
-        self.policy.ranks.on_main(lambda: self.policy.weights.save(folder, collected))
+        self.policy.weights.write(folder)
 
     def save_state(self, checkpoint: Path) -> None:
         """What `restore` needs beside the weights. All ranks call it."""
@@ -146,12 +152,11 @@ class TokenLearner:
             return in_batch_order(self._run(batch, live, wanted, Scores.detached))
 
     def _is_fresh(self, trajectory: Trajectory) -> bool:
-        return trajectory in self._own and trajectory.version == self.version
+        return self._adopted_at.get(trajectory) == self.version
 
     def _of_sampling(self, batch: TokenBatch) -> dict[str, list[Any]]:
-        """`old_logprobs` are the learner's own, under the weights that sampled, so that the ratio starts at
-        exactly 1. If those weights never scored a trajectory, or were another model's, the sampler's
-        stand in.
+        """`old_logprobs` are the learner's own, from when it adopted a trajectory, so that the ratio starts
+        at exactly 1. If those weights never scored it, the sampler's stand in.
         """
         if not batch.trajectories:
             return {}
@@ -183,12 +188,13 @@ class TokenLearner:
         return {"ref_logprobs": [known.get(item) for item in range(len(batch.items))]}
 
     def _compare_with_sampler(self, batch: TokenBatch, scores: Scores) -> Metrics:
-        """On the trajectories that these very weights drew. Their scores are kept as `old_logprobs`."""
+        """On the trajectories that these very weights drew. Fresh scores are kept as `old_logprobs`."""
         gaps = []
         for item, logprobs in zip(scores.items, scores.by_item(scores.tokens.logprobs), strict=False):
             if batch.trajectories and self._is_fresh(trajectory := batch.trajectories[item]):
                 self._old[trajectory] = logprobs
-                gaps.append((logprobs - torch.tensor(trajectory.logprobs)).abs())
+                if trajectory.version == self.version:
+                    gaps.append((logprobs - torch.tensor(trajectory.logprobs)).abs())
         if not gaps:
             return {}
         gap, key = torch.cat(gaps), "sampling/sampling_logp_difference"

@@ -109,6 +109,11 @@ def remove_partials(folder: Path) -> None:
             path.unlink()
 
 
+def scratch_path(folder: Path, name: str) -> Path:
+    """For files that are not to outlive the process. If it is killed, `remove_partials` clears them away."""
+    return folder / f"{_PARTIAL}{name}"
+
+
 def is_partial(path: Path) -> bool:
     return path.name.startswith(_PARTIAL)
 

@@ -98,3 +98,11 @@ def _sequence_sums(values: Tensor, sequence_ids: Tensor) -> Tensor:
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def importance_ratio(
+    old_logprobs: Tensor, sampler_logprobs: Tensor, sequence_ids: Tensor, correction: str
+) -> Tensor:
+    """How much likelier the trainer finds each token than its sampler did, or the token's whole sequence."""
+    own = old_logprobs - sampler_logprobs
+    return bounded_exp(_sequence_sums(own, sequence_ids) if correction == "sequence" else own)

@@ -68,6 +68,7 @@ class Method(ABC, Generic[C, T]):
     """It is made while the learner still has its starting weights."""
 
     loss: Loss
+    batches_ahead = 0  # those that `begin` is told of, after the next
 
     def __init__(self, config: C, parts: Parts) -> None:
         self._config, self.parts, self._learner = config, parts, parts.learner
@@ -85,6 +86,12 @@ class Method(ABC, Generic[C, T]):
     @abstractmethod
     def encoder(config: C, template: Template, context_length: int | None, reporter: Reporter) -> Encoder[T]:
         """Turns a row into tokens. It is used before any weights are loaded."""
+
+    def begin(self, rows: Sequence[T], state: TrainerState) -> None:
+        """`collect` will be asked for this. It is told so once before each batch until then."""
+
+    def settle(self) -> None:
+        """Wait for the work that `begin` started."""
 
     @abstractmethod
     def collect(self, rows: Sequence[T], state: TrainerState) -> TrainingBatch:
@@ -118,7 +125,13 @@ class Method(ABC, Generic[C, T]):
         """A last look at the starting weights, with the rows to come and the checkpoint to resume from."""
 
     def save(self, checkpoint: Path) -> None:
-        """Store what `prepare` will want on a resume."""
+        """Store what `prepare` will want on a resume. Only the first rank calls it."""
+
+    def save_begun(self, checkpoint: Path) -> None:
+        """The same for the work that `begin` started. Each rank calls it."""
+
+    def close(self) -> None:
+        """Give that work up."""
 
     def _plugin(self, setting: str, built_in: Mapping[str, Callable[..., Any]]) -> Plugin:
         """The function that a setting names. Where the user's own is not wanted, the default stands in."""

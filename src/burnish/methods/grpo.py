@@ -20,6 +20,9 @@ from burnish.learner.objective import Loss, Outputs
 from burnish.logs.files import read_json, to_json
 from burnish.losses import advantages, averages, grpo
 from burnish.methods.base import Evaluation, Method, Parts, TrainingBatch, prompt_encoder, term
+from burnish.methods.collector import Order
+from burnish.methods.importance import Importance
+from burnish.methods.look_ahead import LookAhead
 from burnish.methods.pass_rates import PassRates, Slot, unbiased_metrics
 from burnish.rewards.base import TrainerState
 
@@ -36,6 +39,8 @@ _EARNED = "environment_rewards.json"
 class Grpo(Method[GrpoConfig, Prompt]):
     def __init__(self, config: GrpoConfig, parts: Parts) -> None:
         super().__init__(config, parts)
+        self.batches_ahead = config.rollouts.max_staleness
+        self._ahead = LookAhead(self.collector, parts.rollouts, parts.learner)
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
         self._rates = PassRates(config.group_size, config.seed) if config.adaptive_sampling else None
         if self.loss.declares("ref_logprobs"):
@@ -59,7 +64,22 @@ class Grpo(Method[GrpoConfig, Prompt]):
         }
         average = named.get(built_in_name(config.loss), averages.overall_mean)
         needs_advantage = main.is_built_in and len(terms) == 1
-        return Loss(terms, self._loss_settings(), average, self._metrics, needs_advantage=needs_advantage)
+        rollouts, self._importance = config.rollouts, None
+        # A loss that asks for the sampler's log-probabilities makes its own correction.
+        if (
+            rollouts.is_off_policy
+            and rollouts.correction != "none"
+            and "sampler_logprobs" not in main.parameters
+        ):
+            self._importance = Importance(rollouts.correction, rollouts.max_importance)
+        return Loss(
+            terms,
+            self._loss_settings(),
+            average,
+            self._metrics,
+            needs_advantage=needs_advantage,
+            importance=self._importance,
+        )
 
     @staticmethod
     def encoder(
@@ -67,17 +87,33 @@ class Grpo(Method[GrpoConfig, Prompt]):
     ) -> Encoder[Prompt]:
         return prompt_encoder(config, template, context_length)
 
+    def begin(self, rows: Sequence[Prompt], state: TrainerState) -> None:
+        if self.batches_ahead:
+            self._ahead.begin(self._order([Slot(row, self._config.group_size) for row in rows], state)[0])
+
+    def settle(self) -> None:
+        self._ahead.settle()
+
+    def _order(self, slots: Sequence[Slot], state: TrainerState) -> tuple[Order, list[int]]:
+        """Also each completion's place in a batch of whole groups."""
+        config, size = self._config, self._config.group_size
+        number, sizes = state.global_step // config.updates_per_batch, [slot.size for slot in slots]
+        places = [group * size + member for group, count in enumerate(sizes) for member in range(count)]
+        # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
+        tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(slots)).tolist()
+        seeds = [(tasks[place // size], (config.seed, number, place, 1)) for place in places]
+        prompts = [slots[place // size].prompt for place in places]
+        return Order(prompts, seeds, sizes, state, self.collector.sampling), places
+
     def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
         config, size = self._config, self._config.group_size
         number = state.global_step // config.updates_per_batch
         slots = self._rates.choose(rows, number) if self._rates else [Slot(row, size) for row in rows]
-        sizes = [slot.size for slot in slots]
-        places = [group * size + member for group, count in enumerate(sizes) for member in range(count)]
-        # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
-        tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(rows)).tolist()
-        seeds = [(tasks[place // size], (config.seed, number, place, 1)) for place in places]
-        prompts = [slots[place // size].prompt for place in places]
-        rollouts = self.collector.collect(prompts, seeds, sizes, state)
+        order, places = self._order(slots, state)
+        if state.global_step in self._ahead:
+            rollouts = self._ahead.take(order)
+        else:
+            rollouts = self.collector.collect(order.prompts, order.seeds, order.sizes, state)
         metrics = rollouts.training_metrics()
         if self._rates:
             self._rates.observe(slots, rollouts, number)
@@ -86,7 +122,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         lengths = [len(trajectory.tokens) for trajectory in rollouts.trajectories]
         settings = {"scale_rewards": config.scale_rewards}
         values = advantages.compute_advantages(
-            self._advantage, rollouts.scores.totals, lengths, sizes, settings
+            self._advantage, rollouts.scores.totals, lengths, order.sizes, settings
         )
         # A group that stopped early is filled up, so that a loss can tell groups by their places.
         trained, advantage = (
@@ -100,6 +136,18 @@ class Grpo(Method[GrpoConfig, Prompt]):
             {"group": place // size, **record, "advantage": advantage[place]}
             for place, record in zip(places, rollouts.records(), strict=True)
         ]
+        if config.rollouts.is_off_policy:
+            version = max(trajectory.version for trajectory in rollouts.trajectories)
+            metrics["sampling/staleness"] = self._learner.version - version
+            samples = [sample | {"version": version} for sample in samples]
+            later = range(len(trained) // config.minibatches, len(trained))
+            self._learner.anchor(
+                [
+                    trained[i]
+                    for i in later
+                    if trained[i].tokens and (advantage[i] or not self.loss.needs_advantage)
+                ]
+            )
         has_signal = any(value and own.tokens for value, own in zip(advantage, trained, strict=True))
         inputs = {"advantage": advantage}
         return TrainingBatch(trained, rollouts.tokens, inputs, metrics, samples, rollouts, has_signal)
@@ -115,6 +163,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         ] * self._config.updates_per_rollout
 
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
+        self.settle()
         return self.answer(rows, state)
 
     def prepare(
@@ -124,6 +173,8 @@ class Grpo(Method[GrpoConfig, Prompt]):
             self.parts.rewards.expect(read_json(checkpoint / _EARNED))
         if checkpoint and self._rates:
             self._rates.load(checkpoint, batches)
+        if checkpoint and self.batches_ahead:
+            self._ahead.load(checkpoint)
 
     def save(self, checkpoint: Path) -> None:
         if self._config.environment:
@@ -131,13 +182,23 @@ class Grpo(Method[GrpoConfig, Prompt]):
         if self._rates:
             self._rates.save(checkpoint)
 
+    def save_begun(self, checkpoint: Path) -> None:
+        if self.batches_ahead:
+            step = self._learner.version
+            self._ahead.save(
+                checkpoint, range(step, step + self.batches_ahead * self._config.updates_per_batch)
+            )
+
+    def close(self) -> None:
+        self._ahead.close()
+
     def _metrics(self, outputs: Outputs) -> Metrics:
         """Shares are of all the step's tokens, including those that were skipped."""
         given, scores, tokens = outputs.arguments, outputs.scores, max(sum(outputs.lengths), 1)
         logprobs, old, advantage = given["logprobs"], given["old_logprobs"], given["advantage"]
         log_ratio = grpo.log_ratio(logprobs, old, given["sequence_ids"], given["ratio"])
         ratio, bounded = grpo.bounded_exp(log_ratio), log_ratio > grpo.MAX_LOG_RATIO
-        metrics: Metrics = {}
+        metrics = self._importance.metrics(given) if self._importance else {}
         if (reference := given.get("ref_logprobs")) is not None:
             bounded |= reference - logprobs > grpo.MAX_LOG_RATIO
             kl = grpo.kl_penalty(logprobs, old, reference, beta=1.0)

@@ -12,14 +12,18 @@ from torch import Tensor
 
 from burnish.model.loading.adapters import load_adapter
 from burnish.model.loading.models import add_stop_ids, save_model, saved_weights
+from burnish.model.loading.own_rows import keeping_own_rows, save_in_parts
 from burnish.model.loading.towers import tower_prefixes, with_towers
-from burnish.model.memory.shards import Shards, local, own_rows
+from burnish.model.memory.shards import Shards, local, rows_of
 from burnish.ranks import ALONE, Ranks
 
 
 class Weights:
-    def __init__(self, model: Any, ranks: Ranks = ALONE, shards: Shards | None = None) -> None:
-        self._model, self._ranks, self._shards = model, ranks, shards
+    def __init__(
+        self, model: Any, ranks: Ranks = ALONE, shards: Shards | None = None, is_never_whole: bool = False
+    ) -> None:
+        """`shards` are those of the weights that train."""
+        self._model, self._ranks, self._shards, self._is_never_whole = model, ranks, shards, is_never_whole
         self.has_lora = isinstance(model, peft.PeftModel)
         self._causal_lm = model.get_base_model() if self.has_lora else model
         self.parameters: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -80,6 +84,14 @@ class Weights:
         if self._trained and any(parameter.data_ptr() == frozen.data_ptr() for parameter, frozen in pairs):
             self._use(self._trained)
 
+    def write(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        """As `save`, for all ranks to call. With a `dtype`, a whole model is written in that precision."""
+        if not self.has_lora and (dtype or self._is_never_whole):
+            self.leave_reference()
+            save_in_parts(self._model, folder, self._ranks, dtype or torch.float32)
+        else:
+            self._ranks.on_main(partial(self.save, folder, self.collect()))
+
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""
         with with_towers(self._model):
@@ -92,12 +104,13 @@ class Weights:
             with with_towers(self._model):
                 load_adapter(self._model, folder)
             return
-        state = saved_weights(folder, self._model)
+        with keeping_own_rows(self._ranks) if self._is_never_whole else nullcontext():
+            state = saved_weights(folder, self._model)
         if not self._shards:
             with with_towers(self._model):
                 self._model.load_state_dict(state)
         for name, parameter in self.parameters.items() if self._shards else ():
-            local(parameter).copy_(state[name][own_rows(len(parameter), self._ranks)])
+            local(parameter).copy_(rows_of(state[name], self._ranks))
 
     def _use(self, weights: list[Tensor]) -> None:
         for parameter, tensor in zip(self.parameters.values(), weights, strict=True):

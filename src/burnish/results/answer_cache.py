@@ -49,6 +49,8 @@ class _Diverged(Exception):
 class CachedEngine:
     """A `RolloutEngine` that asks another only for what the cache lacks. `engine` may load the weights."""
 
+    is_remote = False
+
     def __init__(self, engine: Callable[[], RolloutEngine], cache: AnswerCache, progress: Progress) -> None:
         self._engine, self._cache, self._progress = engine, cache, progress
         self._replays_episodes = True

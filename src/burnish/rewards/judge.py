@@ -21,8 +21,14 @@ from burnish.config.schema import JUDGE_CACHE
 from burnish.data.row import Row, require_column
 from burnish.errors import BurnishError, InputError, RunFailed, brief
 from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
-from burnish.rewards.judge_api import Declined, connect, is_moderated, message_text, rejected_field
-from burnish.rewards.local_server import LocalServer
+from burnish.rewards.judge_api import (
+    Declined,
+    connect,
+    is_moderated,
+    local_judge,
+    message_text,
+    rejected_field,
+)
 from burnish.rewards.verdicts import VerdictCache, briefing, case, read_score
 
 _WINDOW = 100  # requests that the failure budget looks back over
@@ -75,7 +81,7 @@ class Judge(Reward):
         self._fields = {key: value for key, value in self._options.items() if key != "model"}  # as sent
         self._needs_temperature = bool((request or {}).get("temperature"))
         self._url = base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
-        self._server = LocalServer(model) if serve else None
+        self._server = local_judge(model) if serve else None
         self._key_name, self._key = api_key_env, "" if serve else os.environ.get(api_key_env, "").strip()
         self._timeout, self._retries = timeout, retries
         self._cache_setting, self._concurrency = cache, concurrency
@@ -109,7 +115,9 @@ class Judge(Reward):
             raise InputError(
                 f"The reward '{self.name}' has a base_url that is not a URL. Check its host and port."
             ) from None
-        url = self._server.start() if self._server else self._url
+        if self._server:
+            self._server.start()
+        url = f"{self._server.url}/v1" if self._server else self._url
         self._client = connect(url, self._key, self._timeout, self._retries)
         self._slots = asyncio.Semaphore(self._concurrency)
         return []

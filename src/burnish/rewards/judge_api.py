@@ -1,10 +1,14 @@
 """What OpenAI-compatible servers differ in: their URLs, the fields they reject, and how they decline."""
 
 import asyncio
+import importlib.util
+import os
 import re
 from typing import Any
 from urllib.parse import parse_qsl
 
+from burnish.errors import InputError
+from burnish.local_server import LocalServer
 from burnish.rewards.base import Failure
 
 _MODERATED = re.compile(
@@ -17,6 +21,19 @@ _UNSUPPORTED = re.compile(r"unsupported|not support|deprecated", re.IGNORECASE)
 
 class Declined(Failure):
     """The judge would not grade this completion. It is not broken, so that is no reason to stop a run."""
+
+
+def local_judge(model: str) -> LocalServer:
+    """`transformers serve`, for a judge that has no server of its own."""
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        raise InputError("A judge with 'serve' needs a web server. Install Burnish with its extra 'serve'.")
+    # Most CPUs compute 16-bit products slowly.
+    dtype = "auto" if os.path.exists("/dev/nvidiactl") else "float32"  # noqa: PTH110
+    return LocalServer(
+        ["transformers.cli.transformers", "serve", model, "--dtype", dtype],
+        os.environ,
+        f"The judge '{model}' could not be served ({{}}). Check its 'model'.",
+    )
 
 
 def connect(url: str, key: str, timeout: float, retries: int) -> Any:

@@ -29,6 +29,8 @@ class BuiltInEngine:
     Each is checked against scoring before it is used.
     """
 
+    is_remote = False
+
     def __init__(self, policy: Policy, cuda_graphs: bool = True) -> None:
         self._policy, self._version = policy, 0
         self._is_to_check_triton = bool(policy.fast and policy.fast.uses_triton)

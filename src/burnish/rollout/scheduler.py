@@ -144,10 +144,7 @@ class Scheduler:
         return admitted
 
     def _may_grow(self, row: int, extra: int = 0) -> bool:
-        trajectory, budget = self.trajectories[row], self._requests[row].token_budget
-        return len(trajectory.tokens) < self._sampling.max_new_tokens and (
-            not budget or trajectory.length + extra < budget
-        )
+        return self._requests[row].tokens_left(self.trajectories[row], self._sampling, extra) > 0
 
     def _end(self, row: int) -> None:
         self._held -= Counter([self._groups.pop(row)])

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from burnish.config.prompting import without_defaults
 from burnish.config.schema import Config, LearnerConfig
+from burnish.core.rollouts import RolloutEngine
 from burnish.data.order import Encoder, encode_held_out
 from burnish.data.prompts import Prompt
 from burnish.data.row import Row
@@ -27,6 +28,7 @@ from burnish.model.devices import HalfOverflow, choose_device, choose_dtype
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.lora import lacking_targets
 from burnish.model.loading.models import load_model, load_trained
+from burnish.model.loading.own_rows import why_whole
 from burnish.model.loading.source import Source, quiet
 from burnish.model.memory.allocator import keep_freed_memory
 from burnish.model.memory.budget import PROMPT_SHARE
@@ -35,6 +37,10 @@ from burnish.plugins import load_function
 from burnish.ranks import ALONE, Ranks
 from burnish.rewards.suite import RewardSuite
 from burnish.rollout.builtin import BuiltInEngine
+from burnish.rollout.vllm.agreement import Agreement
+from burnish.rollout.vllm.engine import VllmEngine
+from burnish.rollout.vllm.launch import own_server
+from burnish.rollout.vllm.pool import Pool
 from burnish.training.inputs import UserCode, start_rewards
 
 
@@ -188,7 +194,11 @@ class Setup:
         self.template = Template(
             source.tokenizer, config.data, source.stop_ids, source.vocabulary, config.chat_template_kwargs
         )
-        self._kind = implementation(config)
+        self._kind, self._stack = implementation(config), ExitStack()
+
+    def close(self) -> None:
+        """End what `method` has started."""
+        self._stack.close()
 
     @cached_property
     def encoder(self) -> Encoder[Any]:
@@ -228,10 +238,24 @@ class Setup:
         start_rewards(config, code.rewards, folder, reporter)
         whole = config.model_copy(update={"device": str(device)})  # every rank scores all its pairs
         other = build(whole, reference.frozen, reporter.warn)[0] if reference else None
-        load = model_loader(config, source, loaded, ranks)
+        load, pool = model_loader(config, source, loaded, ranks), self._start_servers(device, ranks)
+        if config.servers:
+            lean = config.engine.model_copy(update={"sampler_copy": False})
+            config = config.model_copy(update={"engine": lean})
+        if config.servers and ranks.size > 1:
+            if reason := "it was passed in memory" if loaded else why_whole(source, config.lora):
+                reporter.warn(f"Each rank loads the whole model, because {reason}.")
+            else:
+                load = partial(load_model, source, config.lora, seed=config.seed, ranks=ranks)
+        rollouts: RolloutEngine
         learner, rollouts = build(
             config, load, reporter.warn, config.max_new_tokens, total_steps, recorded, ranks
         )
+        if config.servers:
+            agreement = Agreement(learner.policy, source.tokenizer, source.context_length)
+            shared = folder or next(path for path in Path(config.output).absolute().parents if path.is_dir())
+            rollouts = VllmEngine(learner.policy, pool, agreement, config.sampling[0], shared.absolute())
+        self._stack.callback(rollouts.close)
         if config.rows == "prompts":
             rollouts.prepare()
         parts = Parts(
@@ -244,7 +268,25 @@ class Setup:
             code.plugins,
             other,
         )
-        return self._kind(config, parts)
+        method = self._kind(config, parts)
+        self._stack.callback(method.close)
+        return method
+
+    def _start_servers(self, device: torch.device, ranks: Ranks) -> Pool | None:
+        """Only the first rank has them. A server of our own takes its memory before the trainer does."""
+        config, pools = self._config, []
+
+        def start() -> None:
+            if settings := config.servers:
+                own = partial(own_server, config, settings, self.source, device.type)
+                pools.append(pool := Pool(settings, own, self._reporter.warn))
+                self._stack.callback(pool.close)
+                if not settings.base_url:
+                    self._reporter.note("Starting vLLM.", "dim")
+                pool.start()
+
+        ranks.on_main(start)
+        return pools[0] if pools else None
 
 
 def implementation(config: Config) -> type[Method[Any, Any]]:

@@ -28,7 +28,7 @@ from burnish.training.build import Setup, check_start, computing
 from burnish.training.callbacks.evaluation import Evaluator, StopEvaluator
 from burnish.training.callbacks.logs import MetricLogger, SampleLogger, StepClock
 from burnish.training.callbacks.monitor import Monitor
-from burnish.training.callbacks.saving import Saver
+from burnish.training.callbacks.saving import Saver, StatefulRewards
 from burnish.training.callbacks.user import UserCallback
 from burnish.training.checkpoints import Progress, checkpoint_path, latest_progress, read_snapshot
 from burnish.training.driver import Driver
@@ -47,7 +47,8 @@ def run_job(
     """Trains the main stage. Returns where it ended, and the held-out results."""
     with computing(folder.path):
         job = _Job(stages, inputs, folder, display, ranks)
-        return job.finished() or job.train(), job.held_out
+        with closing(job):
+            return job.finished() or job.train(), job.held_out
 
 
 class _Job:
@@ -114,6 +115,9 @@ class _Job:
             self._reopened_at = reached
         self._is_stopped = bool(stops) and self._reopened_at != reached and not driver.steers
 
+    def close(self) -> None:
+        self._setup.close()
+
     def finished(self) -> Progress | None:
         """Where the run ended, if there is nothing left to do."""
         final, end = self._final, self._progress.step if self._is_stopped else self._plan.steps
@@ -155,7 +159,7 @@ class _Job:
         )
         run.wants_stop = self._is_stopped
         self._ranks.on_main(lambda: self._open_folder(learner.policy.facts(), logs))
-        with closing(rollouts), trackers, display.training(run.step, self._plan.steps, config.shown):
+        with trackers, display.training(run.step, self._plan.steps, config.shown):
             with _saving_on_failure(run, saver, self._driver, display):
                 callbacks.on_start(run)
                 if run.progress.owes_eval:  # the last attempt was broken off in this step's evaluation
@@ -223,8 +227,10 @@ class _Job:
             display.warn,
             bool(driver.reference),
         )
+        has_state = not PluginState(self._code.rewards.functions).is_empty
         return saver, Callbacks(
             [
+                *[StatefulRewards(method)] * has_state,
                 SampleLogger(logs),
                 evaluator,
                 *users,

@@ -13,14 +13,16 @@ def train(
     run: Run, rows: Batches[Any], method: Method[Any, Any], learner: TokenLearner, rollouts: RolloutEngine
 ) -> None:
     """Evaluating, logging, diagnosing and saving are callbacks, like the user's own."""
-    callbacks = run.callbacks
+    callbacks, size = run.callbacks, run.plan.rows_per_batch
     while not run.is_over:
         callbacks.before_batch(run)
-        batch = method.collect(rows.take(run.batch_number, run.plan.rows_per_batch), run.state)
+        for number in range(run.batch_number, run.batch_number + method.batches_ahead + 1):
+            method.begin(rows.take(number, size), run.state_before(number))
+        batch = method.collect(rows.take(run.batch_number, size), run.state)
         for part in method.updates(batch):
             metrics = learner.forward_backward(part.sequences, method.loss, **part.inputs)
             callbacks.before_update(run, batch, metrics)
-            run.hold_interrupts()  # a checkpoint holds no completions, so it must fall between batches
+            run.hold_interrupts()  # a checkpoint must fall between batches
             metrics |= learner.step()
             rollouts.update_weights(learner)
             callbacks.on_step(run, run.count_step(batch, metrics))

@@ -44,6 +44,10 @@ class PluginState:
                     raise InputError(f"{label} has {has}, but no {lacks}. A resume needs both, so add it.")
         self._owners = {label: owner for label, owner in owners.items() if hasattr(owner, "state_dict")}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._owners
+
     def snapshot(self) -> Snapshot:
         tensors: dict[str, torch.Tensor] = {}
         states = {}

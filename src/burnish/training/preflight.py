@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -43,9 +44,10 @@ def try_first_batches(
     tokenizer: Any,
 ) -> Preflight:
     plugins = PluginState(replace(inputs.code, callbacks=[]).objects())
-    with computing(folder.path), plugins.preserved():
+    with computing(folder.path), plugins.preserved(), ExitStack() as stack:
         source = loaded.source() if loaded else open_source(config.model, None, tokenizer, config.quantize)
         setup = Setup(config, source, display, inputs.rows)
+        stack.callback(setup.close)
         batches = Batches(inputs.rows, setup.encoder, config.seed, None, display)
         held_out = encode_held_out(inputs.eval_rows, setup.encoder, display)
         total, size = config.total_steps(batches.size), config.rows_per_batch

@@ -127,6 +127,10 @@ class Run:
     def state(self) -> TrainerState:
         return self.plan.state(self.step, self.progress.num_tokens)
 
+    def state_before(self, batch: int) -> TrainerState:
+        """For a batch that is still to come. The count of tokens is today's."""
+        return self.plan.state(batch * self.plan.updates_per_batch, self.progress.num_tokens)
+
     @property
     def batch_number(self) -> int:
         return self.step // self.plan.updates_per_batch

@@ -4,6 +4,7 @@ import ctypes
 import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch import Tensor
 from burnish.core.sequences import TokenSequence, shared_length
 from burnish.errors import InputError, describe, is_out_of_memory
 from burnish.model.devices import check_range
-from burnish.model.engines.base import Engine, Unsupported
+from burnish.model.engines.base import Engine, TokenScores, Unsupported
 from burnish.model.engines.fast import FastEngine
 from burnish.model.engines.plain import PlainEngine
+from burnish.ranks import Ranks
 
 # The mean gap in log-probability that rounding explains. In bf16, SmolLM2-135M's comes to 0.05.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2, torch.float16: 0.04}
@@ -51,7 +53,7 @@ def choose_engine(
             reason = str(error)
             break
         with engine.active():
-            fault = _leak(model, engine, sequences)
+            fault = _leak(model, partial(engine.score, temperature=1.0), sequences)
             fault = fault or _disagreement(engine, sequences, expected, _TOLERANCE[dtype])
             fault = fault or (ragged and _ragged_fault(engine, *ragged, _TOLERANCE[dtype]))
         if fault is None:
@@ -62,6 +64,42 @@ def choose_engine(
         if _disagreement(plain, sequences, expected, _TOLERANCE[dtype]) is None:
             break
     return plain, reason
+
+
+@torch.no_grad()
+def unchecked_engine(model: Any, dtype: torch.dtype, fast: bool) -> tuple[Engine, str | None]:
+    """The same for a hollow model, which shows only whether the fast path runs. See `sharded_fault`."""
+    if not fast:
+        return PlainEngine(model, dtype), None
+    try:
+        engine = FastEngine(model, dtype, "torch")
+        engine.score(_sequences(model.config.get_text_config().vocab_size), 1.0)
+    except Exception as error:
+        return PlainEngine(model, dtype), _failure(error)
+    return engine, None
+
+
+@torch.no_grad()
+def sharded_fault(
+    model: Any,
+    engine: FastEngine,
+    dtype: torch.dtype,
+    run: Callable[[Callable[[], TokenScores]], TokenScores],
+    ranks: Ranks,
+) -> str | None:
+    """How scoring departs from the model's own forward pass, if it does. `run` gathers the weights."""
+
+    def score(sequences: list[TokenSequence], using: Engine = engine) -> TokenScores:
+        return run(partial(using.score, sequences, 1.0))
+
+    sequences = _sequences(model.config.get_text_config().vocab_size)
+    expected = score(sequences, PlainEngine(model, dtype)).logprobs
+    with engine.active():
+        gap = (score(sequences).logprobs - expected).abs().mean().item()
+        fault = _leak(model, score, sequences)
+    if not gap <= _TOLERANCE[dtype]:
+        fault = fault or f"its log-probabilities differ there by {gap:.2g}"
+    return next(filter(None, ranks.gather(lambda: fault)), None)
 
 
 @torch.no_grad()
@@ -88,12 +126,14 @@ def _sequences(vocabulary: int) -> list[TokenSequence]:
     return [TokenSequence(prompt + ids(_ANSWER), trained) for prompt in (first, second, first)]
 
 
-def _leak(model: Any, engine: FastEngine, sequences: list[TokenSequence]) -> str | None:
+def _leak(
+    model: Any, score: Callable[[list[TokenSequence]], TokenScores], sequences: list[TokenSequence]
+) -> str | None:
     """Whether a layer mixes tokens by itself, and so lets one branch of a tree see another."""
     first, second = sorted(sequences[:2], key=lambda sequence: sequence.ids)  # as the tree has them
     others = slice(shared_length(first.ids, second.ids), len(first.context))
     try:
-        leaks = _depends(model, lambda: engine.score([first, second], 1.0).logprobs[_ANSWER:], others)
+        leaks = _depends(model, lambda: score([first, second]).logprobs[_ANSWER:], others)
     except Exception as error:
         return _failure(error)
     return "it has a layer that mixes tokens in a way that Burnish does not implement" if leaks else None

@@ -14,6 +14,7 @@ from burnish.errors import InputError
 from burnish.model.kernels.linears import replace_quantized_forwards
 from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_adapter
 from burnish.model.loading.lora import add_lora, check_adapter
+from burnish.model.loading.own_rows import keeping_own_rows
 from burnish.model.loading.published import auto_class, causal_class, published_class
 from burnish.model.loading.quantization import Quantization, require_lora
 from burnish.model.loading.quantized_layers import dequantize_model, restore_skipped_layers
@@ -24,16 +25,21 @@ from burnish.model.loading.quantized_reading import (
     reading_options,
 )
 from burnish.model.loading.source import Source, loading
+from burnish.ranks import Ranks
 
 
-def load_model(source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed: int) -> Any:
+def load_model(
+    source: Source, lora: LoraConfig | None, dtype: torch.dtype, seed: int, ranks: Ranks | None = None
+) -> Any:
     """The model to train, on the CPU and without dropout. Only frozen weights are kept in `dtype`.
 
-    Weights that train stay in fp32, because bf16 rounds a typical update to nothing.
+    Weights that train stay in fp32, because bf16 rounds a typical update to nothing. With `ranks`, each keeps
+    only its own rows of the base weights, and the model cannot compute until it is sharded.
     """
     require_lora(source.adapter or source.base, source.quantization, lora)
     with loading(source.adapter or source.base), torch.random.fork_rng(devices=[]):
-        model = load_base(source, dtype if lora else torch.float32)
+        with keeping_own_rows(ranks) if ranks else nullcontext():
+            model = load_base(source, dtype if lora else torch.float32)
         torch.default_generator.manual_seed(seed)
         if source.stored:
             model = apply_adapter(model, source.stored, source.vocabulary)
@@ -106,9 +112,8 @@ def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
 def saved_weights(folder: Path | str, model: Any) -> dict[str, torch.Tensor]:
     """A folder's weights under their names in `model`, which may be only its language model."""
     kind = published_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    return dict(
-        load_weights(str(folder), torch.float32, kind if isinstance(model, kind) else None).state_dict()
-    )
+    saved = load_weights(str(folder), torch.float32, kind if isinstance(model, kind) else None)
+    return dict(saved.state_dict(keep_vars=True))
 
 
 def save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:

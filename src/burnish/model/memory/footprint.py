@@ -20,6 +20,7 @@ def measure_footprint(
 ) -> Footprint:
     """Before the weights are divided into so many `shards`. The model need not be on the `device` yet."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    has_lora = isinstance(model, peft.PeftModel)
     fast = engine if isinstance(engine, FastEngine) else None
     cache, state = fast.past_bytes() if fast else (cache_bytes(model.config, dtype), 0)
     has_kernel = fast and fast.kernels and dtype == torch.float32 and not _needs_torch_attention(model)
@@ -32,9 +33,9 @@ def measure_footprint(
         cache=cache,
         attended=0 if has_kernel else cache * key_copies(model.config, device),
         prefix=cache * (1 + 8 / dtype.itemsize),
-        trained=sum(parameter.nbytes for parameter in trained) // shards,
+        trained=sum(parameter.nbytes for parameter in trained) // (1 if has_lora else shards),
         sampler_copy=fast.copy_bytes(device) if fast else 0,
-        kept_copy=0.5 * (isinstance(model, peft.PeftModel) and dtype == torch.float32),
+        kept_copy=0.5 * (has_lora and dtype == torch.float32),
         merged_experts=merged_bytes(model, fast.experts if fast else ()),
         gathered_to_sample=whole,
         gathered_to_train=3 * whole * (not engine.shares_prefixes),

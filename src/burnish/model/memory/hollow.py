@@ -22,7 +22,7 @@ def hollow_out(model: nn.Module) -> None:
 
     @cache
     def stand_in(old: Tensor) -> Tensor:
-        new = _hollow(old) if old.ndim > 1 else torch.ones_like(old, device="cpu")
+        new = hollow(old) if old.ndim > 1 else torch.ones_like(old, device="cpu")
         return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
     for module in model.modules():
@@ -36,7 +36,7 @@ def shapes_only() -> AbstractContextManager[Any]:
 
 
 def _compute(operator: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    are_hollow = [each.data_ptr() == _ZERO.data_ptr() for each in _tensors([*arguments, *options.values()])]
+    are_hollow = list(map(is_hollow, _tensors([*arguments, *options.values()])))
     if operator.is_view or not any(are_hollow):
         return operator(*arguments, **options)
     if operator is grouped_product():  # on the meta device it takes only bf16
@@ -48,14 +48,18 @@ def _compute(operator: Any, arguments: Sequence[Any], options: dict[str, Any]) -
 
     def stand_in(output: Tensor) -> Tensor:
         # The C kernels read the memory of a contiguous copy, so that must have some.
-        is_hollow = all(are_hollow) and not operator.name().startswith("aten::clone")
-        return _hollow(output) if is_hollow else torch.zeros_like(output, device="cpu")
+        stays_hollow = all(are_hollow) and not operator.name().startswith("aten::clone")
+        return hollow(output) if stays_hollow else torch.zeros_like(output, device="cpu")
 
     return stand_in(result) if isinstance(result, Tensor) else tuple(map(stand_in, result))
 
 
-def _hollow(like: Tensor) -> Tensor:
+def hollow(like: Tensor) -> Tensor:
     return _ZERO.view(like.dtype)[0].expand(like.shape)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.data_ptr() == _ZERO.data_ptr()
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model.engines.base import TokenScores
+from burnish.model.memory.allocator import returning_freed_memory
+from burnish.model.memory.hollow import is_hollow
 from burnish.model.private_torch import without_forward_hooks
 from burnish.ranks import Ranks
 
@@ -26,6 +28,11 @@ def own_rows(count: int, ranks: Ranks) -> slice:
     return slice(min(size * ranks.rank, count), min(size * (ranks.rank + 1), count))
 
 
+def rows_of(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """This rank's part of a tensor that was loaded whole, or in rows."""
+    return vars(tensor)["own_rows"] if is_hollow(tensor) else tensor[own_rows(len(tensor), ranks)]  # type: ignore[no-any-return]
+
+
 class _Root(nn.Module):
     """An engine calls the model's body and its head apart. FSDP wants one call around both."""
 
@@ -39,9 +46,18 @@ class _Root(nn.Module):
 
 class Shards:
     def __init__(
-        self, model: Any, layers: Sequence[nn.Module], device: torch.device, dtype: torch.dtype, ranks: Ranks
+        self,
+        model: Any,
+        layers: Sequence[nn.Module],
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        has_lora: bool,
     ) -> None:
-        """Each of `layers` is gathered only while it computes, in `dtype`. The rest is gathered once."""
+        """Each of `layers` is gathered only while it computes, in `dtype`. The rest is gathered once.
+
+        Under LoRA only the hollow weights are sharded, so each rank has the whole adapter.
+        """
         from torch.distributed.device_mesh import init_device_mesh  # slow to import
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -49,8 +65,18 @@ class Shards:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._model, self._ranks = model, ranks
         self._modules: list[Any] = [*layers, _Root(model)]
-        for module in self._modules:
-            fully_shard(module, mesh=mesh, mp_policy=precision)
+        replicated = {weight for weight in model.parameters() if has_lora and not is_hollow(weight)}
+        for weight in replicated:
+            weight.data = weight.data.to(device)
+        with returning_freed_memory():
+            for module in self._modules:
+                for weight in module.parameters():
+                    if not is_sharded(weight) and is_hollow(
+                        weight
+                    ):  # FSDP takes the rows from a whole tensor
+                        weight.data = torch.empty(weight.shape, dtype=weight.dtype)
+                        weight.data[own_rows(len(weight), ranks)] = vars(weight).pop("own_rows")
+                fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=replicated)
 
     def run(self, work: Callable[[], TokenScores]) -> TokenScores:
         """One forward pass. All ranks must make one at once, and then all or none go backward."""

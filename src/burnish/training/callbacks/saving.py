@@ -15,6 +15,16 @@ from burnish.training.driver import Driver
 from burnish.training.run import Callback, Run
 
 
+class StatefulRewards(Callback):
+    """A reward's state is copied after each step, so the reward must not be at work on a later batch then."""
+
+    def __init__(self, method: Method[Any, Any]) -> None:
+        self._method = method
+
+    def on_step(self, run: Run, record: Record) -> None:
+        self._method.settle()
+
+
 class Saver(Callback):
     def __init__(
         self,
@@ -39,11 +49,13 @@ class Saver(Callback):
         is_due = every and run.step // every > (self.saved.step - self.saved.owes_eval) // every
         is_best = run.progress.best and run.progress.best["step"] == run.step
         if run.is_between_batches and (is_due or is_best or run.wants_save or is_last):
+            self._method.settle()
             run.snapshot_plugins()
             self.checkpoint(run)
 
     def on_end(self, run: Run) -> None:
         if self._driver.saves_last_step:
+            self._method.settle()
             self.checkpoint(run)  # of a run that was stopped from another hook than on_step
         is_saved = self.saved.step == run.step
         if not (
@@ -55,6 +67,7 @@ class Saver(Callback):
     def checkpoint(self, run: Run) -> None:
         def write(folder: Path) -> None:
             self._learner.save_state(folder)
+            self._method.save_begun(folder)
             run.plugin_state.save(folder, run.ranks.rank)
             if run.is_main:
                 self._method.save(folder)
@@ -81,15 +94,13 @@ class Saver(Callback):
     def _snapshot(self, run: Run, path: Path, progress: Progress, write: Callable[[Path], None]) -> None:
         def begin() -> Path:
             folder = stack.enter_context(snapshot(path, progress))
-            weights.save(folder, collected)
             with as_os_error():
                 run.tokenizer.save_pretrained(folder)
             return folder
 
-        weights = self._learner.policy.weights
-        collected = weights.collect()
         with ExitStack() as stack:
             folder = run.ranks.on_main(begin)
+            self._learner.save(folder)
             run.ranks.gather(lambda: write(folder))
             run.ranks.on_main(stack.close)
 

@@ -1,0 +1,130 @@
+"""`rollouts.max_staleness`: batches are sampled and scored while earlier ones are trained on.
+
+A batch is begun by whatever weights the learner has at a fixed step, so timing decides nothing. The built-in
+engine samples at once, since it reads the tensors that train. Servers sample on one thread, and rewards score
+on another. Neither thread talks to other ranks.
+"""
+
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from burnish.background import Lane
+from burnish.core.rollouts import RolloutEngine
+from burnish.learner.token_learner import TokenLearner
+from burnish.logs.files import read_json, to_json
+from burnish.methods.collector import Collector, Order, Share, joined_shares
+from burnish.methods.rollouts import ScoredRollouts
+from burnish.methods.stored_rollouts import read_share, stored_share
+from burnish.rewards.base import Batch
+
+_FILE = "rollouts-{}.json"
+_SECONDS_TO_SAVE = 5  # that a run which is ending waits for batches under way
+
+
+@dataclass(frozen=True)
+class _Begun:
+    version: int
+    drawn: Future[Share]
+    scored: Future[Share] | None  # None beyond the run's last step
+
+
+class LookAhead:
+    """A batch is known by the number of steps that come before it."""
+
+    def __init__(self, collector: Collector, engine: RolloutEngine, learner: TokenLearner) -> None:
+        self._collector, self._engine, self._learner = collector, engine, learner
+        self._sampling, self._scoring = Lane("sampling"), Lane("scoring")
+        self._begun: dict[int, _Begun] = {}
+        self._stored: dict[int, list[Any]] = {}  # each rank's share, from a checkpoint
+
+    def __contains__(self, step: int) -> bool:
+        return step in self._begun
+
+    def begin(self, order: Order) -> None:
+        """Batches beyond the last step are drawn and not scored, for a run that is later made longer."""
+        step, collector = order.state.global_step, self._collector
+        is_spare = step >= order.state.max_steps
+        if step in self._begun or (is_spare and collector.rewards.environment):
+            return
+        self._begun = {key: begun for key, begun in self._begun.items() if key >= self._learner.version}
+        version, drawn = self._restore(order) if step in self._stored else self._draw(order)
+
+        def score() -> Share:
+            share = drawn.result()
+            return collector.measure(share) if share.scores is None else share
+
+        self._begun[step] = _Begun(version, drawn, None if is_spare else self._scoring.submit(score))
+        self._stored.pop(step, None)
+
+    def take(self, order: Order) -> ScoredRollouts:
+        """The batch is kept until it has been trained on, since a step that fails must find it again."""
+        begun, started = self._begun[order.state.global_step], time.perf_counter()
+        assert begun.scored
+        shares = self._collector.ranks.gather(begun.scored.result)
+        rollouts = self._collector.join(shares, order.sizes, begun.version)
+        return replace(rollouts, seconds=rollouts.seconds | {"time/wait": time.perf_counter() - started})
+
+    def settle(self, seconds: float | None = None) -> None:
+        """Wait until no engine and no reward is at work. A batch that failed says so when it is taken."""
+        wait([begun.scored or begun.drawn for begun in self._begun.values()], seconds)
+
+    def save(self, checkpoint: Path, steps: range) -> None:
+        """This rank's share of the batches at these `steps`, as far as each has come."""
+        self.settle(_SECONDS_TO_SAVE)
+        rank = self._collector.ranks.rank
+        shares = {step: [] if rank else stored for step, stored in self._stored.items()}
+        for step, begun in self._begun.items():
+            share = _result(begun.scored) or _result(begun.drawn)
+            # Rewards may want an episode's environment, which cannot be stored.
+            if share and (share.scores is not None or not self._collector.rewards.environment):
+                shares[step] = [stored_share(share) | {"version": begun.version}]
+        content = {step: stored for step, stored in shares.items() if step in steps}
+        (checkpoint / _FILE.format(rank)).write_text(to_json(content))
+
+    def load(self, checkpoint: Path) -> None:
+        """From however many ranks. A batch that one of them lacks is sampled afresh."""
+        count = len(list(checkpoint.glob(_FILE.format("*"))))
+        files = [read_json(checkpoint / _FILE.format(rank)) for rank in range(count)]
+        steps = set.intersection(*map(set, files)) if files else set()
+        self._stored = {int(step): [share for file in files for share in file[step]] for step in steps}
+
+    def close(self) -> None:
+        for begun in self._begun.values():
+            for future in filter(None, (begun.drawn, begun.scored)):
+                future.cancel()
+        self._sampling.close()
+        self._scoring.close()
+
+    def _draw(self, order: Order) -> tuple[int, Future[Share]]:
+        collector, version = self._collector, self._learner.version
+        order = replace(order, sampling=replace(order.sampling, version=version))
+        with self._engine.serving():
+            if self._engine.is_remote:
+                return version, self._sampling.submit(lambda: collector.draw(order))
+            drawn: Future[Share] = Future()
+            collector.ranks.gather(lambda: drawn.set_result(collector.draw(order)))
+        return version, drawn
+
+    def _restore(self, order: Order) -> tuple[int, Future[Share]]:
+        """The first rank takes a batch that has its scores. Otherwise each takes its own part to score."""
+        stored, prompts = self._stored[order.state.global_step], iter(order.prompts)
+        delimiters = self._collector.delimiters
+        whole = joined_shares([read_share(share, prompts, delimiters) for share in stored])
+        drawn: Future[Share] = Future()
+        if whole.scores is not None and not self._collector.ranks.rank:
+            drawn.set_result(self._collector.without_columns(whole))
+        else:
+            own = self._collector.own_part(order.sizes) if whole.scores is None else slice(0)
+            state = replace(order.state, num_input_tokens_seen=whole.batch.state.num_input_tokens_seen)
+            drawn.set_result(
+                Share(whole.trajectories[own], Batch(whole.batch.completions[own], state), whole.seconds)
+            )
+        return stored[0]["version"], drawn
+
+
+def _result(future: Future[Share] | None) -> Share | None:
+    is_sound = future and future.done() and not future.cancelled() and not future.exception()
+    return future.result() if future and is_sound else None
