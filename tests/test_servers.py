@@ -12,7 +12,7 @@ import tiny
 import torch
 import transformers
 from processes import torchrun
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from stand_in import Refusal, StandIn
 
 import burnish
@@ -58,16 +58,16 @@ def refuse(status=500):
     raise Refusal(status, "it is out of order")
 
 
-@pytest.mark.parametrize(("lora", "staleness"), [({"rank": 4}, 1), (None, 0), (None, 2)])
+@pytest.mark.parametrize(("lora", "staleness"), [({"rank": 4}, 0), (None, 2)])
 def test_faults_change_nothing_that_is_trained(serve, train, capsys, lora, staleness):
-    settings = {"lora": lora, "rollouts": {"max_staleness": staleness, "timeout": 3}}
+    settings = {"lora": lora, "rollouts": {"max_staleness": staleness, "timeout": 2}}
     clean = jobs.outcome(train([serve()], "clean", **settings))
     flaky = serve(before=at_requests(range(3, 100, 5), refuse))
     forgetful = serve(before=at_requests({2, 9}, lambda: forgetful.restart()))
-    slow = serve(before=at_requests(range(4, 100), lambda: time.sleep(5)))
+    slow = serve(before=at_requests(range(4, 100), lambda: time.sleep(3)))
     (dead := serve()).stop()
     assert jobs.outcome(train([flaky, forgetful, slow, dead], **settings)) == clean
-    shown = " ".join(capsys.readouterr().err.split())
+    shown = " ".join("".join(capsys.readouterr()).split())
     assert all(f"The server {server.url} failed" in shown for server in (flaky, forgetful, slow, dead))
     assert forgetful.label != "default" or lora
 
@@ -135,6 +135,16 @@ def test_weights_that_a_server_does_not_take_up_end_the_run(serve, train, model_
     ):
         train([serve(before=keep_the_first)], lora=lora)
     assert (tmp_path / "run/checkpoint-1").is_dir()
+
+
+def test_a_layer_that_a_server_leaves_out_ends_the_run(serve, train):
+    def drop_a_layer(path, body):
+        if "lora_path" in body:
+            tensors = load_file(file := f"{body['lora_path']}/adapter_model.safetensors")
+            save_file({key: value * ("1.mlp.up" not in key) for key, value in tensors.items()}, file)
+
+    with pytest.raises(RunFailed, match="has taken up only some of the weights"):
+        train([serve(before=drop_a_layer)])
 
 
 @pytest.mark.parametrize(

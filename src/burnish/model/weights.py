@@ -84,13 +84,19 @@ class Weights:
         if self._trained and any(parameter.data_ptr() == frozen.data_ptr() for parameter, frozen in pairs):
             self._use(self._trained)
 
-    def write(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """As `save`, for all ranks to call. With a `dtype`, a whole model is written in that precision."""
-        if not self.has_lora and (dtype or self._is_never_whole):
-            self.leave_reference()
-            save_in_parts(self._model, folder, self._ranks, dtype or torch.float32)
+    def write(self, folder: Path) -> None:
+        """As `save`, for all ranks to call."""
+        if self._is_never_whole and not self.has_lora:
+            save_in_parts(self._model, folder, self._ranks)
         else:
             self._ranks.on_main(partial(self.save, folder, self.collect()))
+
+    def write_for_servers(self, folder: Path, dtype: torch.dtype) -> None:
+        """vLLM on a CPU keeps a packed copy of a tied head, and reloads that only under the head's name."""
+        if self.has_lora:
+            self.write(folder)
+        else:
+            save_in_parts(self._model, folder, self._ranks, dtype, repeats_tied=True)
 
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""

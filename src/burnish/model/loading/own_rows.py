@@ -68,11 +68,13 @@ def keeping_own_rows(ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def save_in_parts(model: Any, folder: Path, ranks: Ranks, dtype: torch.dtype) -> None:
+def save_in_parts(
+    model: Any, folder: Path, ranks: Ranks, dtype: torch.dtype = torch.float32, repeats_tied: bool = False
+) -> None:
     """Write a model that `transformers` loads. All ranks call it, and each writes a file at a time."""
     state = model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}  # of tied weights
-    state = {name: tensor.detach() for name, tensor in state.items() if first_names[id(tensor)] == name}
+    state = {name: t.detach() for name, t in state.items() if repeats_tied or first_names[id(t)] == name}
     parts = _parts({name: tensor.numel() * dtype.itemsize for name, tensor in state.items()}, ranks.size)
 
     def write(number: int, tensors: dict[str, Tensor]) -> dict[str, str]:
@@ -91,7 +93,7 @@ def save_in_parts(model: Any, folder: Path, ranks: Ranks, dtype: torch.dtype) ->
                 tensor = state[name].to(dtype) if state[name].is_floating_point() else state[name]
                 tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
                 if rank == ranks.rank:
-                    own[name] = tensor.cpu()
+                    own[name] = tensor.to("cpu", copy=True)  # safetensors refuses two that share memory
         for written in ranks.gather(partial(write, start + ranks.rank, own)):
             files |= written
     ranks.on_main(partial(_describe, model, folder, files, dtype))

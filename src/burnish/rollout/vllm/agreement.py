@@ -21,6 +21,7 @@ _TEXT = (
 # The mean gap in nats a token that 16-bit rounding explains, and the same beside weights in 4 or 8 bits.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.6
 _ROUNDING = 1e-4  # in fp32
+_DRIFT = 10  # times its first gap, that a server's may grow to
 _REMEMBERED = 4  # versions, beside the first
 
 Scored = tuple[list[float], list[float]]  # each token's log-probability, and the entropy that it was drawn at
@@ -30,6 +31,7 @@ class Agreement:
     def __init__(self, policy: Policy, tokenizer: Any, context_length: int | None) -> None:
         self.probe = tuple(tokenizer.encode(_TEXT)[: min((context_length or 256) // 2, 128)])
         self._policy, self._expected = policy, dict[int, list[float]]()
+        self._first_gaps: dict[str, float] = {}
         self._tolerance = _QUANTIZED_TOLERANCE if Quantization.of(policy.model.config) else _TOLERANCE
 
     def expect(self, version: int) -> Mapping[int, list[float]]:
@@ -40,7 +42,7 @@ class Agreement:
         return self._expected
 
     def weights_fault(
-        self, version: int, expected: Mapping[int, list[float]], found: list[float]
+        self, version: int, expected: Mapping[int, list[float]], url: str, found: list[float]
     ) -> str | None:
         gaps = {each: _gap(logprobs, found) for each, logprobs in expected.items()}
         nearest = min(gaps, key=gaps.__getitem__)
@@ -54,6 +56,12 @@ class Agreement:
             return (
                 f"has another model than the trainer: their log-probabilities differ by {gaps[version]:.2g} "
                 "a token. Start it on the run's own base model, in 16 or 32 bits."
+            )
+        if gaps[version] > _DRIFT * max(first := self._first_gaps.setdefault(url, gaps[version]), _ROUNDING):
+            return (
+                "has taken up only some of the weights: its log-probabilities differed from the trainer's "
+                f"by {first:.1g} a token at first, and by {gaps[version]:.1g} at step {version}. Check that "
+                "vLLM supports LoRA on each of lora.targets, and that its precision has not changed."
             )
         return None
 

@@ -73,7 +73,7 @@ class VllmEngine:
             return stack.enter_context(new_folder(folder))
 
         with ExitStack() as stack:
-            policy.weights.write(policy.ranks.on_main(begin), policy.dtype)
+            policy.weights.write_for_servers(policy.ranks.on_main(begin), policy.dtype)
             policy.ranks.on_main(stack.close)
         if not self._pool:
             self._published.clear()

@@ -44,7 +44,7 @@ class Published:
     folder: Path
     is_adapter: bool
     probe: Ids
-    fault: Callable[[list[float]], str | None]  # what is wrong with a server's log-probabilities of the probe
+    fault: Callable[[str, list[float]], str | None]  # from a server's URL and its log-probabilities of that
     is_tempered: bool  # whether they will be sampled at a temperature other than 1
 
 
@@ -135,7 +135,7 @@ class Server:
         options = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "prompt_logprobs": 0}
         choice = await self._complete(weights, {"prompt": weights.probe, **options})
         pairs = zip(weights.probe[1:], choice["prompt_logprobs"][1:], strict=True)
-        if fault := weights.fault([given[str(token)]["logprob"] for token, given in pairs]):
+        if fault := weights.fault(self.url, [given[str(token)]["logprob"] for token, given in pairs]):
             if not weights.is_adapter and await self._label() != weights.name:
                 raise Unavailable("it has lost the run's weights")
             raise RunFailed(f"The server {self.url} {fault}")
