@@ -24,6 +24,8 @@ class Refusal(Exception):
 class StandIn:
     """`before(path, body)` may sleep, restart the server, change the body or raise Refusal(status, words)."""
 
+    longest = 2048
+
     def __init__(self, model, port=0, key=None, is_raw=True, lora=True, dev_mode=True, before=None):
         self.model, self.key, self.is_raw, self.before = model, key, is_raw, before
         self.asked, self.routes = [], {"/v1/models": self._cards, "/v1/completions": self._complete}
@@ -86,7 +88,7 @@ class StandIn:
             return self.routes[path](body)
 
     def _cards(self, _):
-        return {"data": [{"id": name} for name in self.models]}
+        return {"data": [{"id": name, "max_model_len": self.longest} for name in self.models]}
 
     def _load(self, body):
         if body["lora_name"] in self.models:

@@ -165,6 +165,20 @@ def test_a_resumed_run_is_the_same_bit_for_bit(job, chatty_folder, tmp_path, kin
     assert jobs.outcome(train()) == whole
 
 
+def test_a_batch_that_a_broken_reward_failed_is_scored_again(job, read_log):
+    state = {"is_down": True}
+
+    def reward(completions, trainer_state):
+        assert not (state["is_down"] and trainer_state.global_step)
+        return list(map(len, completions))
+
+    with pytest.raises(burnish.RunFailed, match="3 batches in a row"):
+        burnish.train(job, rewards=[reward], eval_every=None)
+    state["is_down"] = False
+    burnish.train(job, rewards=[reward], eval_every=None)
+    assert [record["frac_unscored"] for record in read_log()] == [0, 1, 1, 0, 0, 0]
+
+
 def test_ranks_match_one_process_across_a_change_in_their_number(job, tmp_path, read_log):
     for ranks, steps in ((2, 2), (3, 4)):
         (tmp_path / "jobs.json").write_text(json.dumps([job | {"steps": steps}]))

@@ -108,7 +108,7 @@ def test_a_server_that_comes_back_is_waited_for(serve, train, read_log):
 
 def test_groups_are_spread_and_an_episode_stays(serve, train, chatty_folder):
     servers = [serve(chatty_folder()) for _ in range(3)]
-    environment = {"use": f"{jobs.__file__}:Echo", "max_turns": 3}
+    environment = {"use": f"{jobs.__file__}:Echo", "max_turns": 3, "concurrency": 4}  # a group at a time
     train(servers, model=chatty_folder(), environment=environment, max_new_tokens=40, steps=1)
     for server in servers:
         prompts = [
@@ -172,6 +172,16 @@ def test_a_missing_endpoint_is_explained(serve, train, options, lora, advice):
         train([serve(**options)], lora=lora)
 
 
+def test_what_a_server_cannot_take_is_refused_before_the_first_step(
+    serve, train, chatty_folder, family_folder
+):
+    (server := serve(chatty_folder())).longest = 100
+    with pytest.raises(InputError, match="at most 100 tokens, and this run needs 2,048"):
+        train([server], model=chatty_folder(), environment=f"{jobs.__file__}:Echo")
+    with pytest.raises(InputError, match="LoRA on fused experts"):
+        train([server], model=family_folder("qwen3_moe"), lora={"targets": ["experts"]})
+
+
 def test_the_key_comes_from_the_environment_and_reaches_no_file(serve, train, monkeypatch, capsys):
     server, rollouts = serve(key="right-secret"), {"api_key_env": "OUR_KEY"}
     monkeypatch.setenv("OUR_KEY", "wrong-secret")
@@ -179,6 +189,7 @@ def test_the_key_comes_from_the_environment_and_reaches_no_file(serve, train, mo
         train([server], rollouts=rollouts)
     monkeypatch.setenv("OUR_KEY", "right-secret")
     run = train([server], rollouts=rollouts, steps=1)
+    assert burnish.evaluate(run, top_p=0.9).step == 1  # on the built-in engine
     written = [path.read_bytes() for path in run.rglob("*") if path.is_file()]
     said = (str(refusal.value) + "".join(capsys.readouterr())).encode()
     assert not any(b"t-secret" in text or b"g-secret" in text for text in (*written, said))

@@ -45,6 +45,7 @@ class Request:
     token_budget: int | None = None  # for the sampled tokens and the observations together
     on_token: Callable[[Trajectory], None] | None = None
     on_end: Callable[[Trajectory], object] | None = None  # if the engine can, as soon as it has ended
+    group: int | None = None  # neighbours with the same one belong together. By default, the prompt tells
 
     def tokens_left(self, trajectory: Trajectory, sampling: Sampling, observed: int = 0) -> int:
         """How many more it may draw, after an observation of so many tokens."""

@@ -90,8 +90,11 @@ class Method(ABC, Generic[C, T]):
     def begin(self, rows: Sequence[T], state: TrainerState) -> None:
         """`collect` will be asked for this. It is told so once before each batch until then."""
 
-    def settle(self) -> None:
+    def settle(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for the work that `begin` started."""
+
+    def forget_scores(self) -> None:
+        """A reward has been edited since the checkpoint that `prepare` was given."""
 
     @abstractmethod
     def collect(self, rows: Sequence[T], state: TrainerState) -> TrainingBatch:

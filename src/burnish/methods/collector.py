@@ -147,7 +147,10 @@ class Collector:
             trajectory.text, rollouts[index] = completion.text, Rollout(trajectory, completion)
             on_end(completion)
 
-        requests = [Request(p.ids, seeds[i][1], on_end=partial(ended, i)) for i, p in enumerate(prompts)]
+        requests = [
+            Request(p.ids, seeds[i][1], on_end=partial(ended, i), group=seeds[i][0])
+            for i, p in enumerate(prompts)
+        ]
         for index, trajectory in enumerate(self._engine.submit(requests, sampling)):
             if index not in rollouts:  # an engine need not call on_end
                 ended(index, trajectory)

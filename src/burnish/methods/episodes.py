@@ -49,9 +49,9 @@ class EpisodeRunner:
         for start in range(0, len(rows), size):
             sides: list[_Dialogue] = []
             try:
-                for row, (seed, stream) in zip(rows[start : start + size], seeds[start:], strict=False):
-                    episode = Episode(self._environment, row, seed)
-                    sides.append(_Dialogue(episode, self._template, row, stream, self._tally, on_end))
+                for row, own in zip(rows[start : start + size], seeds[start:], strict=False):
+                    episode = Episode(self._environment, row, own[0])
+                    sides.append(_Dialogue(episode, self._template, row, own, self._tally, on_end))
                 rollouts = self._together(sides, sampling)
             except BaseException:
                 for side in sides:
@@ -84,11 +84,11 @@ class _Dialogue:
         episode: Episode,
         template: Template,
         row: Row,
-        stream: tuple[int, ...],
+        seeds: Seeds,
         tally: Tally,
         on_end: Callable[[Completion], None],
     ) -> None:
-        self.episode, self._template, self._stream, self._tally = episode, template, stream, tally
+        self.episode, self._template, self._seeds, self._tally = episode, template, seeds, tally
         self._prompt = Prompt(row, (), "")
         self._last_turn, self._answered = "", 0  # tokens
         self._on_end = on_end
@@ -107,7 +107,8 @@ class _Dialogue:
             return None
         self._context, self._prefill = self._prompt.ids, self._prompt.prefill
         budget = max_tokens and max_tokens - len(self._prompt.ids)
-        return Request(self._prompt.ids, self._stream, dialogue=self, token_budget=budget, on_end=self.end)
+        task, stream = self._seeds
+        return Request(self._prompt.ids, stream, self, budget, on_end=self.end, group=task)
 
     def answer(self, trajectory: Trajectory) -> None:
         ids = trajectory.tokens[self._answered :]

@@ -90,9 +90,15 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def begin(self, rows: Sequence[Prompt], state: TrainerState) -> None:
         if self.batches_ahead:
             self._ahead.begin(self._order([Slot(row, self._config.group_size) for row in rows], state)[0])
+        elif self.parts.rollouts.is_remote:
+            with self.parts.rollouts.serving():  # it writes the weights
+                pass
 
-    def settle(self) -> None:
-        self._ahead.settle()
+    def settle(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        self._ahead.settle(gives_up)
+
+    def forget_scores(self) -> None:
+        self._ahead.forget_scores()
 
     def _order(self, slots: Sequence[Slot], state: TrainerState) -> tuple[Order, list[int]]:
         """Also each completion's place in a batch of whole groups."""
@@ -163,7 +169,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         ] * self._config.updates_per_rollout
 
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
-        self.settle()
+        self.collector.ranks.gather(self.settle)  # in there, a signal breaks the wait off
         return self.answer(rows, state)
 
     def prepare(

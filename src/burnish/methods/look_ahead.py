@@ -6,10 +6,13 @@ on another. Neither thread talks to other ranks.
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from burnish.background import Lane
 from burnish.core.rollouts import RolloutEngine
@@ -18,7 +21,8 @@ from burnish.logs.files import read_json, to_json
 from burnish.methods.collector import Collector, Order, Share, joined_shares
 from burnish.methods.rollouts import ScoredRollouts
 from burnish.methods.stored_rollouts import read_share, stored_share
-from burnish.rewards.base import Batch
+from burnish.rewards.base import Batch, Failure
+from burnish.rewards.judge_api import Declined
 
 _FILE = "rollouts-{}.json"
 _SECONDS_TO_SAVE = 5  # that a run which is ending waits for batches under way
@@ -50,9 +54,14 @@ class LookAhead:
         if step in self._begun or (is_spare and collector.rewards.environment):
             return
         self._begun = {key: begun for key, begun in self._begun.items() if key >= self._learner.version}
-        version, drawn = self._restore(order) if step in self._stored else self._draw(order)
+        stored = self._stored.get(step, [])
+        if collector.rewards.environment and any(share["scores"] is None for share in stored):
+            stored = []  # rewards may want an episode's environment, which cannot be stored
+        version, drawn = self._restore(order) if stored else self._draw(order)
 
         def score() -> Share:
+            if (device := self._learner.policy.device).type == "cuda" and device.index is not None:
+                torch.cuda.set_device(device)  # each thread has its own, and a reward may say only "cuda"
             share = drawn.result()
             return collector.measure(share) if share.scores is None else share
 
@@ -67,19 +76,21 @@ class LookAhead:
         rollouts = self._collector.join(shares, order.sizes, begun.version)
         return replace(rollouts, seconds=rollouts.seconds | {"time/wait": time.perf_counter() - started})
 
-    def settle(self, seconds: float | None = None) -> None:
+    def settle(self, gives_up: Callable[[], bool]) -> None:
         """Wait until no engine and no reward is at work. A batch that failed says so when it is taken."""
-        wait([begun.scored or begun.drawn for begun in self._begun.values()], seconds)
+        futures = [begun.scored or begun.drawn for begun in self._begun.values()]
+        while wait(futures, 0.1).not_done and not gives_up():
+            pass
 
     def save(self, checkpoint: Path, steps: range) -> None:
         """This rank's share of the batches at these `steps`, as far as each has come."""
-        self.settle(_SECONDS_TO_SAVE)
+        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        self.settle(lambda: time.monotonic() > deadline)
         rank = self._collector.ranks.rank
         shares = {step: [] if rank else stored for step, stored in self._stored.items()}
         for step, begun in self._begun.items():
-            share = _result(begun.scored) or _result(begun.drawn)
-            # Rewards may want an episode's environment, which cannot be stored.
-            if share and (share.scores is not None or not self._collector.rewards.environment):
+            scored = _result(begun.scored)
+            if share := scored if scored and not _has_broken_reward(scored) else _result(begun.drawn):
                 shares[step] = [stored_share(share) | {"version": begun.version}]
         content = {step: stored for step, stored in shares.items() if step in steps}
         (checkpoint / _FILE.format(rank)).write_text(to_json(content))
@@ -90,6 +101,9 @@ class LookAhead:
         files = [read_json(checkpoint / _FILE.format(rank)) for rank in range(count)]
         steps = set.intersection(*map(set, files)) if files else set()
         self._stored = {int(step): [share for file in files for share in file[step]] for step in steps}
+
+    def forget_scores(self) -> None:
+        self._stored = {step: [s | {"scores": None} for s in shares] for step, shares in self._stored.items()}
 
     def close(self) -> None:
         for begun in self._begun.values():
@@ -123,6 +137,15 @@ class LookAhead:
                 Share(whole.trajectories[own], Batch(whole.batch.completions[own], state), whole.seconds)
             )
         return stored[0]["version"], drawn
+
+
+def _has_broken_reward(share: Share) -> bool:
+    """Then the batch is scored again on a resume, when the reward may have been mended."""
+    return any(
+        sum(isinstance(score, Failure) and not isinstance(score, Declined) for score in scores)
+        > len(scores) / 2
+        for scores in (share.scores or {}).values()
+    )
 
 
 def _result(future: Future[Share] | None) -> Share | None:

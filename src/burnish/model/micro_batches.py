@@ -57,7 +57,7 @@ def _plan(
     policy: Policy, sequences: list[TokenSequence], split: Callable[[int, int], list[MicroBatch]]
 ) -> tuple[Ids, list[MicroBatch]]:
     """A prefix that all share, such as a system prompt, is computed once if that saves enough."""
-    budget = policy.memory.budget.tokens_per_pass
+    budget = 1 if policy.takes_one_sequence else policy.memory.budget.tokens_per_pass
     micro_batches, prefix = split(0, budget), shared_prefix(sequences)[: policy.longest_prefix]
     if len(prefix) * (len(micro_batches) - 1) < budget / 8:
         return (), micro_batches

@@ -86,8 +86,7 @@ class Policy:
         if self._shards and is_in_rows and isinstance(self.engine, FastEngine):
             self.fallback_reason = sharded_fault(causal_lm, self.engine, dtype, self._shards.run, ranks)
             self.engine = PlainEngine(causal_lm, dtype) if self.fallback_reason else self.engine
-        if is_in_rows and not self.engine.shares_prefixes:  # so each micro-batch has only one
-            settings = settings.model_copy(update={"tokens_per_pass": 1})
+        self.takes_one_sequence = is_in_rows and not self.engine.shares_prefixes  # in a micro-batch
         self.routing = Routing(causal_lm, self.engine.shares_prefixes)
         self.memory = MemoryPlan(footprint, layers, device, settings)
         self.weights = Weights(model, ranks, None if has_lora else self._shards, is_in_rows)

@@ -92,11 +92,14 @@ class Weights:
             self._ranks.on_main(partial(self.save, folder, self.collect()))
 
     def write_for_servers(self, folder: Path, dtype: torch.dtype) -> None:
-        """vLLM on a CPU keeps a packed copy of a tied head, and reloads that only under the head's name."""
+        """vLLM on a CPU keeps a packed copy of a tied head, and reloads that only under the head's name. Its
+        Gemma 2 has no head, and refuses one.
+        """
         if self.has_lora:
             self.write(folder)
         else:
-            save_in_parts(self._model, folder, self._ranks, dtype, repeats_tied=True)
+            repeats_tied = self._model.device.type == "cpu" and self._model.config.model_type != "gemma2"
+            save_in_parts(self._model, folder, self._ranks, dtype, repeats_tied)
 
     def save(self, folder: Path, collected: dict[str, Tensor] | None = None) -> None:
         """Write an adapter that `peft` loads, or a model that `transformers` loads."""

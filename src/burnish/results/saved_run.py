@@ -14,7 +14,7 @@ from burnish.errors import InputError
 from burnish.logs.run_folder import FINAL, FORMAT, require_config
 from burnish.training.checkpoints import checkpoint_path, damage, latest_progress, read_snapshot
 
-_FIXED = ("method", "model", "lora", "output")
+_FIXED = ("rollouts", "method", "model", "lora", "output")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def open_run(
     if progress is None:
         fault = faults[0] if faults else f"{weights} is missing."
         raise InputError(f"{fault} It holds no sound weights. Name another checkpoint in {folder}.")
+    settings.pop("rollouts", None)  # a saved run is sampled by the built-in engine
     config = load_config(settings, unsplit(overrides) | dict(overrides), warn)
     return SavedRun(folder, weights, progress.step, config, recorded)
 

@@ -254,7 +254,9 @@ class Setup:
         if config.servers:
             agreement = Agreement(learner.policy, source.tokenizer, source.context_length)
             shared = folder or next(path for path in Path(config.output).absolute().parents if path.is_dir())
-            rollouts = VllmEngine(learner.policy, pool, agreement, config.sampling[0], shared.absolute())
+            rollouts = VllmEngine(
+                learner.policy, pool, agreement, config, source.context_length, shared.absolute()
+            )
         self._stack.callback(rollouts.close)
         if config.rows == "prompts":
             rollouts.prepare()

@@ -186,3 +186,5 @@ def _notes(answer: _Answer, main: Config, source: Source, device: torch.device) 
         yield f"The model has no tokenizer files, so every {rows}."
     if any(built_in_name(each.use) == "reward_model" or each.options.get("serve") for each in main.rewards):
         yield "A reward's own model is not counted. Take its size off the memory."
+    if main.servers:
+        yield "This is for the built-in sampler. With servers and several ranks, each holds only a part."

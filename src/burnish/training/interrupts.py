@@ -40,6 +40,9 @@ class Interrupts:
         if signal.SIGTERM in self._received and kind in (None, KeyboardInterrupt):
             raise SystemExit(128 + signal.SIGTERM)
 
+    def is_pending(self) -> bool:
+        return bool(self._received)
+
     def hold(self) -> None:
         self.is_held = True
 

@@ -198,6 +198,8 @@ class _Job:
         batches = self._batches.until_all_are_seen(plan.rows_per_batch, plan.steps)
         step = self._progress.step
         method.prepare(held_out.rows, batches, checkpoint_path(folder.path, step) if step else None)
+        if folder.has_edited("reward"):
+            method.forget_scores()
         self._driver.attach(method, self._setup.encoder, held_out)
         return method
 

@@ -18,6 +18,7 @@ def train(
         callbacks.before_batch(run)
         for number in range(run.batch_number, run.batch_number + method.batches_ahead + 1):
             method.begin(rows.take(number, size), run.state_before(number))
+        run.interrupts.release()  # a signal that came while ranks worked together must not wait for a server
         batch = method.collect(rows.take(run.batch_number, size), run.state)
         for part in method.updates(batch):
             metrics = learner.forward_backward(part.sequences, method.loss, **part.inputs)

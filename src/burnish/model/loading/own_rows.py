@@ -18,14 +18,14 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import core_model_loading
+from transformers import core_model_loading, modeling_utils
 
 from burnish.config.schema import LoraConfig
 from burnish.model.loading.published import language_model
 from burnish.model.loading.quantized_reading import one_tensor_at_a_time
 from burnish.model.loading.source import Source
 from burnish.model.memory.hollow import hollow
-from burnish.model.memory.shards import is_sharded, own_rows
+from burnish.model.memory.shards import is_sharded, own_rows, rows_of
 from burnish.ranks import Ranks
 
 _LARGEST_FILE = 2 << 30
@@ -60,7 +60,12 @@ def keeping_own_rows(ranks: Ranks) -> Iterator[None]:
             vars(value := nn.Parameter(hollow(value)))["own_rows"] = rows
         place(model, name, value, *rest)
 
+    def are_equal(first: Tensor, second: Tensor) -> bool:
+        """A head that a checkpoint has is tied only if it is the embedding. All hollow ones would be."""
+        return all(ranks.gather(lambda: torch.equal(rows_of(first, ranks), rows_of(second, ranks))))
+
     with (
+        patch.object(modeling_utils, "_tied_params_are_equal", are_equal),
         patch.object(core_model_loading, "set_param_for_module", cut),
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or it reads every tensor ahead
         one_tensor_at_a_time(),
@@ -90,7 +95,8 @@ def save_in_parts(
         own: dict[str, Tensor] = {}
         for rank, names in enumerate(parts[start : start + ranks.size]):
             for name in names:
-                tensor = state[name].to(dtype) if state[name].is_floating_point() else state[name]
+                tensor = state[name]  # a vector, such as a router's bias, may need its precision
+                tensor = tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
                 tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
                 if rank == ranks.rank:
                     own[name] = tensor.to("cpu", copy=True)  # safetensors refuses two that share memory

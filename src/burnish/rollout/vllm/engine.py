@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from burnish.config.schema import Config
 from burnish.core.rollouts import Request, Sampling, WeightSource
 from burnish.core.sequences import Trajectory
-from burnish.errors import RunFailed
+from burnish.errors import InputError, RunFailed
 from burnish.logs.files import new_folder, scratch_path
 from burnish.model.policy import Policy
 from burnish.rollout.vllm.agreement import Agreement
@@ -24,9 +25,21 @@ class VllmEngine:
     is_remote = True
 
     def __init__(
-        self, policy: Policy, pool: Pool | None, agreement: Agreement, temperature: float, folder: Path
+        self,
+        policy: Policy,
+        pool: Pool | None,
+        agreement: Agreement,
+        config: Config,
+        context_length: int | None,
+        folder: Path,
     ) -> None:
         """Only the first rank has a `pool`. Weights are kept in the `folder` while a server may want them."""
+        if getattr(policy.model, "targeted_parameter_names", None):
+            raise InputError("vLLM cannot load LoRA on fused experts. Take them out of lora.targets.")
+        self._least_context, temperature = config.max_new_tokens + 1, config.sampling[0]
+        if config.environment:  # an episode may grow to this
+            limits = filter(None, (config.environment.max_tokens, context_length))
+            self._least_context = min(limits, default=self._least_context)
         self._policy, self._pool, self._agreement, self._temperature = policy, pool, agreement, temperature
         self._name = policy.ranks.on_main(lambda: f"burnish-{secrets.token_hex(4)}")
         self._folder, self._version = scratch_path(folder, self._name), 0
@@ -62,6 +75,7 @@ class VllmEngine:
 
     def close(self) -> None:
         if self._pool:
+            self._pool.close()  # first, or a server may be asked to read what is gone
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _publish(self) -> None:
@@ -85,22 +99,27 @@ class VllmEngine:
             agreement.probe,
             partial(agreement.weights_fault, version, agreement.expect(version)),
             self._temperature != 1,
+            self._least_context,
         )
 
     def _try_sampling(self) -> None:
         agreement, sampling = self._agreement, Sampling(_TRIAL_TOKENS, frozenset(), self._temperature)
 
         def sample() -> tuple[list[str], list[Trajectory]]:
+            """Also who drew each. A server that is down leaves its trials to the others."""
             assert self._pool
             rows = range(_TRIALS * len(self._pool.servers))
-            requests = [Request(agreement.probe, (row,)) for row in rows]
+            requests = [Request(agreement.probe, (row,), group=row // _TRIALS) for row in rows]
             turns = Turns(self._pool, self._published[self._version], requests, sampling)
-            return [server.url for server in self._pool.servers], turns.run([row // _TRIALS for row in rows])
+            trajectories = turns.run()
+            return [self._pool.servers[home].url for home in turns.homes], trajectories
 
         def judge() -> None:
-            for place, url in enumerate(urls):
-                own = slice(place * _TRIALS, (place + 1) * _TRIALS)
-                if fault := agreement.sampling_fault(trajectories[own], scored[own]):
+            for url in dict.fromkeys(urls):
+                own = [row for row, drawer in enumerate(urls) if drawer == url]
+                if fault := agreement.sampling_fault(
+                    [trajectories[i] for i in own], [scored[i] for i in own]
+                ):
                     raise RunFailed(f"The server {url} {fault}")
 
         urls, trajectories = self._policy.ranks.on_main(sample)

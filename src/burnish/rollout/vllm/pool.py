@@ -1,8 +1,10 @@
 """A run's servers together. A request that one of them fails goes to another, or waits for one to return."""
 
 import asyncio
+import itertools
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -15,6 +17,7 @@ from burnish.local_server import LocalServer
 from burnish.rollout.vllm.server import Published, Server, Turn, Unavailable
 
 _RETRY_SECONDS = 1.0  # when no server is left
+_OTHER_FILES = 512
 
 
 class Pool:
@@ -27,7 +30,10 @@ class Pool:
             raise InputError(f"{settings.api_key_env} holds characters that no key has. Set it again.")
         self._process = None if settings.base_url else own(key)
         urls = [self._process.url] if self._process else settings.base_url
+        slots = min(settings.concurrency, max(_sockets(settings.concurrency * len(urls)) // len(urls), 1))
+        settings = settings.model_copy(update={"concurrency": slots})
         self.servers = [Server(url, key, settings, warn, self._process) for url in urls]
+        self.turns = itertools.count()  # of the groups, which go round the servers
         self._patience, self._gave_up = settings.patience, ""
         self._asked: set[Future[tuple[Turn, int]]] = set()
 
@@ -77,3 +83,17 @@ class Pool:
                     "or mend one, and run again."
                 )
         raise RunFailed(self._gave_up)
+
+
+def _sockets(wanted: int) -> int:
+    """How many connections may be open at once. The usual limit of 1,024 files is raised if it can be."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (sys.maxsize if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    if soft < wanted + _OTHER_FILES:
+        soft = min(wanted + _OTHER_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, limits[1]))
+    return soft - min(_OTHER_FILES, soft // 2)

@@ -46,6 +46,7 @@ class Published:
     probe: Ids
     fault: Callable[[str, list[float]], str | None]  # from a server's URL and its log-probabilities of that
     is_tempered: bool  # whether they will be sampled at a temperature other than 1
+    least_context: int  # the tokens that a server must take, whatever the prompts
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Server:
         self._slots, self._loading = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
         self._verified: Published | None = None
         self._adapters: list[str] = []
-        self._model, self._loads = "", 0
+        self._model, self._loads, self._has_worked = "", 0, False
         self._strikes, self._struck_at, self._warned_at = 0, 0.0, -float("inf")
 
     @property
@@ -115,11 +116,17 @@ class Server:
             with self._noting_faults():
                 await self._load(weights)
                 await self._verify(weights)
-            self._verified = weights
+            self._verified, self._has_worked = weights, True
             await self._unload(keep=weights.name)
 
     async def _load(self, weights: Published) -> None:
         cards = (await self._call("/v1/models"))["data"]
+        if (longest := cards[0].get("max_model_len")) and longest < weights.least_context:
+            raise InputError(
+                f"The server {self.url} takes at most {longest:,} tokens, and this run needs "
+                f"{weights.least_context:,} or more. Raise its --max-model-len, or lower max_new_tokens or "
+                "environment.max_tokens."
+            )
         self._model = weights.name if weights.is_adapter else cards[0]["id"]
         if weights.is_adapter and all(card["id"] != weights.name for card in cards):
             self._adapters.append(weights.name)
@@ -181,6 +188,8 @@ class Server:
             async with asyncio.timeout(seconds):
                 reply = await self._client.request("POST" if body else "GET", path, json=body or None)
         except TimeoutError:
+            if self._process and self._verified:  # it may hang, so it is started again
+                self._process.close()
             raise Unavailable(f"it did not answer within {seconds:g} s") from None
         except httpx2.HTTPError as error:
             raise Unavailable(self._quoted(describe(error))) from None
@@ -188,9 +197,10 @@ class Server:
             return reply.json() if "json" in reply.headers.get("content-type", "") else None
         status = reply.status_code
         said = f"{path} answered {status}: {self._quoted(reply.text)}"
-        if status >= 500 or status in (408, 429) or (status == 404 and path not in _NOT_FOUND):
+        is_gone = status == 404 and (path not in _NOT_FOUND or self._has_worked)  # as behind a proxy
+        if status >= 500 or status in (408, 429) or is_gone:
             raise Unavailable(said)
-        advice = _NOT_FOUND[path] if status == 404 else "Check the options that it was started with."
+        advice = _NOT_FOUND[path] if status == 404 else "If a prompt is too long, raise its --max-model-len."
         if status in (401, 403):
             advice = f"Put a key that it accepts in {self._settings.api_key_env}."
         raise InputError(f"The server {self.url} refused a request ({said}). {advice}")

@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.005
 
 
 class Turns:
-    """A row is a request's index. Rows with one prompt share a server, and so its cache of that prompt."""
+    """A row is a request's index. A group shares a server, and so its cache of the prompt."""
 
     def __init__(
         self, pool: Pool, weights: Published, requests: Sequence[Request], sampling: Sampling
@@ -27,15 +27,13 @@ class Turns:
             Trajectory(request.prompt, version=weights.version, temperature=sampling.temperature or 1.0)
             for request in requests
         ]
-        groups = groupby(request.prompt for request in requests)
-        self._homes = [number for number, (_, group) in enumerate(groups) for _ in group]
+        groups = groupby(request.prompt if request.group is None else request.group for request in requests)
+        self.homes = [home for (_, group), home in zip(groups, pool.turns, strict=False) for _ in group]
         self._replies: queue.SimpleQueue[tuple[int, Future[tuple[Turn, int]]]] = queue.SimpleQueue()
         self._waiting: dict[int, Dialogue] = {}
         self._open = len(requests)
 
-    def run(self, homes: Sequence[int] | None = None) -> list[Trajectory]:
-        """`homes` has a server for each row, in place of the usual one."""
-        self._homes = list(homes or self._homes)
+    def run(self) -> list[Trajectory]:
         try:
             for row in range(len(self._requests)):
                 self._ask(row)
@@ -61,12 +59,12 @@ class Turns:
             "stop_token_ids": sorted(sampling.stop_ids),
             "seed": int(stream.generate_state(1, np.uint64)[0]) >> 1,
         }
-        future = self._pool.ask(self._weights, options, self._homes[row])
+        future = self._pool.ask(self._weights, options, self.homes[row])
         future.add_done_callback(lambda done: self._replies.put((row, done)))
 
     def _append(self, row: int, turn: Turn, server: int) -> None:
         request, trajectory = self._requests[row], self._trajectories[row]
-        self._homes[row] = server
+        self.homes[row] = server
         trajectory.tokens += turn.tokens
         trajectory.logprobs += turn.logprobs
         trajectory.entropy -= sum(turn.logprobs)  # an unbiased estimate: a server gives no distributions

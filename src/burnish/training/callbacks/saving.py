@@ -49,13 +49,13 @@ class Saver(Callback):
         is_due = every and run.step // every > (self.saved.step - self.saved.owes_eval) // every
         is_best = run.progress.best and run.progress.best["step"] == run.step
         if run.is_between_batches and (is_due or is_best or run.wants_save or is_last):
-            self._method.settle()
+            self._method.settle(run.interrupts.is_pending)
             run.snapshot_plugins()
             self.checkpoint(run)
 
     def on_end(self, run: Run) -> None:
         if self._driver.saves_last_step:
-            self._method.settle()
+            self._method.settle(run.interrupts.is_pending)
             self.checkpoint(run)  # of a run that was stopped from another hook than on_step
         is_saved = self.saved.step == run.step
         if not (
