@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIMES := $(CURDIR)/.venv/runtimes
 
-.PHONY: install demo browser lint pytest test test-engines test-runtimes test-triton bench gpu-report
+.PHONY: install demo browser sandbox lint pytest test test-engines test-runtimes test-triton bench gpu-report
 
 install: .venv/.installed
 
@@ -24,6 +24,11 @@ browser:
 	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
 		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null || true
 
+# The same for the sandbox of the reward `code`.
+sandbox: browser
+	@command -v bwrap >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends bubblewrap; } >/dev/null || true
+
 test: lint pytest
 
 lint: install
@@ -34,7 +39,7 @@ lint: install
 
 # Many tests start Burnish anew, and PYTHONDONTWRITEBYTECODE would have each compile it.
 # Left to itself, xdist runs the files with few tests last, and those are the slowest.
-pytest: install browser
+pytest: install browser sandbox
 	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 

@@ -16,6 +16,7 @@ from burnish.envs.environment import Environment
 from burnish.errors import InputError, suggest
 from burnish.plugins import build, load_function, split_reference
 from burnish.rewards.base import Batch, Completion, Failure, Graded, Ratio, Reward, RewardContext, Score
+from burnish.rewards.code.reward import Code
 from burnish.rewards.formats import JsonSchema, ThinkFormat
 from burnish.rewards.functions import FunctionReward
 from burnish.rewards.json_fields import Json
@@ -34,6 +35,7 @@ BUILT_IN: dict[str, type[Reward] | tuple[str, str]] = {
     "exact": Exact,
     "json": Json,
     "choice": Choice,
+    "code": Code,
     "regex": Regex,
     "think_format": ThinkFormat,
     "json_schema": JsonSchema,
@@ -151,7 +153,7 @@ class RewardSuite:
     @property
     def graders(self) -> list[str]:
         """The rewards that are known to tell right from wrong, whatever their names."""
-        names = [reward.name for reward in self._rewards if isinstance(reward, _GRADERS)]
+        names = [reward.name for reward in self._rewards if isinstance(reward, (*_GRADERS, Code))]
         names += [name for own, name in self._earned.items() if own == "success"]
         return [name for name in names if self._weights[name] >= 0]
 

@@ -1,0 +1,1 @@
+"""The built-in `code` reward, and the only place where a model's output is ever run."""
