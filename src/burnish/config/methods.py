@@ -190,6 +190,38 @@ class DpoConfig(SupervisedConfig):
         return dict(options_of(self.loss)["weights"]) if name == "mix" else {name: 1.0} if name else {}
 
 
+class KtoConfig(SupervisedConfig):
+    implementation = "burnish.methods.kto:Kto"
+    rows = "replies"
+    has_labels = True
+    losses = ("kto", "apo_zero_unpaired")
+    loss_arguments = ("completion", "ref_completion", "completion_length", "desirable", "kl")
+    loss_settings = ("beta", "desirable_weight", "undesirable_weight")
+    learning_rates = (1e-5, 1e-6)
+    main_metrics = ("rewards/chosen", "rewards/rejected", "rewards/margins", "kl")
+    shown = (
+        Shown("loss", "loss", ".4f"),
+        Shown("good", "rewards/chosen", ".3f"),
+        Shown("bad", "rewards/rejected", ".3f"),
+        Shown("kl", "kl", ".2g"),
+        Shown("time left"),
+        Shown("held-out loss", "eval_loss", ".4f"),
+        Shown("held-out reward", "eval_reward", ".3f"),
+        Shown("held-out margin", "eval_rewards/margins", ".3f"),
+    )
+
+    loss: PluginSetting = "kto"
+    beta: Positive = 0.1
+    desirable_weight: Positive = 1.0
+    undesirable_weight: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if self.batch_size < 2 and built_in_name(self.loss) == "kto":
+            raise ValueError("KTO measures its KL on the other rows of a step. Set batch_size=4 or more")
+        return self
+
+
 class SftConfig(SupervisedConfig):
     implementation = "burnish.methods.sft:Sft"
     rows = "replies"
@@ -209,7 +241,7 @@ class SftConfig(SupervisedConfig):
     loss: PluginSetting = "cross_entropy"
 
 
-METHODS: dict[str, type[Config]] = {"grpo": GrpoConfig, "dpo": DpoConfig, "sft": SftConfig}
+METHODS: dict[str, type[Config]] = {"grpo": GrpoConfig, "dpo": DpoConfig, "sft": SftConfig, "kto": KtoConfig}
 
 
 def foreign_keys(method: Any) -> set[str]:

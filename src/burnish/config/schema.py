@@ -207,6 +207,7 @@ class Config(LearnerConfig):
 
     implementation: ClassVar[str]
     rows: ClassVar[Literal["prompts", "replies", "pairs"]]
+    has_labels: ClassVar[bool] = False  # whether each reply is marked as good or bad
     losses: ClassVar[tuple[str, ...]]  # the built-in ones, of which the first is the default
     loss_arguments: ClassVar[tuple[str, ...]]  # the tensors that a loss may declare
     loss_settings: ClassVar[tuple[str, ...]] = ()  # the settings that it may declare

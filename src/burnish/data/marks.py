@@ -20,15 +20,17 @@ from burnish.data.messages import MEDIA, as_flag, is_filled
 from burnish.data.tally import Tally
 from burnish.errors import brief
 
+LABELS = ("label", "kto_tag", "desirable", "is_desirable", "is_good", "is_correct", "thumbs_up")
 # The value with which each of these columns asks that its row be left out.
 _SWITCHES = dict.fromkeys(("skip", "exclude", "ignore", "masked"), True) | dict.fromkeys(
-    ("label", "kto_tag", "desirable", "is_desirable", "is_good", "is_correct", "thumbs_up", "train",
-     "training", "trainable", "learn", "loss", "loss_mask"),
-    False,
-)  # fmt: skip
+    (*LABELS, "train", "training", "trainable", "learn", "loss", "loss_mask"), False
+)
 _WEIGHTS = frozenset(("weight", "sample_weight", "example_weight", "loss_weight", "loss_scale"))
 _VERDICTS = dict.fromkeys(("true", "good", "desirable", "chosen"), True) | dict.fromkeys(
     ("false", "bad", "undesirable", "rejected"), False
+)
+_THUMBS = dict.fromkeys(("up", "\N{THUMBS UP SIGN}", "+1", "like", "positive"), True) | dict.fromkeys(
+    ("down", "\N{THUMBS DOWN SIGN}", "dislike", "negative"), False
 )
 _TOKEN_LISTS = frozenset(
     ("input_ids", "labels", "mask", "loss_mask", "completion_mask", "assistant_masks", "response_mask",
@@ -109,10 +111,7 @@ class Marks:
     def _switch(self, index: int, place: str, name: str, value: Any) -> None:
         column, plain = self._columns[name], name.strip().lower()
         verdict = _VERDICTS.get(str(value).strip().lower())
-        flag = as_flag(value) if verdict is None else verdict
-        if flag is None and _number(value) == -1:
-            flag = False
-        if flag is None:
+        if (flag := _verdict(value)) is None:
             column.has_other_values = True
         elif flag == _SWITCHES[plain]:
             column.leave_out(index, place, f"their '{name}' is {str(value).strip().lower()}")
@@ -148,6 +147,17 @@ def unsupported(place: str, spare: Mapping[str, Any], has_replies: bool) -> Iter
         else:
             continue
         yield f"{place}: '{name}' {problem}. {_RENAME}."
+
+
+def as_verdict(value: Any) -> bool | None:
+    """Good or bad, in a column that is known to say so."""
+    word = re.sub(r"^thumbs?[ _-]?|[\U0001f3fb-\U0001f3ff\ufe0f]", "", str(value).strip().lower())
+    return _THUMBS.get(word, _verdict(value))
+
+
+def _verdict(value: Any) -> bool | None:
+    flag = _VERDICTS.get(str(value).strip().lower(), as_flag(value))
+    return False if flag is None and _number(value) == -1 else flag
 
 
 def _is_token_list(name: str, value: Any) -> bool:

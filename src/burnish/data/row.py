@@ -27,6 +27,7 @@ class Row:
     question: "Row | None" = field(default=None, compare=False)  # see RowUse
     tokens: Replies | None = None  # what is trained, if whoever made the row has tokenised it
     max_prompt_length: int | None = None  # a longer prompt loses its start
+    is_desirable: bool | None = None  # its reply's label, in KTO
 
     @property
     def messages(self) -> list[Message]:

@@ -21,6 +21,7 @@ from burnish.config.stored import CONFIG
 from burnish.config.yaml_files import RUN_KEY, read_yaml
 from burnish.data.csv_rows import with_whole_answer
 from burnish.data.earlier_files import earlier_files
+from burnish.data.feedback import read_label
 from burnish.data.limits import MAX_CHARACTERS, check_depth, too_large
 from burnish.data.marks import Marks, unsupported
 from burnish.data.messages import about_media
@@ -118,6 +119,7 @@ class RowUse:
     environment: Any = None  # the `use` of the environment, if there is one
     begun: Path | None = None  # the folder of a run that has begun, and must be able to go on
     with_questions: bool = False
+    with_labels: bool = False
 
 
 def load_rows(data: DataConfig, use: RowUse, role: str, reporter: Reporter) -> Rows:
@@ -248,6 +250,8 @@ def _load(
             split_keys.append(key)
         if row is None:
             continue
+        if use.with_labels:
+            row = replace(row, is_desirable=read_label(reading, row))
         spare |= (others := reading.spare())
         if has_tasks:
             row = replace(row, situation=content)
@@ -262,7 +266,8 @@ def _load(
             tally.add(event, place)
         shapes[reading.form, *reading.used] += 1
         keys.append(prompt_key(row) if key is None else key)
-        store.append(replace(row, question=for_rewards.as_prompt(row)) if use.with_questions else row)
+        is_asked = use.with_questions and row.is_desirable is not False  # a bad reply is no reference
+        store.append(replace(row, question=for_rewards.as_prompt(row)) if is_asked else row)
         wants_chat |= bool(row.chat or use.environment)
 
     wanted, doubts = marks.settle(len(keys), tally)
@@ -335,6 +340,7 @@ def fingerprint(rows: Iterable[Row]) -> str:
         content = _ENCODER.encode([row.prompt, row.replies, row.system, row.tools]) + _content(row.columns)
         if row.template_options or row.reasoning:
             content += _ENCODER.encode([row.template_options, row.reasoning])
+        content += "" if row.is_desirable is None else str(row.is_desirable)
         digest.update((content + (str(row.tokens) if row.tokens else "")).encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]
 

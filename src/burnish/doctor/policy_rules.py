@@ -17,7 +17,7 @@ _FREEZE = (
 
 
 def reference_mismatch(run: RunLog) -> Iterator[Finding]:
-    yield from _dpo_start(run) if run.log.method == "dpo" else _kl_start(run)
+    yield from _dpo_start(run) if run.log.method in ("dpo", "kto") else _kl_start(run)
 
 
 def _kl_start(run: RunLog) -> Iterator[Finding]:
@@ -215,10 +215,8 @@ def chosen_falling(run: RunLog) -> Iterator[Finding]:
         evidence = (
             f"The chosen replies become less likely too: their reward falls to {late.median:.2f}{other}."
         )
-        advice = (
-            "Read some replies. If they are worse, set sft_weight=1 (TRL's rpo_alpha), lower optimizer.lr "
-            "or raise beta."
-        )
+        remedy = "raise desirable_weight" if run.method == "kto" else "set sft_weight=1 (TRL's rpo_alpha)"
+        advice = f"Read some replies. If they are worse, {remedy}, lower optimizer.lr or raise beta."
         below = chosen[chosen.values - start < -0.25] or late
         yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
 

@@ -6,7 +6,7 @@ from burnish.doctor import optimizer_rules, policy_rules, progress_rules, signal
 from burnish.doctor.findings import SEVERITIES, Finding
 from burnish.doctor.run_log import NotChecked, Rule, RunLog
 
-_GRPO, _DPO, _SFT = ("grpo",), ("dpo",), ("sft",)
+_GRPO, _DPO, _SFT, _KTO = ("grpo",), ("dpo",), ("sft",), ("kto",)
 
 # Within a severity, causes come before their symptoms.
 RULES = [
@@ -18,7 +18,7 @@ RULES = [
     Rule("no-signal", _GRPO, signal_rules.no_signal),
     Rule("no-targets", _SFT, progress_rules.no_targets),
     Rule("zero-gradient", (), optimizer_rules.zero_gradient),
-    Rule("reference-mismatch", _GRPO + _DPO, policy_rules.reference_mismatch),
+    Rule("reference-mismatch", _GRPO + _DPO + _KTO, policy_rules.reference_mismatch),
     Rule("reward-outage", _GRPO, signal_rules.reward_outage),
     Rule("loss-blowup", _DPO + _SFT, progress_rules.loss_blowup),
     Rule("kl-blowup", _GRPO, policy_rules.kl_blowup),
@@ -29,8 +29,8 @@ RULES = [
     Rule("sampler-mismatch", _GRPO, policy_rules.sampler_mismatch),
     Rule("off-policy", _GRPO, policy_rules.off_policy),
     Rule("overfitting", (), progress_rules.overfitting),
-    Rule("epoch-memorisation", _DPO + _SFT, progress_rules.epoch_memorisation),
-    Rule("chosen-falling", _DPO, policy_rules.chosen_falling),
+    Rule("epoch-memorisation", _DPO + _SFT + _KTO, progress_rules.epoch_memorisation),
+    Rule("chosen-falling", _DPO + _KTO, policy_rules.chosen_falling),
     Rule("dpo-saturated", _DPO, policy_rules.dpo_saturated),
     Rule("loss-scale", _SFT, progress_rules.loss_scale),
     Rule("lr-restart", (), optimizer_rules.lr_restart),

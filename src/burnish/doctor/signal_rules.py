@@ -93,7 +93,8 @@ def no_signal(run: RunLog) -> Iterator[Finding]:
     )
     advice = (
         "If the tied answers are wrong, check the reward, use easier data or run SFT first. If they are "
-        "right, use harder data. A finer reward or a larger group_size ties less often."
+        "right, use harder data. A finer reward or a larger group_size ties less often. "
+        "docs/methods.md says which method suits a model that is seldom right."
     )
     severity: Severity = "critical" if shown.mean >= 0.9 else "warning"
     if reward and run.direction("reward") == 1 and tied.tail(0.25).mean > tied.head(0.25).mean + 0.2:

@@ -33,6 +33,7 @@ class Loss:
     stats: bool = False  # whether `metrics` reads more of the scores than their log-probabilities
     needs_advantage: bool = False  # it is 0 wherever the advantage is, so those sequences can be skipped
     importance: Callable[[Mapping[str, Any]], Tensor] | None = None  # from the arguments, each value's weight
+    is_per_reply: bool = False  # it takes each reply's sum and gives a value for each, as for pairs
 
     def declares(self, *names: str) -> bool:
         return any(name in term.parameters for term in self.terms for name in names)
@@ -51,7 +52,8 @@ class Objective:
         """
         self._loss, self._inputs = loss, inputs
         self._lengths, self._is_pairs = list(map(sum, lengths)), len(lengths[0]) == 2
-        self._weights = loss.average([1] * len(lengths) if self._is_pairs else self._lengths)
+        self._is_per_item = self._is_pairs or loss.is_per_reply
+        self._weights = loss.average([1] * len(lengths) if self._is_per_item else self._lengths)
 
     def backward(self, scores: Scores, scale: float = 1.0) -> float:
         """Add `scale` times the gradient of these items' share of the loss, and return that share.
@@ -79,7 +81,7 @@ class Objective:
         values = torch.stack([self._values(term, arguments, scores) for term in self._loss.terms]).sum(0)
         if self._loss.importance:
             values = values * self._loss.importance(arguments)
-        sums = values if self._is_pairs else scores.sums(values)[:, 0]
+        sums = values if self._is_per_item else scores.sums(values)[:, 0]
         return sums @ sums.new_tensor([self._weights[item] for item in scores.items])
 
     def metrics(self, scores: Scores) -> Metrics:
@@ -96,6 +98,9 @@ class Objective:
             sums, lengths = scores.sums(logprobs), logprobs.new_tensor(scores.lengths)
             own = {"chosen": sums[:, 0], "rejected": sums[:, 1]}
             own |= {"chosen_length": lengths[:, 0], "rejected_length": lengths[:, 1]}
+        elif self._loss.is_per_reply:
+            lengths = logprobs.new_tensor(scores.lengths)
+            own = {"completion": scores.sums(logprobs)[:, 0], "completion_length": lengths[:, 0]}
         else:
             places = torch.tensor(scores.items, dtype=torch.long, device=logprobs.device)
             own = {"logprobs": logprobs, "sequence_ids": scores.by_token(places)}
@@ -110,7 +115,7 @@ class Objective:
             return logprobs
         if all(isinstance(value, float) for value in own):
             numbers = logprobs.new_tensor(own)
-            return numbers if self._is_pairs else scores.by_token(numbers)
+            return numbers if self._is_per_item else scores.by_token(numbers)
         pieces = zip(own, scores.by_item(logprobs), strict=True)
         return torch.cat(
             [now if v is None else torch.as_tensor(v).to(now).expand_as(now) for v, now in pieces]
@@ -120,9 +125,8 @@ class Objective:
         if term.is_built_in:
             return term(arguments)  # type: ignore[no-any-return]
         values = term({name: self._lent(value) for name, value in arguments.items()})
-        count, unit = (
-            (len(scores.items), "pair") if self._is_pairs else (len(scores.tokens.logprobs), "token")
-        )
+        count = len(scores.items if self._is_per_item else scores.tokens.logprobs)
+        unit = "pair" if self._is_pairs else "row" if self._is_per_item else "token"
         if not isinstance(values, Tensor) or values.shape != (count,):
             found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else brief(values)
             raise InputError(

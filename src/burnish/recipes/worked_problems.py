@@ -14,6 +14,23 @@ def held_out_pairs() -> list[dict[str, str]]:
     return _pairs(problems(200, held_out=True))
 
 
+def labelled() -> list[dict[str, str | bool]]:
+    """One side of each pair, as a user's thumb would mark it."""
+    return _labelled(pairs())
+
+
+def held_out_labelled() -> list[dict[str, str | bool]]:
+    return _labelled(held_out_pairs())
+
+
+def _labelled(rows: list[dict[str, str]]) -> list[dict[str, str | bool]]:
+    rng = random.Random(1)
+    sides = [(row, rng.choice(["chosen", "rejected"])) for row in rows]
+    return [
+        {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"} for row, side in sides
+    ]
+
+
 def thoughts() -> list[dict[str, str]]:
     """Replies that think first. All are additions, so they show the format and leave the rest to GRPO."""
     return [

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.components import Component, built_in_name
-from burnish.config.methods import ADVANTAGE_ARGUMENTS
+from burnish.config.methods import ADVANTAGE_ARGUMENTS, KtoConfig
 from burnish.config.schema import Config
 from burnish.data.earlier_files import earlier_files
+from burnish.data.feedback import imbalance
 from burnish.data.held_out import load_data, split
 from burnish.data.row import Row, as_messages
 from burnish.data.rows import Rows, RowUse, load_rows
@@ -56,6 +57,10 @@ def checked_inputs(
 ) -> Iterator[Inputs]:
     rows, eval_rows = data or load_data(config.data, row_use(config), reporter)
     plugins, callbacks = _plugins(config, reporter), list(map(_callback, config.callbacks))
+    if isinstance(config, KtoConfig) and (
+        warning := imbalance(rows, config.desirable_weight, config.undesirable_weight)
+    ):
+        reporter.warn(warning)
     is_supervised = config.rows != "prompts"
     questions = questions_of(config, eval_rows) if is_supervised else []
     if is_supervised and config.rewards and not eval_rows:
@@ -75,7 +80,7 @@ def questions_of(config: Config, rows: list[Row]) -> list[Row]:
     if config.rows == "prompts" or not rows:
         return rows
     if not config.rewards:
-        asking = islice((row for row in rows if row.prompt), SHOWN_ANSWERS)
+        asking = islice((row for row in rows if row.prompt and row.is_desirable is not False), SHOWN_ANSWERS)
         return [
             replace(row, replies=(), columns={"answer": as_messages(row.replies[0], "")[0]["content"]})
             for row in asking
@@ -144,7 +149,9 @@ def row_use(config: Config) -> RowUse:
     has_trained = any(folder.glob("checkpoint-*")) or any(folder.glob("final"))
     environment = config.environment and config.environment.use
     with_questions = config.rows != "prompts" and bool(config.rewards)
-    return RowUse(config.rows, environment, folder if has_trained else None, with_questions)
+    return RowUse(
+        config.rows, environment, folder if has_trained else None, with_questions, config.has_labels
+    )
 
 
 def _plugins(config: Config, reporter: Reporter) -> dict[str, Plugin]:

@@ -67,7 +67,8 @@ def workload(config: Config, found: Lengths | None, held_out: int, context: int 
             groups=0,
             group_size=1,
             questions=held_out if config.rewards else min(held_out, SHOWN_ANSWERS),
-            has_reference=config.rows == "pairs" and bool(config.lora),  # or every pair is scored first
+            # Without LoRA, DPO scores every pair first.
+            has_reference=config.has_labels or (config.rows == "pairs" and bool(config.lora)),
             has_8bit_moments=is_8bit,
         )
     assert isinstance(config, GrpoConfig)
