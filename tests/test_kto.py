@@ -5,6 +5,7 @@ import json
 import jobs
 import pytest
 import trl
+from datasets import Dataset
 from processes import torchrun
 from test_supervised_parity import adapter, base, compare, run_trl  # noqa: F401
 
@@ -35,6 +36,7 @@ KEYS += [f"{kind}/{side}" for kind in ("rewards", "logps") for side in ("chosen"
 )
 def test_it_matches_trl_however_the_batch_is_cut(base, adapter, tmp_path, monkeypatch, settings, lora):  # noqa: F811
     monkeypatch.setattr(Batches, "_draw", lambda self, number: self._streams[0]._item(number % len(ROWS)))
+    monkeypatch.setattr(Dataset, "shuffle", lambda self, seed: self)  # the KL depends on the rows' order
     theirs = {key.replace("loss", "loss_type"): value for key, value in settings.items()}
     start = adapter if lora else None
     expected = run_trl((trl.KTOTrainer, trl.KTOConfig), base, start, ROWS, tmp_path, **theirs)
@@ -60,7 +62,7 @@ def test_it_learns_and_is_checked_evaluated_and_diagnosed(job):
     assert {row["reference"] for row in json.loads((run / "eval.json").read_text())["after"]["answers"]} == {
         "Yes."
     }
-    result = burnish.evaluate(run, rewards=[])
+    result = burnish.evaluate(run, rewards=[], data=job["data"])
     held_out = json.loads((run / "eval.json").read_text())["after"]["metrics"]
     assert result.verdict == "better"
     assert result.measures["margin"].after == pytest.approx(held_out["rewards/margins"], rel=1e-3)

@@ -55,7 +55,8 @@ class Kto(SupervisedMethod[KtoConfig]):
     def compare(config: KtoConfig, keys: Sequence[int], *sides: Samples) -> Measures:
         is_good, measures = np.array([row["good"] for row in sides[-1]], bool), {}
         if len(sides) == 2 and 0 < (share := is_good.mean()) < 1:
-            gains = config.beta * np.subtract(*([row["log_prob"] for row in side] for side in sides[::-1]))
+            before, after = (np.array([row["log_prob"] for row in side]) for side in sides)
+            gains = config.beta * (after - before)
             # Each row's part in the difference of the two means. What all replies gained is no part of it.
             parts = (gains - gains.mean()) / np.where(is_good, share, share - 1)
             measures["margin"] = mean_of(keys, [0.0] * len(keys), parts.tolist())

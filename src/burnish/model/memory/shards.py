@@ -30,7 +30,7 @@ def own_rows(count: int, ranks: Ranks) -> slice:
 
 def rows_of(tensor: Tensor, ranks: Ranks) -> Tensor:
     """This rank's part of a tensor that was loaded whole, or in rows."""
-    return vars(tensor)["own_rows"] if is_hollow(tensor) else tensor[own_rows(len(tensor), ranks)]  # type: ignore[no-any-return]
+    return vars(tensor)["own_rows"] if is_hollow(tensor) else tensor[own_rows(len(tensor), ranks)]
 
 
 class _Root(nn.Module):
