@@ -275,7 +275,7 @@ def test_a_rejected_key_stops_the_run_at_once(mock, settings, status, advice):
     mock.default = status
     with pytest.raises(InputError, match=advice) as error:
         burnish.train(settings, rewards=[mock.judge | {"concurrency": 1}])
-    assert len(mock.requests) == 1 and KEY not in str(error.value)
+    assert len(mock.requests) == 1 + (status == 403) and KEY not in str(error.value)
 
 
 @pytest.mark.parametrize(

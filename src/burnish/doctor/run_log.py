@@ -50,17 +50,25 @@ class RunLog:
     def trend(self, name: str) -> Trend:
         if self.stage == "before":
             raise NotChecked("nothing has been trained")
+        if name == "reward" and self.has_ranks:
+            raise NotChecked("a judge ranks each group, so the mean reward cannot rise")
         if name not in self._trends:
             self._trends[name] = Trend(self.need(name, MIN_RECORDS), name.startswith("eval_"))
         return self._trends[name]
 
     def direction(self, name: str) -> int | None:
         """None if that cannot be told."""
-        return (
-            self.trend(name).overall.direction
-            if len(self.log[name]) >= MIN_RECORDS and self.stage != "before"
-            else None
-        )
+        try:
+            return self.trend(name).overall.direction
+        except NotChecked:
+            return None
+
+    @cached_property
+    def has_ranks(self) -> bool:
+        """Whether the only rewards that count are ranks within a group."""
+        rewards = self.log.facts.get("settings", {}).get("rewards") or ()
+        counted = [each for each in rewards if not isinstance(each, dict) or each.get("weight", 1)]
+        return bool(counted) and all(isinstance(each, dict) and each.get("rank") is True for each in counted)
 
     @cached_property
     def method(self) -> str:

@@ -1,38 +1,32 @@
-"""The built-in `judge`: a model behind any OpenAI-compatible endpoint grades by a rubric."""
+"""The built-in `judge`: a language model grades each completion by a rubric, or ranks each group."""
 
-import asyncio
 import hashlib
 import json
-import os
-import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from pydantic import Field, validate_call
 
-from burnish.background import event_loop
 from burnish.config.fields import Count, Integer, Location, Number, Positive, Section
 from burnish.config.schema import JUDGE_CACHE
+from burnish.data.messages import Message
 from burnish.data.row import Row, require_column
-from burnish.errors import BurnishError, InputError, RunFailed, brief
+from burnish.errors import InputError, RunFailed, brief
+from burnish.plugins import load_function
 from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
-from burnish.rewards.judge_api import (
-    Declined,
-    connect,
-    is_moderated,
-    local_judge,
-    message_text,
-    rejected_field,
-)
-from burnish.rewards.verdicts import VerdictCache, briefing, case, read_score
+from burnish.rewards.judge_api import Declined, TokenOdds
+from burnish.rewards.judge_client import JudgeClient, Read, Verdict
+from burnish.rewards.rankings import ranking_briefing, read_ranking
+from burnish.rewards.verdicts import VerdictCache, briefing, case, expected_score, read_score
 
 _WINDOW = 100  # requests that the failure budget looks back over
-_OPENAI = "https://api.openai.com/v1"
+
+Ticket = tuple[str, int] | Score  # a case's key and a response's place in it, unless there is nothing to ask
 
 
 class Example(Section):
@@ -40,13 +34,6 @@ class Example(Section):
     response: str
     reference: str | None = None
     score: Number
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    score: float | Failure
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
 
 
 class Judge(Reward):
@@ -67,6 +54,8 @@ class Judge(Reward):
         max_failures: Annotated[Integer, Field(ge=0, le=_WINDOW)] = 25,
         cache: bool | Location = True,
         serve: bool = False,
+        local: bool = False,
+        rank: bool = False,
     ) -> None:
         if scale[0] >= scale[1] or any(not scale[0] <= e.score <= scale[1] for e in examples or ()):
             raise InputError("A judge's 'scale' is [worst, best], and holds its examples' scores. Fix it.")
@@ -74,194 +63,154 @@ class Judge(Reward):
             raise InputError(
                 "A judge with 'serve' starts its own server. Set serve=false, or drop 'base_url'."
             )
-        self._scale, self._reference, self._max_failures = scale, reference, max_failures
-        self._briefing = briefing(rubric, scale, bool(reference), [dict(e) for e in examples or ()])
-        options = {"temperature": 0} | (request or {}) | {"model": model}
-        self._options = {key: value for key, value in options.items() if value is not None}
-        self._fields = {key: value for key, value in self._options.items() if key != "model"}  # as sent
-        self._needs_temperature = bool((request or {}).get("temperature"))
-        self._url = base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
-        self._server = local_judge(model) if serve else None
-        self._key_name, self._key = api_key_env, "" if serve else os.environ.get(api_key_env, "").strip()
-        self._timeout, self._retries = timeout, retries
-        self._cache_setting, self._concurrency = cache, concurrency
-        self._client: Any = None
-        self._asked: dict[str, Future[_Verdict]] = {}
+        if local and (serve or base_url or request or rank):
+            raise InputError(
+                "A 'local' judge needs no server, and writes no text. Drop 'serve', 'base_url', 'request' "
+                "and 'rank', or set local=false."
+            )
+        self._scale, self.reference, self._max_failures, self.ranks = scale, reference, max_failures, rank
+        self._grading = briefing(rubric, scale, bool(reference), [dict(e) for e in examples or ()])
+        self._ranking = ranking_briefing(rubric, bool(reference))
+        fields = ({"logprobs": None} if rank else {}) | (request or {})
+        self._client = JudgeClient(model, base_url, fields, api_key_env, concurrency, timeout, retries, serve)
+        self._identity = self._client.options | ({"local": True} if local else {})
+        self._model, self._is_local, self._cache_setting = model, local, cache
+        self._local: Any = None
+        self._unasked: dict[str, list[Message]] = {}  # for a local judge, which takes them all at once
+        self._asked: dict[str, Future[Verdict]] = {}
         self._failed: deque[bool] = deque(maxlen=_WINDOW)
-        self._fatal: BurnishError | None = None
 
     def check(self, rows: Iterable[Row]) -> list[str]:
-        if self._reference:
-            require_column(rows, self._reference, f"the reward '{self.name}'")
+        if self.reference:
+            require_column(rows, self.reference, f"the reward '{self.name}'")
         return []
 
     def start(self, context: RewardContext) -> list[str]:
         folder = context.folder
-        if not self._server and not self._key and self._url == _OPENAI:
-            raise InputError(
-                f"The reward '{self.name}' has no key for OpenAI. Set {self._key_name} in the environment, "
-                "or give it the base_url of another server."
-            )
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{self._key_name} holds characters that no key has. Set it again.")
         path = folder / JUDGE_CACHE if folder and self._cache_setting else None
         path = Path(self._cache_setting) if isinstance(self._cache_setting, str) else path
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"The reward '{self.name}' cannot keep its cache at {path}. Name a file.")
         self._cache, self._system_prompt = VerdictCache(path), context.system_prompt
-        try:
-            _ = urlsplit(self._url).port
-        except ValueError:
-            raise InputError(
-                f"The reward '{self.name}' has a base_url that is not a URL. Check its host and port."
-            ) from None
-        if self._server:
-            self._server.start()
-        url = f"{self._server.url}/v1" if self._server else self._url
-        self._client = connect(url, self._key, self._timeout, self._retries)
-        self._slots = asyncio.Semaphore(self._concurrency)
+        if self._is_local:
+            kind = load_function("burnish.training.local_judge", "LocalJudge")  # it imports torch
+            self._local = kind(self._model, self._scale, context)
+            return list(self._local.warnings)
+        self._client.start(self.name)
         return []
 
     def begin(self, completion: Completion) -> None:
-        self._submit(completion)
+        if not self.ranks and not (completion.episode and completion.episode.failure):
+            self._graded(completion)
 
-    def score(self, batch: Batch) -> list[Score]:
-        keys = [self._submit(completion) for completion in batch.completions]
-        verdicts: dict[str, _Verdict] = {}
+    def score(self, batch: Batch, shuffles: bool = True) -> list[Score]:
+        groups = (list(own) for _, own in groupby(batch.completions, lambda each: each.row.place))
+        verdicts: dict[str, Verdict] = {}
         try:
+            tickets = [
+                ticket
+                for group in groups
+                for ticket in (
+                    self._ranked(group, shuffles) if self.ranks and group[1:] else map(self._graded, group)
+                )
+            ]
+            if unasked := dict(sorted(self._unasked.items())):  # the order in which they ended may vary
+                found = self._local.grade(list(unasked.values()))
+                verdicts |= dict(zip(unasked, map(self._counted, found), strict=True))
             while waiting := {future: key for key, future in self._asked.items() if key not in verdicts}:
                 for future in wait(waiting, return_when=FIRST_COMPLETED).done:
                     verdicts[waiting[future]] = self._counted(future.result())
         finally:
             self._forget()
-            self._cache.add({key: v.score for key, v in verdicts.items() if isinstance(v.score, float)})
+            given = ((key, v.scores) for key, v in verdicts.items() if not isinstance(v.scores, Failure))
+            self._cache.add({_entry(key, at): score for key, own in given for at, score in enumerate(own)})
         for name, count in (
             ("requests", len(verdicts)),
             ("prompt_tokens", sum(verdict.prompt_tokens for verdict in verdicts.values())),
             ("completion_tokens", sum(verdict.completion_tokens for verdict in verdicts.values())),
         ):
             batch.log_count(f"rewards/{self.name}/{name}", count)
-        return [verdicts[key].score if key in verdicts else self._cache.scores.get(key) for key in keys]
+
+        def outcome(key: str, place: int) -> Score:
+            scores = verdicts[key].scores if key in verdicts else None
+            return scores if isinstance(scores, Failure) else self._cache.scores[_entry(key, place)]
+
+        return [outcome(*ticket) if isinstance(ticket, tuple) else ticket for ticket in tickets]
 
     def close(self) -> None:
         self._forget()
-        if self._client:
-            wait([asyncio.run_coroutine_threadsafe(self._client.close(), event_loop("judges"))], 5)
-        if self._server:
-            self._server.close()
+        self._client.close()
+        self._local = None
 
-    def _submit(self, completion: Completion) -> str:
-        """Ask, unless the same has been asked. Returns the request's key."""
-        if self._fatal:
-            raise self._fatal
-        if completion.episode and completion.episode.failure:
-            return ""
-        messages = completion.row.conversation(self._system_prompt)
-        shown = case(
-            messages[0]["content"] if len(messages) == 1 else messages,
-            completion.episode.transcript if completion.episode else completion.text,
-            completion.row.columns[self._reference] if self._reference else None,
-        )
-        body = self._options | {"messages": [*self._briefing, shown]}
-        key = hashlib.sha256(json.dumps(body, sort_keys=True, default=str).encode()).hexdigest()[:32]
-        if key not in self._cache.scores and key not in self._asked:
-            self._asked[key] = asyncio.run_coroutine_threadsafe(self._ask(body), event_loop("judges"))
+    def _graded(self, completion: Completion) -> Ticket:
+        shown = self._case(completion.row, _response(completion), "response")
+        return self._submit([*self._grading, shown], 1, self._read_grade), 0
+
+    def _ranked(self, group: Sequence[Completion], shuffles: bool) -> list[Ticket]:
+        """Equal responses are shown once. Hashes order them, so that the order is random and repeats."""
+        keys = [_hash([each.row.prompt, _response(each)]) for each in group]
+        responses = dict(zip(keys, map(_response, group), strict=True))
+        if len(responses) == 1:
+            return [0.5] * len(group)
+        salt = sorted(responses)
+        order = sorted(responses, key=lambda key: _hash([key, salt])) if shuffles else list(responses)
+        numbered = {str(number): responses[key] for number, key in enumerate(order, 1)}
+        messages = [*self._ranking, self._case(group[0].row, numbered, "responses")]
+        asked = self._submit(messages, len(order), partial(_read_ranks, len(order)))
+        return [(asked, order.index(key)) for key in keys]
+
+    def _case(self, row: Row, shown: Any, key: str) -> Message:
+        messages = row.conversation(self._system_prompt)
+        prompt = messages[0]["content"] if len(messages) == 1 else messages
+        return case(prompt, shown, row.columns[self.reference] if self.reference else None, key)
+
+    def _submit(self, messages: list[Message], count: int, read: Read) -> str:
+        """Ask, unless the same has been asked. Returns the case's key."""
+        key = _hash(self._identity | {"messages": messages})
+        if key not in self._asked and any(_entry(key, at) not in self._cache.scores for at in range(count)):
+            if self._local:
+                self._unasked[key] = messages
+            else:
+                self._asked[key] = self._client.ask(messages, read)
         return key
 
-    async def _ask(self, body: dict[str, Any]) -> _Verdict:
-        async with self._slots:
-            if self._fatal:
-                raise self._fatal
-            try:
-                reply = await self._send(body["model"], body["messages"])
-            except Exception as error:  # a broken server can make the client raise anything
-                return _Verdict(self._failure(error))
-        usage = getattr(reply, "usage", None)
-        counts = (getattr(usage, name, 0) for name in ("prompt_tokens", "completion_tokens"))
-        return _Verdict(self._read(reply), *(count if isinstance(count, int) else 0 for count in counts))
-
-    async def _send(self, model: str, messages: list[Any]) -> Any:
-        """Reasoning models take no temperature, and have another name for max_tokens. Their errors say so."""
-        while True:
-            fields = dict(self._fields)
-            try:
-                return await self._client.chat.completions.create(
-                    model=model, messages=messages, extra_body=fields
-                )
-            except Exception as error:
-                rejected = rejected_field(error, fields)
-                if rejected == "max_tokens":
-                    self._fields.setdefault("max_completion_tokens", fields[rejected])
-                elif rejected != "temperature" or self._needs_temperature:
-                    raise
-                self._fields.pop(rejected, None)
-
-    def _failure(self, error: Exception) -> Failure:
-        """Raises InputError if every other request would fail too."""
-        reason = f"{type(error).__name__}: {self._quoted(error)}"
-        if getattr(error, "status_code", None) in (400, 403, 422, 451) and is_moderated(error):
-            return Declined(f"the server's moderation blocked the request ({reason})")
-        if advice := self._advice(error):
-            self._fatal = InputError(f"The reward '{self.name}' was refused ({reason}). {advice}")
-            raise self._fatal from None
-        return Failure(f"the request to {_public(self._client.base_url)} failed ({reason})")
-
-    def _read(self, reply: Any) -> float | Failure:
-        if error := getattr(reply, "error", None):  # a gateway that has already answered 200
-            kind = Declined if is_moderated(error) else Failure
-            return kind(f"the server answered with an error ({self._quoted(error)})")
-        try:
-            choice = reply.choices[0]
-            ending = getattr(choice, "finish_reason", None)
-            if ending == "content_filter":
-                return Declined("the server's content filter withheld the verdict")
-            text, refusal = map(self._without_key, message_text(choice.message))
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError):
-            return Failure("the server's answer is not a chat completion")
-        if refusal or ending == "refusal":
-            return Declined(f"the judge refused to grade: {brief(refusal)}")
-        if ending == "length":  # its last number may be anything
-            return Failure("the verdict was cut off at the request's max_tokens, which reasoning uses up too")
-        score = read_score(text, self._scale)
-        if score is None:
+    def _read_grade(self, text: str, tokens: Sequence[TokenOdds]) -> list[float] | Failure:
+        if (score := read_score(text, self._scale)) is None:
             low, high = self._scale
             return Failure(f"the verdict has no score from {low:g} to {high:g}: {brief(text.strip()[-55:])}")
-        return score
+        return [expected_score(score, tokens, self._scale)]
 
-    def _advice(self, error: Exception) -> str | None:
-        """For the answers that no retry and no other completion will change."""
-        if field := rejected_field(error, self._fields):
-            return f"Take '{field}' out of its 'request'."
-        status = getattr(error, "status_code", None)
-        if status in (401, 403):
-            return f"Put a key that {_public(self._url)} accepts in {self._key_name}."
-        return "Check its 'model' and its 'base_url', which usually ends with /v1." if status == 404 else None
-
-    def _counted(self, verdict: _Verdict) -> _Verdict:
-        if isinstance(verdict.score, Declined):
+    def _counted(self, verdict: Verdict) -> Verdict:
+        if isinstance(verdict.scores, Declined):
             return verdict
-        self._failed.append(isinstance(verdict.score, Failure))
-        if isinstance(verdict.score, Failure) and sum(self._failed) > self._max_failures:
+        self._failed.append(isinstance(verdict.scores, Failure))
+        if isinstance(verdict.scores, Failure) and sum(self._failed) > self._max_failures:
             raise RunFailed(
                 f"The reward '{self.name}' failed on {sum(self._failed)} of its last {len(self._failed)} "
                 f"requests, which is over its max_failures={self._max_failures}. The last time, "
-                f"{verdict.score.reason}. Fix that, and run again to resume."
+                f"{verdict.scores.reason}. Fix that, and run again to resume."
             )
         return verdict
 
     def _forget(self) -> None:
-        asked, self._asked = self._asked, {}
+        asked, self._asked, self._unasked = self._asked, {}, {}
         for future in asked.values():
             future.cancel()
 
-    def _quoted(self, error: object) -> str:
-        return self._without_key(" ".join(str(error).split()))[:300]
 
-    def _without_key(self, text: str) -> str:
-        """A server may quote the key back. A placeholder such as "1" is no secret, and may be the score."""
-        return text.replace(self._key, "***") if len(self._key) >= 8 else text
+def _read_ranks(count: int, text: str, tokens: Sequence[TokenOdds]) -> list[float] | Failure:
+    return read_ranking(text, count) or Failure(
+        f"the verdict does not end with a ranking of all {count} responses: {brief(text.strip()[-55:])}"
+    )
 
 
-def _public(url: object) -> str:
-    """One from the environment may hold a password, or a key in its query."""
-    return re.sub(r"(?<=//)[^/]*@|\?.*", "", str(url))
+def _response(completion: Completion) -> Any:
+    return completion.episode.transcript if completion.episode else completion.text
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _entry(key: str, place: int) -> str:
+    return f"{key}/{place}" if place else key

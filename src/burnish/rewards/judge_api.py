@@ -2,9 +2,10 @@
 
 import asyncio
 import importlib.util
+import math
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from burnish.errors import InputError
@@ -17,6 +18,13 @@ _MODERATED = re.compile(
     re.IGNORECASE,
 )
 _UNSUPPORTED = re.compile(r"unsupported|not support|deprecated", re.IGNORECASE)
+
+
+class TokenOdds(NamedTuple):
+    """A token of a verdict, and the probabilities of the likeliest ones in its place."""
+
+    text: str
+    others: dict[str, float]
 
 
 class Declined(Failure):
@@ -78,6 +86,20 @@ def rejected_field(error: Exception, fields: dict[str, Any]) -> str | None:
 def _described(error: object) -> str:
     """The client's message for an error leaves out its code."""
     return f"{error} {getattr(error, 'body', '')}"
+
+
+def token_odds(choice: Any) -> list[TokenOdds]:
+    """Nothing, unless the server gave log-probabilities in OpenAI's form."""
+    try:
+        return [
+            TokenOdds(
+                str(token.token),
+                {str(each.token): math.exp(each.logprob) for each in (*(token.top_logprobs or ()), token)},
+            )
+            for token in choice.logprobs.content
+        ]
+    except (AttributeError, TypeError, OverflowError):
+        return []
 
 
 def message_text(message: Any) -> tuple[str, str]:

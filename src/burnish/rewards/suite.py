@@ -141,6 +141,10 @@ class RewardSuite:
         }
 
     @property
+    def judges(self) -> list[Judge]:
+        return [reward for reward in self._rewards if isinstance(reward, Judge)]
+
+    @property
     def deciding(self) -> str | None:
         """The reward that the verdict rests on, or None for the weighted sum.
 

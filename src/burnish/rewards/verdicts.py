@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from burnish.data.messages import Message
+from burnish.rewards.judge_api import TokenOdds
 from burnish.rewards.reasoning import final_answer, final_json
 
 _INSTRUCTIONS = (
@@ -23,13 +24,12 @@ _GRADE = (
 )
 _OWN_LINE = re.compile(rf"(?:- )?{_GRADE}", re.I)
 _LINE_END = re.compile(rf"(?:.*[.!]\s+|[^\"'“]*\b(?:give|assign) (?:it |this )?an? ){_GRADE}", re.I)
+_LABEL = re.compile(r"(?:score|rating|grade)(?: is)?\W*\Z", re.I)
 
 
-def case(prompt: Any, response: Any, reference: Any = None) -> Message:
+def case(prompt: Any, response: Any, reference: Any = None, key: str = "response") -> Message:
     """JSON quotes the model's text, so that nothing in it can pass for the rubric or close its own field."""
-    fields = (
-        {"prompt": prompt} | ({} if reference is None else {"reference": reference}) | {"response": response}
-    )
+    fields = {"prompt": prompt} | ({} if reference is None else {"reference": reference}) | {key: response}
     text = json.dumps(fields, ensure_ascii=False, default=str).encode(errors="replace").decode()
     return {"role": "user", "content": text.replace("<|", "\\u003c|")}  # a server would read control tokens
 
@@ -60,6 +60,39 @@ def read_score(verdict: str, scale: tuple[float, float]) -> float | None:
     if not match or (match[2] and float(match[2]) != high) or not low <= float(match[1]) <= high:
         return None
     return (float(match[1]) - low) / (high - low)
+
+
+def expected_score(score: float, tokens: Sequence[TokenOdds], scale: tuple[float, float]) -> float:
+    """The mean of the grades that the judge might have written in the place of this score's, by their odds.
+
+    That is for whole grades from 0 to 10. Where "10" is two tokens, a "1" that was not chosen may have begun
+    it, and is taken for whichever of the two is nearer to the grade that was written.
+    """
+    low, high = scale
+    grade = round(low + score * (high - low), 6)
+    if not (0 <= low < high <= 10 and grade.is_integer()):
+        return score
+    text, starts = "".join(token.text for token in tokens), [0, *accumulate(len(t.text) for t in tokens)]
+    places = [
+        place
+        for place, (token, start) in enumerate(zip(tokens, starts, strict=False))
+        if token.text.strip()
+        and re.match(rf"\s*{grade:g}(?!\.?\d)", text[start : start + 20])
+        and not re.search(r"(\d\.?|/\s*|out of\s*)\Z", text[max(start - 20, 0) : start])
+    ]
+    labelled = [p for p in places if _LABEL.search(text[max(starts[p] - 30, 0) : starts[p]])]
+    if not places:
+        return score
+    others = tokens[(labelled or places)[-1]].others
+    is_ten = high == 10 and grade > 5 and "10" not in map(str.strip, others)
+    odds = [
+        (10 if is_ten and word == "1" else int(word), probability)
+        for token, probability in others.items()
+        if re.fullmatch(r"[0-9]|10", word := token.strip()) and probability > 0
+    ]
+    odds = [(value, probability) for value, probability in odds if low <= value <= high]
+    total = sum(probability for _, probability in odds)
+    return (sum(value * share for value, share in odds) / total - low) / (high - low) if odds else score
 
 
 def _grade(lines: list[str]) -> re.Match[str] | None:

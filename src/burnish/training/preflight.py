@@ -14,16 +14,20 @@ from burnish.core.sequences import Replies
 from burnish.data.order import Batches, encode_held_out
 from burnish.data.prompts import Prompt
 from burnish.data.template import Template
+from burnish.doctor.findings import Finding
 from burnish.doctor.live import findings_so_far
-from burnish.doctor.preflight import Preflight
+from burnish.doctor.preflight import Preflight, judge_finding
 from burnish.errors import shortened
 from burnish.logs import records
 from burnish.logs.display import Display
 from burnish.logs.run_folder import RunFolder
 from burnish.methods.base import Method, TrainingBatch
+from burnish.methods.rollouts import ScoredRollouts
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.source import open_source
-from burnish.rewards.base import TrainerState
+from burnish.rewards.base import Batch, TrainerState, joined
+from burnish.rewards.judge_trial import try_judge
+from burnish.rewards.suite import RewardSuite
 from burnish.training.build import Setup, computing
 from burnish.training.callbacks.monitor import Monitor
 from burnish.training.inputs import Inputs
@@ -57,6 +61,7 @@ def try_first_batches(
         monitor = Monitor(folder.settings, total, "loss" in inputs.code.plugins, display.warn)
 
         tried: list[records.Record] = []
+        sampled: list[ScoredRollouts] = []
         for number in range(max(2, math.ceil(_ROWS / size))):
             if sum(record["step_time"] for record in tried) > _PATIENCE:
                 break
@@ -65,6 +70,7 @@ def try_first_batches(
             method.prepare([], [rows], None)
             batch = method.collect(rows, TrainerState(number * config.updates_per_batch, total))
             metrics = batch.metrics | learner.forward_backward(batch.sequences, method.loss, **batch.inputs)
+            sampled += [batch.rollouts] if batch.rollouts and config.trains_on_rewards else []
             monitor.check_batch(number + 1, batch, metrics)
             norm = learner.step(lr=0.0)["grad_norm"]  # it moves nothing, and takes its memory
             method.parts.rollouts.update_weights(learner)
@@ -75,10 +81,12 @@ def try_first_batches(
         answer_seconds = (
             _try_answers(method, setup.questions(inputs.questions), display) if config.rewards else 0
         )
+        evaluations = 2 + (total // config.eval_every if config.eval_every else 0)
+        completions = total // config.updates_per_batch * size * config.sequences_per_row
+        judges, doubts = _try_judges(inputs.code.rewards, sampled, completions + evaluations * len(held_out))
 
     mean, memory = records.merge(tried), memory_metrics(policy.device)
     seconds = _step_seconds(config, tried)
-    evaluations = 2 + (total // config.eval_every if config.eval_every else 0)
     # A held-out row takes no gradient and, in GRPO, one completion.
     row_seconds = mean.get("time/sample", seconds / 3) / size / max(config.sequences_per_row / 2, 1)
     is_gpu = policy.device != torch.device("cpu")
@@ -93,8 +101,29 @@ def try_first_batches(
         peak_memory_mb=(is_gpu and memory["gpu_mem_peak_mb"]) or memory["memory_peak_mb"] or 0,
         step_seconds=seconds,
         total_seconds=total * seconds + evaluations * (len(held_out) * row_seconds + answer_seconds),
-        findings=findings_so_far(tried, config.method, {"settings": folder.settings}, "before"),
+        findings=findings_so_far(tried, config.method, {"settings": folder.settings}, "before") + doubts,
+        judges=judges,
     )
+
+
+def _try_judges(
+    rewards: RewardSuite, sampled: list[ScoredRollouts], total: int
+) -> tuple[dict[str, dict[str, float]], list[Finding]]:
+    """`total` is the number of completions in the whole run."""
+    batch, results, findings = joined([each.batch for each in sampled]) if sampled else Batch([]), {}, []
+    truth = [
+        score for name in rewards.graders[:1] for each in sampled for score in each.scores.by_reward[name]
+    ]
+    for judge in rewards.judges if sampled else ():
+        shares = try_judge(judge, batch.completions, truth)
+        results[judge.name] = {test: share.value for test, share in shares.items()} | {
+            key.replace("_", " "): batch.counts.get(f"rewards/{judge.name}/{key}", 0)
+            * total
+            / len(batch.completions)
+            for key in ("requests", "prompt_tokens", "completion_tokens")
+        }
+        findings += [judge_finding(judge.name, test, s.value, s.pairs) for test, s in shares.items()]
+    return results, list(filter(None, findings))
 
 
 def _try_answers(method: Method[Any, Any], questions: list[Prompt], display: Display) -> float:
