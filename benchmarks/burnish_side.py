@@ -53,6 +53,12 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
     return _train(config, settings, workload, seed, output)
 
 
+def reward(workload: Workload, seed: int, output: Path) -> list[Step]:
+    config = {"method": "reward", "data": {"train": spec.preference_pairs(workload.steps)}}
+    settings = {"optimizer": {"lr": spec.LR}, "batch_size": spec.PAIRS, "max_length": spec.MAX_LENGTH}
+    return _train(config, settings, workload, seed, output)
+
+
 def sft(workload: Workload, seed: int, output: Path) -> list[Step]:
     config = {"method": "sft", "data": {"train": spec.examples(workload.steps)}}
     return _train(config, {"optimizer": {"lr": spec.LR}, "batch_size": spec.EXAMPLES}, workload, seed, output)

@@ -74,9 +74,9 @@ def common(workload: Workload, seed: int, output: Path, batch: int) -> dict[str,
     }
 
 
-def adapter(workload: Workload) -> LoraConfig:
+def adapter(workload: Workload, task: str = "CAUSAL_LM") -> LoraConfig:
     targets = workload.lora_targets or "all-linear"
-    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets, task_type="CAUSAL_LM")
+    return LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets, task_type=task)
 
 
 def in_burnishs_order(rows: list[dict[str, Any]], seed: int) -> Dataset:
@@ -135,6 +135,25 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
         trainer.model.register_forward_pre_hook(tick(-1))
         trainer.model.register_forward_hook(tick(1))
     trainer.train()
+    return clock.steps
+
+
+def reward(workload: Workload, seed: int, output: Path) -> list[Step]:
+    keep_freed_memory()
+    trl = importlib.import_module(workload.library)
+    clock = StepClock()
+    trl.RewardTrainer(
+        model=workload.model,
+        train_dataset=in_burnishs_order(preference_pairs(workload.steps), seed),
+        peft_config=adapter(workload, "SEQ_CLS"),
+        callbacks=[clock],
+        args=trl.RewardConfig(
+            **common(workload, seed, output, PAIRS),
+            learning_rate=LR,
+            max_length=MAX_LENGTH,
+            train_sampling_strategy="sequential",
+        ),
+    ).train()
     return clock.steps
 
 

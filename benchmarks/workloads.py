@@ -90,6 +90,7 @@ WORKLOADS = {
     "long": Workload(96, beta=0.04, steps=3, trl_micro_batch=1, system_prompt=LONG_SYSTEM_PROMPT),
     "quickstart": Workload(max_new_tokens=32, beta=0.0, steps=30, trl_micro_batch=4, whole_run=True),
     "dpo": Workload(max_new_tokens=0, beta=0.1, steps=3, trl_micro_batch=1, method="dpo", data="pairs"),
+    "reward": Workload(max_new_tokens=0, beta=0.0, steps=3, trl_micro_batch=1, method="reward", data="pairs"),
     "reasoning": Workload(max_new_tokens=512, beta=0.0, steps=3, trl_micro_batch=1, data="gsm8k", prompts=8),
     "sft": Workload(max_new_tokens=0, beta=0.0, steps=3, trl_micro_batch=1, method="sft", data="snips"),
 }

@@ -69,6 +69,8 @@ def job(method, model, output, **changes):
     if method == "grpo":
         settings |= {"data": {"train": problems[:7], "eval": problems[7:]}, "rewards": [f"{__file__}:vowels"]}
         settings |= {"prompts_per_step": 3, "group_size": 4, "beta": 0.1}
+    elif method == "distill":
+        settings |= {"data": {"train": problems[:7], "eval": problems[7:]}, "prompts_per_step": 3}
     else:
         pairs = [
             {
@@ -79,7 +81,8 @@ def job(method, model, output, **changes):
             for n, row in enumerate(problems)
         ]
         settings |= {"data": {"train": pairs[:7], "eval": pairs[7:]}, "batch_size": 3}
-    return settings | {"eval_every": 2, "max_new_tokens": 8, "max_wasted_steps": None} | changes
+    settings |= {} if method == "reward" else {"max_new_tokens": 8}
+    return settings | {"eval_every": 2, "max_wasted_steps": None} | changes
 
 
 def outcome(folder):

@@ -29,6 +29,7 @@ class StandIn:
     def __init__(self, model, port=0, key=None, is_raw=True, lora=True, dev_mode=True, before=None):
         self.model, self.key, self.is_raw, self.before = model, key, is_raw, before
         self.asked, self.routes = [], {"/v1/models": self._cards, "/v1/completions": self._complete}
+        self.routes["/tokenize"] = self._tokenize
         if lora:
             self.routes |= {"/v1/load_lora_adapter": self._load, "/v1/unload_lora_adapter": self._unload}
         if dev_mode:
@@ -90,6 +91,10 @@ class StandIn:
     def _cards(self, _):
         return {"data": [{"id": name, "max_model_len": self.longest} for name in self.models]}
 
+    def _tokenize(self, body):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(body["model"])
+        return {"tokens": tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"])}
+
     def _load(self, body):
         if body["lora_name"] in self.models:
             raise Refusal(400, "it has already been loaded")
@@ -115,7 +120,7 @@ class StandIn:
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in stops):
             raw = model(torch.tensor([prompt + tokens]), use_cache=False).logits[0].log_softmax(-1)
             scores = raw[-1] / (body["temperature"] or 1)
-            if top_k := body["top_k"]:
+            if top_k := body.get("top_k"):
                 scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -torch.inf)
             drawn = torch.multinomial(scores.softmax(-1), 1, generator=generator)
             tokens.append(int(drawn if body["temperature"] else scores.argmax()))

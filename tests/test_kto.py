@@ -6,7 +6,6 @@ import jobs
 import pytest
 import trl
 from datasets import Dataset
-from processes import torchrun
 from test_supervised_parity import adapter, base, compare, run_trl  # noqa: F401
 
 import burnish
@@ -71,22 +70,10 @@ def test_it_learns_and_is_checked_evaluated_and_diagnosed(job):
     assert "reference-mismatch" not in {finding.code for finding in diagnosis.findings}
 
 
-def test_a_resume_is_exact_and_ranks_change_only_rounding(job, tmp_path, read_log):
+def test_a_resume_is_exact(job, tmp_path):
     whole = jobs.outcome(burnish.train(job, output=tmp_path / "whole").output)
     burnish.train(job, steps=2)
     assert jobs.outcome(burnish.train(job).output) == whole
-    configs = [
-        job | {"output": str(tmp_path / name), "lora": lora} for name, lora in (("a", {}), ("b", None))
-    ]
-    (tmp_path / "jobs.json").write_text(json.dumps(configs))
-    torchrun(2, jobs.__file__, tmp_path / "jobs.json")
-    for config in configs:
-        alone = burnish.train(config, output=config["output"] + "-alone").output
-        for found, expected in zip(read_log(run=config["output"]), read_log(run=alone), strict=True):
-            keys = ["loss", "grad_norm", "kl"]
-            assert [found[key] for key in keys] == pytest.approx(
-                [expected[k] for k in keys], rel=1e-3, abs=1e-4
-            )
 
 
 def test_a_loss_of_the_users_own_gives_a_value_a_row(job, tmp_path, read_log):

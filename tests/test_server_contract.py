@@ -69,6 +69,15 @@ def agrees(records):
     return all(record[GAP] < 1e-3 and record["grad_norm"] > 0 for record in records)
 
 
+def test_a_served_teacher_scores_as_a_local_one(model, url, tmp_path, read_log):
+    job = jobs.job("distill", model, tmp_path / "run", steps=2, eval_every=None)
+    student = burnish.train(jobs.job("sft", model, tmp_path / "sft"), optimizer={"lr": 0.1}).final
+    burnish.train(job, model=student, teacher={"model": model, "base_url": f"{url}/v1"})
+    burnish.train(job, model=student, teacher=model, output=tmp_path / "local")
+    served, local = ([record["teacher_kl"] for record in read_log(run=run)] for run in ("run", "local"))
+    assert served == pytest.approx(local, abs=1e-3) and abs(local[0]) > 0.01
+
+
 def test_an_adapter_is_sampled_at_each_version_and_leaves_nothing_behind(job, url, tmp_path, read_log):
     run = burnish.train(job, optimizer={"lr": 3e-2}).output
     assert agrees(records := read_log())

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from burnish.config.load import ConfigSource
-from burnish.config.methods import METHODS
 from burnish.config.prompting import with_rows_prompting, with_sources_template
+from burnish.config.schema import Config
 from burnish.config.starter import write_recipe, write_translation
 from burnish.data.held_out import load_data
 from burnish.doctor.findings import SEVERITIES
@@ -223,6 +223,7 @@ def generate(
     _require_temperature(temperature)
     warnings: list[str] = []
     subject = open_to_generate(run, rows, best, overrides, warnings.append)
+    _require_text(subject.config)
     display = _display(subject.config.display if "display" in overrides else "auto", warnings)
     file = OutputFile(Path(output).expanduser().resolve())
     prompts = read_prompts(subject.config.data, display)
@@ -278,6 +279,8 @@ def export(
     saved = open_run(run, best, {}, display.warn)
     config = with_rows_prompting(with_sources_template(saved.config, display.warn), saved.recorded)
     saved = replace(saved, config=config)
+    if request.format == "gguf":
+        _require_text(config)
     if request.format == "adapter" and not saved.config.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --format.")
 
@@ -313,6 +316,7 @@ def chat(
     display = Display("auto")
     overrides = {"device": device} | ({} if system_prompt is None else {"data.system_prompt": system_prompt})
     saved = open_run(run, best, overrides, display.warn)
+    _require_text(saved.config)
     saved = replace(saved, config=with_rows_prompting(saved.config, saved.recorded, overrides))
 
     from burnish.results.chat import Chat
@@ -335,7 +339,7 @@ def init(
     if (recipe is None) == (from_trl is None) or (recipe and method):
         raise InputError("Name either a recipe, or a TRL config with --from-trl and perhaps its --method.")
     method = method and str(method).lower()
-    require(method in (None, *METHODS), "method", method, f"one of {', '.join(METHODS)}")
+    require(method in (None, "grpo", "dpo", "sft"), "method", method, "one of grpo, dpo, sft")
     display, target = Display("auto"), Path(output) if output else None
     if from_trl is None:
         path = write_recipe(str(recipe), target)
@@ -343,6 +347,14 @@ def init(
         path = write_translation(Path(from_trl).expanduser(), method, target, display.note)
     display.note(f"Wrote {path}. To run it: burnish train {path}")
     return path
+
+
+def _require_text(config: Config) -> None:
+    if not config.writes_text:
+        raise InputError(
+            "This is a reward model, which scores text and writes none. Use it in a run, as in "
+            f"rewards: [{{use: reward_model, model: {config.output}}}], or export it for transformers."
+        )
 
 
 def _require_temperature(temperature: float) -> None:

@@ -24,7 +24,7 @@ from burnish.recipes import recipe_files
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FREE_TEXT = re.compile(
-    r"model|output|task_reward|rewards\.\d+\.name"
+    r"(teacher\.)?model|output|task_reward|rewards\.\d+\.name"
     r"|(sft_first\.)?data\.((train|eval)\.\d+\.)?(system_prompt|(prompt|completion)_template|encoding)"
 )
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "reasoning_content")
@@ -134,6 +134,7 @@ def _inherited(config: Config, stage: Mapping[str, Any]) -> dict[str, Any]:
         data["eval"] = None
     # Rewards that go with an environment may need its episodes, which SFT does not play.
     keys = set() if config.environment else set(TASK_KEYS) - foreign_keys("sft") - stage.keys()
+    keys -= config.unused
     if "rewards" in stage:
         keys.discard("task_reward")
     # With the run's own seed, the run would begin on the very rows that this stage has just learned.
@@ -236,6 +237,8 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
             child = {"use": child}  # a plug-in in its short form
         if parents in (["data", "train"], ["data", "eval"]) and isinstance(child, str):
             child = {"hub": child}  # a data set in its short form
+        if parents == ["teacher"] and isinstance(child, str):
+            child = {"model": child}
         node[slot] = {} if child is None else child
         node = node[slot]
     slot = _slot(node, last, key)
@@ -306,7 +309,8 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         if not isinstance(entry, dict):
             return function(entry)
         paths: dict[str, dict[str, Callable[[Any], Any]]] = {
-            "judge": {"cache": absolute} | ({"model": model} if entry.get("serve") else {}),
+            "judge": {"cache": absolute}
+            | ({"model": model} if entry.get("serve") or entry.get("local") else {}),
             "reward_model": {"model": model},
             "json": {"schema": absolute},
             "json_schema": {"schema": absolute},
@@ -321,6 +325,10 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     for key, anchor in (("output", absolute), ("model", model)):
         if key in settings:
             settings[key] = anchor(settings[key])
+    if isinstance(settings.get("teacher"), str | os.PathLike):
+        settings["teacher"] = {"model": settings["teacher"]}
+    if isinstance(teacher := settings.get("teacher"), dict) and not teacher.get("base_url"):
+        teacher.update({key: model(teacher[key]) for key in teacher.keys() & {"model"}})
     if isinstance(data := settings.get("data"), dict):
         for split in data.keys() & {"train", "eval"}:
             is_several = lists_sources(settings, split, folder)

@@ -2,15 +2,15 @@
 it has and how it is measured. It needs no torch. The code that computes is the entry's `implementation`.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from burnish.config.components import PluginSetting, built_in_name, check_choice, options_of
-from burnish.config.fields import Count, Integer, NonNegative, Number, Positive
+from burnish.config.fields import Count, Integer, Location, NonNegative, Number, Positive, Section
 from burnish.config.loss_options import DPO_LOSSES, SMOOTHED
-from burnish.config.rollouts import RolloutsConfig
-from burnish.config.schema import Config, Shown
+from burnish.config.rollouts import KeyVariable, RolloutsConfig, server_root
+from burnish.config.schema import TASK_KEYS, Config, Shown
 
 ADVANTAGES = ("grpo", "rloo")
 ADVANTAGE_ARGUMENTS = ("rewards", "lengths", "batch_rewards")
@@ -21,14 +21,14 @@ class GrpoConfig(Config):
     implementation = "burnish.methods.grpo:Grpo"
     rows = "prompts"
     losses = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
-    loss_arguments = (
+    loss_arguments: ClassVar[tuple[str, ...]] = (
         "logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "advantage",
         "sequence_ids",
     )  # fmt: skip
     loss_settings = ("beta", "ratio", "clip_low", "clip_high")
     learning_rates = (2e-5, 1e-6)
-    main_metrics = ("reward", "reward_std")
-    shown = (
+    main_metrics: ClassVar[tuple[str, ...]] = ("reward", "reward_std")
+    shown: ClassVar[tuple[Shown, ...]] = (
         Shown("reward", "reward", ".3f"),
         Shown("length", "completions/mean_length", ".1f"),
         Shown("cut off", "completions/clipped_ratio", ".0%"),
@@ -77,7 +77,8 @@ class GrpoConfig(Config):
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
         check_choice(self.advantage, ADVANTAGES, "there is no advantage")
-        if not self.rewards and not (self.environment and self.environment.may_reward):
+        may_reward = self.rewards or (self.environment and self.environment.may_reward)
+        if self.trains_on_rewards and not may_reward:
             raise ValueError(
                 "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
                 "method: sft or method: dpo"
@@ -99,13 +100,17 @@ class GrpoConfig(Config):
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
         if built_in_name(self.loss) == "cispo" and self.resolved()["clip_high"] < 1:
             raise ValueError("with 'cispo', 'clip_high' is the cap on the ratio itself. Use 1 or more")
-        if not self.environment and not any(reward.weight for reward in self.rewards):
+        if self.trains_on_rewards and not self.environment and not any(r.weight for r in self.rewards):
             raise ValueError("every reward has weight 0, so nothing could be learned. Give one a weight")
         return self
 
     def resolved(self) -> dict[str, Any]:
         default = 5.0 if built_in_name(self.loss) == "cispo" else self.clip_low
         return dict(self) | {"clip_high": default if self.clip_high is None else self.clip_high}
+
+    @property
+    def trains_on_rewards(self) -> bool:
+        return True
 
     @property
     def servers(self) -> RolloutsConfig | None:
@@ -126,6 +131,47 @@ class GrpoConfig(Config):
     @property
     def updates_per_batch(self) -> int:
         return self.updates_per_rollout * self.minibatches
+
+
+class TeacherConfig(Section):
+    model: Location
+    quantize: Literal["nf4", "int8"] | None = None
+    base_url: Annotated[str, AfterValidator(server_root)] | None = None
+    api_key_env: KeyVariable = "VLLM_API_KEY"
+
+
+class DistillConfig(GrpoConfig):
+    implementation = "burnish.methods.distill:Distill"
+    loss_arguments = (*GrpoConfig.loss_arguments, "teacher_logprobs")
+    learning_rates = (2e-4, 1e-5)
+    main_metrics = ("teacher_kl",)
+    shown = (
+        Shown("teacher KL", "teacher_kl", ".3f"),
+        *GrpoConfig.shown,
+        Shown("held-out KL", "eval_loss", ".3f"),
+    )
+
+    teacher: TeacherConfig
+    reward_weight: NonNegative = 0.0
+    prompts_per_step: Count = 16
+    group_size: Count = 1
+
+    @model_validator(mode="after")
+    def _can_distill(self) -> Self:
+        if self.reward_weight and self.group_size < 2:
+            raise ValueError("rewards teach by comparing a prompt's completions. Set group_size=4 or more")
+        if self.adaptive_sampling and not self.reward_weight:
+            raise ValueError("'adaptive_sampling' goes by the rewards. Remove it, or set 'reward_weight'")
+        if self.teacher.base_url and (self.sampling != (1, 0, 1) or self.teacher.quantize):
+            raise ValueError(
+                "a server scores with its own weights and its whole distribution. Remove 'temperature', "
+                "'top_k', 'top_p' and 'teacher.quantize', or 'teacher.base_url'"
+            )
+        return self
+
+    @property
+    def trains_on_rewards(self) -> bool:
+        return bool(self.reward_weight)
 
 
 class SupervisedConfig(Config):
@@ -241,7 +287,43 @@ class SftConfig(SupervisedConfig):
     loss: PluginSetting = "cross_entropy"
 
 
-METHODS: dict[str, type[Config]] = {"grpo": GrpoConfig, "dpo": DpoConfig, "sft": SftConfig, "kto": KtoConfig}
+class RewardModelConfig(SupervisedConfig):
+    implementation = "burnish.methods.reward:RewardModelling"
+    rows = "pairs"
+    writes_text = False
+    losses = ("bradley_terry",)
+    loss_arguments = ("chosen", "rejected")
+    loss_settings = ("center_rewards",)
+    learning_rates = (3e-4, 1e-5)
+    main_metrics = ("accuracy", "margin", "mean_reward")
+    shown = (
+        Shown("loss", "loss", ".4f"),
+        Shown("accuracy", "accuracy", ".0%"),
+        Shown("margin", "margin", ".3f"),
+        Shown("time left"),
+        Shown("held-out loss", "eval_loss", ".4f"),
+        Shown("held-out accuracy", "eval_accuracy", ".0%"),
+    )
+    unused = frozenset(TASK_KEYS)
+
+    loss: PluginSetting = "bradley_terry"
+    center_rewards: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _reads_as_it_will_be_used(self) -> Self:
+        if self.data.chat is False:
+            raise ValueError("a reward model is used through its chat template. Remove 'data.chat'")
+        return self
+
+
+METHODS: dict[str, type[Config]] = {
+    "grpo": GrpoConfig,
+    "dpo": DpoConfig,
+    "sft": SftConfig,
+    "kto": KtoConfig,
+    "distill": DistillConfig,
+    "reward": RewardModelConfig,
+}
 
 
 def foreign_keys(method: Any) -> set[str]:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from burnish.config.components import holds_secret
 from burnish.config.fields import Count, Integer, Location, NonNegative, Number, Positive, Section
@@ -13,6 +13,25 @@ _OF_OWN_SERVER = ("python", "devices", "options")
 _SET_BY_BURNISH = ("host", "port", "uds", "model")
 
 
+def server_root(url: str) -> str:
+    match = _URL.fullmatch(url.strip())
+    if not match or int(match["port"] or 0) >= 2**16:
+        raise ValueError(
+            "takes addresses such as http://10.0.0.5:8000, with no password or query. A key belongs in the "
+            "variable that api_key_env names"
+        )
+    return url.strip().rstrip("/").removesuffix("/v1")
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("should be the name of an environment variable, such as VLLM_API_KEY")
+    return name
+
+
+KeyVariable = Annotated[str, AfterValidator(_variable)]
+
+
 class RolloutsConfig(Section):
     engine: Literal["builtin", "vllm"] = "builtin"
     max_staleness: Annotated[Integer, Field(ge=0, le=64)] = 0
@@ -20,7 +39,7 @@ class RolloutsConfig(Section):
     max_importance: Annotated[Number, Field(ge=1)] | None = 3.0
 
     base_url: list[str] = Field(default_factory=list)
-    api_key_env: str = "VLLM_API_KEY"
+    api_key_env: KeyVariable = "VLLM_API_KEY"
     concurrency: Count = 256
     timeout: Positive = 1800.0
     patience: NonNegative = 120.0
@@ -39,20 +58,7 @@ class RolloutsConfig(Section):
     @field_validator("base_url")
     @classmethod
     def _roots(cls, urls: list[str]) -> list[str]:
-        matches = [_URL.fullmatch(url.strip()) for url in urls]
-        if not all(match and int(match["port"] or 0) < 2**16 for match in matches):
-            raise ValueError(
-                "should list addresses such as http://10.0.0.5:8000, with no password or query. A key "
-                "belongs in the variable that rollouts.api_key_env names"
-            )
-        return list(dict.fromkeys(url.strip().rstrip("/").removesuffix("/v1") for url in urls))
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _variable(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("should be the name of an environment variable, such as VLLM_API_KEY")
-        return name
+        return list(dict.fromkeys(map(server_root, urls)))
 
     @field_validator("options")
     @classmethod

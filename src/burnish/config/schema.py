@@ -37,6 +37,10 @@ DATA_SUFFIXES = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *COMPRESSED, ".txt")
 TASK_KEYS = ("rewards", "task_reward", "reward_timeout", "environment", "max_new_tokens")
 
 
+def method_name(method: str) -> str:
+    return {"distill": "Distillation", "reward": "Reward modelling"}.get(method, method.upper())
+
+
 def is_adapter(model: str) -> bool:
     return model_file(model, ADAPTER_FILE) is not None
 
@@ -208,6 +212,7 @@ class Config(LearnerConfig):
     implementation: ClassVar[str]
     rows: ClassVar[Literal["prompts", "replies", "pairs"]]
     has_labels: ClassVar[bool] = False  # whether each reply is marked as good or bad
+    writes_text: ClassVar[bool] = True  # a reward model only scores it
     losses: ClassVar[tuple[str, ...]]  # the built-in ones, of which the first is the default
     loss_arguments: ClassVar[tuple[str, ...]]  # the tensors that a loss may declare
     loss_settings: ClassVar[tuple[str, ...]] = ()  # the settings that it may declare
@@ -281,6 +286,11 @@ class Config(LearnerConfig):
         return bool(self.rewards or self.environment)
 
     @property
+    def trains_on_rewards(self) -> bool:
+        """If not, they only score answers to held-out rows."""
+        return False
+
+    @property
     def best_by(self) -> tuple[str, int]:
         """The metric that picks the best checkpoint. The task's own measure comes before the method's."""
         return ("eval_reward", 1) if self.scores_answers else self.best_metric
@@ -301,7 +311,7 @@ class Config(LearnerConfig):
 
     @property
     def title(self) -> str:
-        return f"{self.method.upper()} on {self.model}"
+        return f"{method_name(self.method)} on {self.model}"
 
     @property
     def rows_per_batch(self) -> int:

@@ -19,6 +19,12 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
     return relocated(settings, folder / CONFIG) if is_stored(settings) else None
 
 
+def trained_weights(model: str) -> str:
+    """A run's folder stands for its trained model. Any other name stays as it is."""
+    folder = Path(model)
+    return str(folder / "final") if (folder / CONFIG).is_file() and (folder / "final").is_dir() else model
+
+
 def earlier_run(model: str) -> dict[str, Any] | None:
     """The `stored_settings` of the run whose `final/` or checkpoint `model` is, if it is one.
 

@@ -242,3 +242,19 @@ def loss_scale(run: RunLog) -> Iterator[Finding]:
         evidence = f"The training loss is a steady {np.median(ratios):.1f} times the held-out loss."
         advice = "It is summed over accumulated batches. Divide it by the tokens of the whole update."
         yield Finding("loss-scale", "warning", held_out.span, "loss", evidence, advice)
+
+
+def length_baseline(run: RunLog) -> Iterator[Finding]:
+    if run.stage != "after":
+        return
+    accuracy, baseline = run.need("eval_accuracy")[-1:], run.need("eval_length_baseline").values[-1]
+    if accuracy.values[0] <= baseline:
+        evidence = (
+            f"The held-out accuracy is {accuracy.values[0]:.3f}, and choosing by length alone scores "
+            f"{baseline:.3f}."
+        )
+        advice = (
+            "A policy that is trained on this model may only change its length. Use more pairs, or pairs "
+            "whose replies are alike in length."
+        )
+        yield Finding("length-baseline", "warning", accuracy.span, "eval_accuracy", evidence, advice)

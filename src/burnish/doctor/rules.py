@@ -7,31 +7,33 @@ from burnish.doctor.findings import SEVERITIES, Finding
 from burnish.doctor.run_log import NotChecked, Rule, RunLog
 
 _GRPO, _DPO, _SFT, _KTO = ("grpo",), ("dpo",), ("sft",), ("kto",)
+_REWARD, _SAMPLING = ("reward",), ("grpo", "distill")
 
 # Within a severity, causes come before their symptoms.
 RULES = [
     Rule("non-finite", (), optimizer_rules.non_finite),
     Rule("code-changed", (), progress_rules.code_changed),
     Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
-    Rule("truncation", _GRPO, signal_rules.truncation),
+    Rule("truncation", _SAMPLING, signal_rules.truncation),
     Rule("dead-reward", _GRPO, signal_rules.dead_reward),
     Rule("no-signal", _GRPO, signal_rules.no_signal),
     Rule("no-targets", _SFT, progress_rules.no_targets),
     Rule("zero-gradient", (), optimizer_rules.zero_gradient),
     Rule("reference-mismatch", _GRPO + _DPO + _KTO, policy_rules.reference_mismatch),
     Rule("reward-outage", _GRPO, signal_rules.reward_outage),
-    Rule("loss-blowup", _DPO + _SFT, progress_rules.loss_blowup),
+    Rule("loss-blowup", _DPO + _SFT + _REWARD + ("distill",), progress_rules.loss_blowup),
     Rule("kl-blowup", _GRPO, policy_rules.kl_blowup),
-    Rule("entropy-collapse", _GRPO, policy_rules.entropy_collapse),
-    Rule("entropy-blowup", _GRPO, policy_rules.entropy_blowup),
+    Rule("entropy-collapse", _SAMPLING, policy_rules.entropy_collapse),
+    Rule("entropy-blowup", _SAMPLING, policy_rules.entropy_blowup),
     Rule("reward-hacking", _GRPO, signal_rules.reward_hacking),
     Rule("length-blowup", _GRPO, signal_rules.length_blowup),
-    Rule("sampler-mismatch", _GRPO, policy_rules.sampler_mismatch),
-    Rule("off-policy", _GRPO, policy_rules.off_policy),
+    Rule("sampler-mismatch", _SAMPLING, policy_rules.sampler_mismatch),
+    Rule("off-policy", _SAMPLING, policy_rules.off_policy),
     Rule("overfitting", (), progress_rules.overfitting),
-    Rule("epoch-memorisation", _DPO + _SFT + _KTO, progress_rules.epoch_memorisation),
+    Rule("epoch-memorisation", _DPO + _SFT + _KTO + _REWARD, progress_rules.epoch_memorisation),
     Rule("chosen-falling", _DPO + _KTO, policy_rules.chosen_falling),
     Rule("dpo-saturated", _DPO, policy_rules.dpo_saturated),
+    Rule("length-baseline", _REWARD, progress_rules.length_baseline),
     Rule("loss-scale", _SFT, progress_rules.loss_scale),
     Rule("lr-restart", (), optimizer_rules.lr_restart),
     Rule("gradient-spikes", (), optimizer_rules.gradient_spikes),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from burnish.config.schema import method_name
 from burnish.doctor.findings import Diagnosis, Finding, at
 from burnish.doctor.inference import in_words
 from burnish.errors import counted
@@ -12,7 +13,7 @@ _COLOURS = {"critical": "bold red", "warning": "bold yellow", "info": "bold blue
 
 
 def heading(diagnosis: Diagnosis) -> str:
-    method = "method unknown" if diagnosis.method == "unknown" else diagnosis.method.upper()
+    method = "method unknown" if diagnosis.method == "unknown" else method_name(diagnosis.method)
     return f"{method}, {counted(diagnosis.rows, 'record')}"
 
 

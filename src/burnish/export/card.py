@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from burnish.config.schema import method_name
 from burnish.config.stored import MANIFEST, earlier_run
 from burnish.export.prompting import Prompting
 from burnish.export.request import Request
@@ -40,7 +41,7 @@ def model_card(
     header = {
         **({"base_model": published[0]} if published else {}),
         "library_name": _LIBRARIES[request.format],
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-generation" if config.writes_text else "text-classification",
         "tags": ["burnish", *dict.fromkeys(method for method, _, _ in stages)],
     }
     settings = {
@@ -50,10 +51,10 @@ def model_card(
         **{key: value for key, value in config if key == "beta"},
         "seed": config.seed,
     }
-    methods = " and then ".join(method.upper() for method, _, _ in stages)
+    methods = " and then ".join(method_name(method) for method, _, _ in stages)
     adapter = "a LoRA adapter" if request.format == "adapter" else "a LoRA adapter, merged in"
     stage_rows = (
-        [method.upper(), str(steps), adapter if is_lora else "all weights"]
+        [method_name(method), str(steps), adapter if is_lora else "all weights"]
         for method, steps, is_lora in stages
     )
     sections = [
@@ -63,12 +64,12 @@ def model_card(
         "The licence and the limits of the starting model and of the training data still apply.",
         *[about_base] * bool(about_base),
         "## Use",
-        *_use(name, request, prompting),
+        *(_use(name, request, prompting) if config.writes_text else _scoring(name, request)),
         *_prompting(run, prompting),
         "## Training",
         _markdown([["Stage", "Steps", "What was trained"], *stage_rows]),
         _markdown(
-            [[f"{config.method.upper()} setting", "Value"], *([k, str(v)] for k, v in settings.items())]
+            [[f"{method_name(config.method)} setting", "Value"], *([k, str(v)] for k, v in settings.items())]
         ),
         "## Evaluation",
         *["The starting model here is the one that the last stage began from."] * bool(earlier),
@@ -124,6 +125,20 @@ def _use(name: str, request: Request, prompting: Prompting) -> list[str]:
         "```python\nfrom transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", {json.dumps(name)})\n'
         f"print(generate({asked}, do_sample=False))\n```"
+    ]
+
+
+def _scoring(name: str, request: Request) -> list[str]:
+    library, kind = (
+        ("peft", "AutoPeftModel") if request.format == "adapter" else ("transformers", "AutoModel")
+    )
+    return [
+        f"```python\nfrom {library} import {kind}ForSequenceClassification\n"
+        "from transformers import AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({json.dumps(name)})\n"
+        f"model = {kind}ForSequenceClassification.from_pretrained({json.dumps(name)}, num_labels=1)\n"
+        'turns = [{"role": "user", "content": "Your input"}, {"role": "assistant", "content": "A reply"}]\n'
+        'print(model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item())\n```'
     ]
 
 

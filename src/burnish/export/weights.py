@@ -21,7 +21,7 @@ from burnish.model.loading.source import Source, open_source
 from burnish.results.saved_run import SavedRun
 
 # The mean gap in log-probability that rounding explains.
-_TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1, "float16": 0.1}
+TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1, "float16": 0.1}
 # A published model may ask for these. No answer was sampled with them in training.
 _PENALTIES = "repetition_penalty", "no_repeat_ngram_size"
 
@@ -37,7 +37,7 @@ class Reference:
         return (self._logprobs(model) - self._expected).abs().mean().item()
 
     def require_match(self, model: Any, dtype: str = "float32") -> float:
-        if not (gap := self.gap(model)) <= _TOLERANCE[dtype]:
+        if not (gap := self.gap(model)) <= TOLERANCE[dtype]:
             advice = "Use the run's weights as they are." if dtype == "float32" else "Export in float32."
             raise RunFailed(
                 f"Nothing was exported: the model's log-probabilities differ from the trained one's by "

@@ -7,6 +7,7 @@ from burnish.data.template import Template
 from burnish.export.card import is_on_hub, model_card, quantization_note
 from burnish.export.prompting import Prompting, examples, read_prompting
 from burnish.export.request import Request, require_unused
+from burnish.export.reward_model import write_reward_model
 from burnish.export.weights import write_tokenizer, write_weights
 from burnish.logs.display import Display
 from burnish.logs.files import new_folder
@@ -33,9 +34,14 @@ def write_export(run: SavedRun, request: Request, name: str, display: Display) -
             write_gguf(run, source, template, prompting, request, folder, display)
         else:
             write_tokenizer(source.tokenizer, prompting, examples(prompting, template), folder)
-            gap = write_weights(run, source, folder, request.dtype, merge=request.format == "merged")
+            merge = request.format == "merged"
+            if config.writes_text:
+                gap = write_weights(run, source, folder, request.dtype, merge)
+                match = f"log-probabilities match to {gap:.1g} a token"
+            else:
+                match = f"rewards match to {write_reward_model(source, folder, request.dtype, merge):.1g}"
             save_prompting(dict(config), folder)
-            display.note(f"Reloaded in plain transformers, its log-probabilities match to {gap:.1g} a token.")
+            display.note(f"Reloaded in plain transformers, its {match}.")
         if about_base := quantization_note(source, request):
             display.note(about_base)
         base = source.base if source.adapter else config.model

@@ -22,6 +22,7 @@ from burnish.learner.token_learner import TokenLearner
 from burnish.methods.collector import Collector
 from burnish.methods.intervals import Measure
 from burnish.methods.rollouts import ScoredRollouts
+from burnish.methods.teachers import Teacher
 from burnish.plugins.calls import Plugin
 from burnish.rewards.base import TrainerState
 from burnish.rewards.suite import RewardSuite
@@ -44,6 +45,7 @@ class Parts:
     reporter: Reporter
     plugins: Mapping[str, Plugin]  # the user's own loss and advantage, by setting
     reference: TokenLearner | None = None  # a model that stands in for the starting one, in DPO
+    teacher: Callable[[], Teacher] | None = None  # it is loaded by the first call
 
 
 @dataclass(frozen=True)

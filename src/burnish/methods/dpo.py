@@ -23,7 +23,15 @@ from burnish.losses import dpo
 from burnish.losses.averages import chunks, mean_of_chunks, overall_mean
 from burnish.methods.base import Evaluation, Measures, Parts, Samples, TrainingBatch, term
 from burnish.methods.dpo_reference import ReferenceCache
-from burnish.methods.intervals import Measure, found, mean_of, per_prompt, ratio_of, share_against_chance
+from burnish.methods.intervals import (
+    Measure,
+    found,
+    mean_of,
+    per_prompt,
+    ratio_of,
+    share_against_chance,
+    wins,
+)
 from burnish.methods.supervised import SupervisedMethod, token_mean
 from burnish.rewards.base import TrainerState
 
@@ -103,15 +111,15 @@ class Dpo(SupervisedMethod[DpoConfig]):
         notes = []
         if len(sides) == 2:
             margins = config.beta * np.subtract(*(logprobs[1] - logprobs[0]).T)
-            measures["accuracy"] = share_against_chance(per_prompt(keys, _wins(margins)))
+            measures["accuracy"] = share_against_chance(per_prompt(keys, wins(margins)))
             measures["margin"] = mean_of(keys, [0.0] * len(keys), margins.tolist())
-            shorter = float(np.mean(_wins(tokens[1, :, 1] - tokens[1, :, 0])))
+            shorter = float(np.mean(wins(tokens[1, :, 1] - tokens[1, :, 0])))
             notes.append(
                 "Accuracy is the share of pairs whose chosen reply gained on the rejected one. "
                 f"Always picking the {'shorter' if shorter >= 0.5 else 'longer'} reply would score "
                 f"{max(shorter, 1 - shorter):.3f}."
             )
-        likelier = (_wins(np.subtract(*model.T)) for model in logprobs / tokens)
+        likelier = (wins(np.subtract(*model.T)) for model in logprobs / tokens)
         measures["chosen is likelier per token"] = mean_of(keys, *likelier, is_share=True)
         for reply, name in enumerate(_SIDES):
             ratios = np.stack([logprobs[..., reply], tokens[..., reply]], -1).tolist()
@@ -168,8 +176,3 @@ class Dpo(SupervisedMethod[DpoConfig]):
             "entropy": token_mean(scores.tokens.entropy),
             "mean_token_accuracy": per_token(hits, 0),
         }
-
-
-def _wins(margins: np.ndarray) -> list[float]:
-    """A tie is half a win, so a model that has not moved scores as chance does."""
-    return [0.5 + 0.5 * float(np.sign(margin)) for margin in margins]

@@ -20,7 +20,7 @@ from burnish.learner.objective import Loss, Outputs
 from burnish.logs.files import read_json, to_json
 from burnish.losses import advantages, averages, grpo
 from burnish.methods.base import Evaluation, Method, Parts, TrainingBatch, prompt_encoder, term
-from burnish.methods.collector import Order
+from burnish.methods.collector import Collector, Order
 from burnish.methods.importance import Importance
 from burnish.methods.look_ahead import LookAhead
 from burnish.methods.pass_rates import PassRates, Slot, unbiased_metrics
@@ -40,11 +40,15 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def __init__(self, config: GrpoConfig, parts: Parts) -> None:
         super().__init__(config, parts)
         self.batches_ahead = config.rollouts.max_staleness
-        self._ahead = LookAhead(self.collector, parts.rollouts, parts.learner)
+        self._sampler = self._training_collector()
+        self._ahead = LookAhead(self._sampler, parts.rollouts, parts.learner)
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
         self._rates = PassRates(config.group_size, config.seed) if config.adaptive_sampling else None
         if self.loss.declares("ref_logprobs"):
             self._learner.policy.weights.freeze_reference()
+
+    def _training_collector(self) -> Collector:
+        return self.collector
 
     def _make_loss(self) -> Loss:
         config, main = self._config, self._plugin("loss", LOSSES)
@@ -119,7 +123,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
         if state.global_step in self._ahead:
             rollouts = self._ahead.take(order)
         else:
-            rollouts = self.collector.collect(order.prompts, order.seeds, order.sizes, state)
+            rollouts = self._sampler.collect(order.prompts, order.seeds, order.sizes, state)
         metrics = rollouts.training_metrics()
         if self._rates:
             self._rates.observe(slots, rollouts, number)
@@ -160,12 +164,10 @@ class Grpo(Method[GrpoConfig, Prompt]):
 
     def updates(self, batch: TrainingBatch) -> list[TrainingBatch]:
         size = len(batch.sequences) // self._config.minibatches
-        parts = zip(
-            *(averages.chunks(x, size) for x in (batch.sequences, batch.inputs["advantage"])), strict=True
-        )
+        parts = [slice(start, start + size) for start in range(0, len(batch.sequences), size)]
         return [
-            replace(batch, sequences=sequences, inputs={"advantage": advantage})
-            for sequences, advantage in parts
+            replace(batch, sequences=batch.sequences[p], inputs={k: v[p] for k, v in batch.inputs.items()})
+            for p in parts
         ] * self._config.updates_per_rollout
 
     def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:

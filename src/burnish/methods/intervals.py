@@ -96,6 +96,11 @@ def paired_share(before: Sequence[float], after: Sequence[float]) -> Measure:
     return Measure(was, now, max(centre - reach, -1), min(centre + reach, 1), len(before))
 
 
+def wins(margins: np.ndarray) -> list[float]:
+    """A tie is half a win, so a model that has not moved scores as chance does."""
+    return [0.5 + 0.5 * float(np.sign(margin)) for margin in margins]
+
+
 def share_against_chance(hits: Sequence[float]) -> Measure:
     """A share, as a change from one half."""
     share = _wilson(hits)

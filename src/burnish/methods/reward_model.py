@@ -3,12 +3,16 @@
 from typing import Any
 
 import torch
+from peft import AutoPeftModelForSequenceClassification
 from pydantic import InstanceOf, validate_call
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from burnish.config.fields import Count, Location
+from burnish.config.stored import trained_weights
 from burnish.errors import InputError, describe, suggest
 from burnish.model.devices import UNFUSED_ATTENTION, choose_device, choose_dtype
+from burnish.model.loading.adapter_files import open_adapter
+from burnish.model.loading.score_head import SCORE_WEIGHT
 from burnish.model.loading.source import quiet
 from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
 
@@ -25,7 +29,7 @@ class RewardModel(Reward):
         tokenizer: Any = None,
     ) -> None:
         self._loaded = None if isinstance(model, str) else model
-        self._source = model if isinstance(model, str) else model.name_or_path
+        self._source = trained_weights(model) if isinstance(model, str) else model.name_or_path
         self._label, self._max_length, self._tokenizer = label, max_length, tokenizer
 
     def start(self, context: RewardContext) -> list[str]:
@@ -34,19 +38,30 @@ class RewardModel(Reward):
         dtype = choose_dtype(context.dtype, device)
         if dtype == torch.float16 and context.dtype == "auto":  # no probe would see this model overflow
             dtype = torch.float32
+        attention: dict[str, Any] = {
+            "attn_implementation": "eager" if device.type in UNFUSED_ATTENTION else None
+        }
         try:
             with quiet():
                 if isinstance(self._tokenizer, str | None):
                     name = self._tokenizer or self._source
                     self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
                 model, report = self._loaded, {"missing_keys": list[str]()}
-                if model is None:
+                if (
+                    model is None
+                    and (adapter := open_adapter(self._source))
+                    and SCORE_WEIGHT in adapter.tensors
+                ):
+                    model = AutoPeftModelForSequenceClassification.from_pretrained(
+                        self._source, dtype=dtype, num_labels=len(adapter.tensors[SCORE_WEIGHT]), **attention
+                    )
+                elif model is None:
                     model, report = AutoModelForSequenceClassification.from_pretrained(
                         self._source,
                         dtype=dtype,
-                        attn_implementation="eager" if device.type in UNFUSED_ATTENTION else None,
                         trust_remote_code=False,
                         output_loading_info=True,
+                        **attention,
                     )
         except Exception as error:  # the hub and the file formats share no narrower base
             raise InputError(

@@ -19,6 +19,7 @@ from burnish.model.engines.plain import PlainEngine
 from burnish.model.engines.probe import choose_engine, sharded_fault, unchecked_engine
 from burnish.model.kernels.matmul import choose_matmul
 from burnish.model.kernels.native.library import library
+from burnish.model.loading.score_head import has_score
 from burnish.model.loading.towers import set_towers_aside
 from burnish.model.memory.footprint import measure_footprint
 from burnish.model.memory.hollow import is_hollow, shapes_only
@@ -47,6 +48,7 @@ class Policy:
         self.model, self.device, self.dtype, self.ranks, self.warn = model, device, dtype, ranks, warn
         has_lora = isinstance(model, peft.PeftModel)
         causal_lm = model.get_base_model() if has_lora else model
+        self._has_score = has_score(causal_lm)
         is_in_rows = any(map(is_hollow, model.parameters()))  # it computes no numbers until it is sharded
         outlining = shapes_only if is_in_rows else nullcontext
         with outlining():
@@ -120,8 +122,12 @@ class Policy:
     def score(
         self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
     ) -> TokenScores:
-        """One forward pass, on weights that may be sharded, and within the budget."""
+        """One forward pass, on weights that may be sharded, and within the budget.
+
+        A reward model gives each sequence's reward, in the place of a log-probability.
+        """
         work = partial(self.engine.score, sequences, temperature, wanted)
+        work = partial(self.engine.rewards, sequences) if self._has_score else work
         size = tree_size(sequences, self.engine.shares_prefixes)
         depth = max(sequence.trained[-1] for sequence in sequences)
         with self.memory.holding(size, depth, len(sequences)), self.routing.watching(sequences):

@@ -48,8 +48,8 @@ def compare(
         ]
         work = _Work(
             _shared([model.prompts(table.questions) for model, table in zip(models, tables, strict=True)]),
-            _examples(models, tables) if config.rows != "prompts" else [],
-            samples if config.rows == "prompts" else 0,
+            _examples(models, tables) if config.rows != "prompts" or not config.scores_answers else [],
+            samples if config.rows == "prompts" and config.scores_answers else 0,
             config.seed,
             # One state for both sides, so that a reward that changes during a run marks them alike.
             TrainerState(run.step, run.recorded["steps"]) if run else TrainerState(),

@@ -56,9 +56,10 @@ class LocalModel:
     def examples(self, rows: list[Row]) -> list[SupervisedExample]:
         return encode_held_out(rows, self._setup.encoder, self._display)
 
-    def score(self, examples: Sequence[SupervisedExample]) -> list[dict[str, Any]]:
-        """The method's own figures for each row's written replies."""
-        samples = [self._cache.get(example.replies) for example in examples]
+    def score(self, examples: Sequence[SupervisedExample | Prompt]) -> list[dict[str, Any]]:
+        """The method's own figures for each row. Those of a prompt depend on a teacher, and are not kept."""
+        keys = [None if isinstance(example, Prompt) else example.replies for example in examples]
+        samples: list[Any] = [key and self._cache.get(key) for key in keys]
         missing = [index for index, sample in enumerate(samples) if sample is None]
         self._progress.advance(len(samples) - len(missing), is_stored=True)
         for start in range(0, len(missing), _ROWS_AT_ONCE):
@@ -66,7 +67,8 @@ class LocalModel:
             result = self._loaded().evaluate([examples[index] for index in batch], TrainerState())
             for index, sample in zip(batch, result.samples, strict=True):
                 samples[index] = {key: sample[key] for key in sample if key not in ("place", "reference")}
-                self._cache.put(examples[index].replies, samples[index])
+                if keys[index]:
+                    self._cache.put(keys[index], samples[index])
             self._progress.advance(len(batch))
         return samples
 

@@ -3,15 +3,17 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
 
-from burnish.config.prompting import without_defaults
-from burnish.config.schema import Config, LearnerConfig
+from burnish.config.methods import DistillConfig
+from burnish.config.prompting import lost_prompting, prompting, prompting_of, without_defaults
+from burnish.config.schema import Config, LearnerConfig, OptimizerConfig
+from burnish.config.stored import trained_weights
 from burnish.core.rollouts import RolloutEngine
 from burnish.data.order import Encoder, encode_held_out
 from burnish.data.prompts import Prompt
@@ -24,12 +26,14 @@ from burnish.learner.optimizer import Optimizer
 from burnish.learner.schedule import learning_rate
 from burnish.learner.token_learner import TokenLearner
 from burnish.methods.base import Method, Parts, prompt_encoder
+from burnish.methods.teachers import LocalTeacher, ServedTeacher, Teacher
 from burnish.model.devices import HalfOverflow, choose_device, choose_dtype
 from burnish.model.loading.in_memory import LoadedModel
 from burnish.model.loading.lora import lacking_targets
 from burnish.model.loading.models import load_model, load_trained
 from burnish.model.loading.own_rows import why_whole
-from burnish.model.loading.source import Source, quiet
+from burnish.model.loading.reward_source import as_reward_model
+from burnish.model.loading.source import Source, open_source, quiet
 from burnish.model.memory.allocator import keep_freed_memory
 from burnish.model.memory.budget import PROMPT_SHARE
 from burnish.model.policy import Policy
@@ -98,6 +102,14 @@ def _check_optimizer(config: LearnerConfig, ranks: Ranks) -> None:
             "follow the shards. Remove the setting: the ranks already divide AdamW's state among them."
         )
     require_bitsandbytes("optimizer.name=adamw_8bit")
+
+
+def build_frozen(
+    config: LearnerConfig, source: Source, warn: Callable[[str], None], max_new_tokens: int = 512
+) -> tuple[TokenLearner, BuiltInEngine]:
+    """For a model that scores and is not trained. Among ranks, each has all of it."""
+    plain = config.model_copy(update={"optimizer": OptimizerConfig()})
+    return build(plain, partial(load_trained, source), warn, max_new_tokens)
 
 
 def build_sampler(
@@ -183,6 +195,7 @@ class Setup:
 
     def __init__(self, config: Config, source: Source, reporter: Reporter, rows: Rows | None = None) -> None:
         """With training `rows` that need one, a model that has no chat template is given one."""
+        source = source if config.writes_text else as_reward_model(source)
         self._config, self.source, self._reporter = config, source, reporter
         for caveat in source.caveats:
             reporter.warn(caveat)
@@ -214,12 +227,13 @@ class Setup:
     def frozen(self, rewards: RewardSuite) -> Method[Any, Any]:
         """On a model that is measured and not trained."""
         source, reporter = self.source, self._reporter
-        learner, rollouts = build(
-            self._config, partial(load_trained, source), reporter.warn, self._config.max_new_tokens
-        )
+        learner, rollouts = build_frozen(self._config, source, reporter.warn, self._config.max_new_tokens)
+        teacher = cache(partial(self._teacher, self._config))
         return self._kind(
             self._config,
-            Parts(learner, rollouts, self.template, source.context_length, rewards, reporter, {}),
+            Parts(
+                learner, rollouts, self.template, source.context_length, rewards, reporter, {}, None, teacher
+            ),
         )
 
     def method(
@@ -234,10 +248,17 @@ class Setup:
     ) -> Method[Any, Any]:
         """With the starting weights. Rewards may keep files in `folder`."""
         config, source, reporter = self._config, self.source, self._reporter
+        if loaded and not config.writes_text:
+            raise InputError(
+                "A reward model gets a new head. Give the model's name or folder, not the object."
+            )
         device = use_device(config.device, ranks)  # a reward may load a model of its own
         start_rewards(config, code.rewards, folder, reporter)
         whole = config.model_copy(update={"device": str(device)})  # every rank scores all its pairs
         other = build(whole, reference.frozen, reporter.warn)[0] if reference else None
+        teacher = cache(partial(self._teacher, whole))
+        if isinstance(config, DistillConfig):  # first, so that the student budgets what memory is left
+            ranks.gather(lambda: bool(teacher()))
         load, pool = model_loader(config, source, loaded, ranks), self._start_servers(device, ranks)
         if config.servers:
             lean = config.engine.model_copy(update={"sampler_copy": False})
@@ -269,10 +290,26 @@ class Setup:
             reporter,
             code.plugins,
             other,
+            teacher,
         )
         method = self._kind(config, parts)
         self._stack.callback(method.close)
         return method
+
+    def _teacher(self, config: Config) -> Teacher:
+        assert isinstance(config, DistillConfig)
+        if config.teacher.base_url:
+            return ServedTeacher(config.teacher, self.source)
+        name, warn = trained_weights(config.teacher.model), self._reporter.warn
+        try:
+            source = open_source(name, quantize=config.teacher.quantize)
+        except InputError as error:
+            raise InputError(f"teacher: {error}") from None
+        for warning in lost_prompting("The teacher's run", prompting_of(name), prompting(dict(config))):
+            warn(warning)
+        return LocalTeacher(
+            source, self.source, lambda: build_frozen(config, source, warn, config.max_new_tokens)[0]
+        )
 
     def _start_servers(self, device: torch.device, ranks: Ranks) -> Pool | None:
         """Only the first rank has them. A server of our own takes its memory before the trainer does."""
@@ -296,6 +333,8 @@ def implementation(config: Config) -> type[Method[Any, Any]]:
 
 
 def _needs_template(config: Config, rows: Rows) -> bool:
+    if not config.writes_text:  # it is used through one
+        return True
     if config.data.chat is False and not config.environment:
         return any(isinstance(row.prompt, list) for row in rows)
     return rows.wants_chat or bool(config.data.chat)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from burnish.config.components import built_in_name
-from burnish.config.methods import SupervisedConfig
+from burnish.config.methods import DistillConfig, SupervisedConfig
 from burnish.config.schema import Config, LoraConfig
 from burnish.data.row import Row
 from burnish.data.rows import Rows
@@ -184,7 +184,12 @@ def _notes(answer: _Answer, main: Config, source: Source, device: torch.device) 
             f"prompt is taken to have {PROMPT} tokens" if config.rows == "prompts" else "row has max_length"
         )
         yield f"The model has no tokenizer files, so every {rows}."
-    if any(built_in_name(each.use) == "reward_model" or each.options.get("serve") for each in main.rewards):
+    if any(
+        built_in_name(each.use) == "reward_model" or each.options.get("serve") or each.options.get("local")
+        for each in main.rewards
+    ):
         yield "A reward's own model is not counted. Take its size off the memory."
+    if isinstance(main, DistillConfig) and not main.teacher.base_url:
+        yield "The teacher is not counted. Take its size off the memory."
     if main.servers:
         yield "This is for the built-in sampler. With servers and several ranks, each holds only a part."

@@ -17,6 +17,8 @@ from burnish.training.plugin_state import PluginState
 
 _SHOWN = {
     "loss": ("loss", ".4f"),
+    "margin": ("margin", ".3f"),
+    "length_baseline": ("accuracy by length alone", ".1%"),
     "rewards/accuracies": ("pairs moved the right way", ".0%"),
     "rewards/margins": ("margin", ".3f"),
     "mean_token_accuracy": ("token accuracy", ".1%"),
@@ -97,7 +99,7 @@ class HeldOut:
         rewards = [
             name for name in reward_names(before["metrics"]) if f"rewards/{name}/mean" in after["metrics"]
         ]
-        named = {}
+        named = {"accuracy": ("accuracy", ".1%")} if "length_baseline" in lines else {}
         for name in rewards:
             named[f"rewards/{name}/mean"] = (f"reward '{name}'", ".2f")
             for key in before["metrics"]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.components import Component, built_in_name
-from burnish.config.methods import ADVANTAGE_ARGUMENTS, KtoConfig
+from burnish.config.methods import ADVANTAGE_ARGUMENTS, DistillConfig, KtoConfig
 from burnish.config.schema import Config
 from burnish.data.earlier_files import earlier_files
 from burnish.data.feedback import imbalance
@@ -63,14 +63,20 @@ def checked_inputs(
         reporter.warn(warning)
     is_supervised = config.rows != "prompts"
     questions = questions_of(config, eval_rows) if is_supervised else []
-    if is_supervised and config.rewards and not eval_rows:
+    if isinstance(config, DistillConfig) and config.rewards and not config.reward_weight and eval_rows:
+        reporter.note("The rewards only measure held-out rows. To learn from them too, set reward_weight.")
+    scores_training = config.trains_on_rewards or bool(config.environment)
+    if config.rewards and not scores_training and not eval_rows:
         reporter.warn(
             f"In {config.method}, 'rewards' only score answers to held-out rows, and there are none. Set "
             "data.eval, or data.eval_split=200."
+            + " To learn from them, set reward_weight."
+            * (not is_supervised)
         )
         config = config.model_copy(update={"rewards": [], "task_reward": None})
-    with checked_rewards(config, reporter, *([questions] if is_supervised else [rows, eval_rows])) as rewards:
-        if is_supervised:
+    tables = [rows, eval_rows] if scores_training else [questions if is_supervised else eval_rows]
+    with checked_rewards(config, reporter, *tables) as rewards:
+        if not scores_training:
             learn_labels(rewards, lambda: rows)
         yield Inputs(rows, eval_rows, questions, UserCode(rewards, plugins, callbacks))
 
@@ -79,6 +85,8 @@ def questions_of(config: Config, rows: list[Row]) -> list[Row]:
     """Held-out rows as prompts with references. Without rewards, only a few are answered, to be read."""
     if config.rows == "prompts" or not rows:
         return rows
+    if not config.writes_text:
+        return []
     if not config.rewards:
         asking = islice((row for row in rows if row.prompt and row.is_desirable is not False), SHOWN_ANSWERS)
         return [

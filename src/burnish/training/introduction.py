@@ -49,6 +49,8 @@ def introduce(
     reporter.note(f"{counted(batches.size, 'row')}.{one}", "dim")
     for line in batches.describe(steps // config.updates_per_batch * config.rows_per_batch):
         reporter.note(line)
+    if not config.writes_text:
+        return
     if not template.stops:
         reporter.warn("The model has no stop token, so every completion will run to max_new_tokens.")
     may_not_stop = isinstance(row, Replies) and lora and not lora.tokens

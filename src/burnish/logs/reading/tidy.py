@@ -132,7 +132,7 @@ def _method(metrics: dict[str, Series], keys: list[str]) -> str:
     if names & {"rewards/margins", "rewards/accuracies", "rewards/chosen", "logps/chosen"}:
         return "dpo"
     if names >= {"margin", "accuracy"}:  # a reward model's, whose mean reward may go anywhere
-        return "unknown"
+        return "reward"
     hints = () if "loss" in names else ("kl", "accuracy")
     signs = ("reward", "completions/", "frac_reward_zero_std", "clip_ratio", *hints)
     is_verl = any(key.startswith(("actor/", "critic/", "val-core/")) for key in keys)

@@ -64,6 +64,9 @@ class Engine(Protocol):
     ) -> TokenScores:
         """The log-probabilities are differentiable."""
 
+    def rewards(self, sequences: Sequence[TokenSequence]) -> TokenScores:
+        """Of a reward model: one differentiable value for each sequence's whole context."""
+
     def decoder(self) -> Decoder: ...
 
 

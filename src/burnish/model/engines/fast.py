@@ -24,6 +24,7 @@ from burnish.model.kernels.norms import fused_norms
 from burnish.model.kernels.rotary import rotating_with
 from burnish.model.kernels.sampler_copy import SamplerCopy, find_groups
 from burnish.model.loading.published import language_model
+from burnish.model.loading.score_head import rewards_of, scored_place
 from burnish.model.mixers.attention import IMPLEMENTATION, Layout, States, TreeLayout
 from burnish.model.mixers.base import Carried, Mixing, Step
 from burnish.model.mixers.kv_cache import Blocks, CacheLayout, KVCache, Plan
@@ -116,11 +117,7 @@ class FastEngine:
     def score(
         self, sequences: Sequence[TokenSequence], temperature: float, wanted: Wanted = LOGPROBS_ONLY
     ) -> TokenScores:
-        tree = pack([sequence.context for sequence in sequences])
-        start, attended, carried = self._prefix
-        layout = self.tree_layout(tree, self.device, known=attended)
-        mixing = ForestMixing(Forest.of_tree(tree, self.device, start), carried) if self._recurrent else None
-        hidden = self.hidden(tree.tokens[start:], tree.positions[start:], layout, mixing)
+        (tree, hidden), start = self._forward(sequences), self._prefix.tokens
         # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
         rows: dict[tuple[int, int, bytes], int] = {}
         candidates: list[Any] = []
@@ -139,6 +136,22 @@ class FastEngine:
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
         places = torch.tensor(order, device=self.device)
         return TokenScores(*(field.index_select(0, places) for field in scores if field is not None))
+
+    def rewards(self, sequences: Sequence[TokenSequence]) -> TokenScores:
+        tree, hidden = self._forward(sequences)
+        nodes = [
+            int(path[scored_place(self._model, s)]) for s, path in zip(sequences, tree.paths, strict=True)
+        ]
+        rows = torch.tensor(nodes, device=self.device) - self._prefix.tokens
+        return TokenScores(rewards_of(self._model, hidden.index_select(0, rows)))
+
+    def _forward(self, sequences: Sequence[TokenSequence]) -> tuple[Tree, Tensor]:
+        """The last hidden state of each node after the shared prefix."""
+        tree = pack([sequence.context for sequence in sequences])
+        start, attended, carried = self._prefix
+        layout = self.tree_layout(tree, self.device, known=attended)
+        mixing = ForestMixing(Forest.of_tree(tree, self.device, start), carried) if self._recurrent else None
+        return tree, self.hidden(tree.tokens[start:], tree.positions[start:], layout, mixing)
 
     def read(self, ids: Ids) -> Past:
         return self.read_tree(pack([ids]))[1]

@@ -17,6 +17,7 @@ from transformers import Cache
 from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted, autocast
 from burnish.model.head import entropy_of, is_likeliest, log_distribution
+from burnish.model.loading.score_head import rewards_of, scored_place
 
 
 class PlainEngine:
@@ -40,6 +41,15 @@ class PlainEngine:
     ) -> TokenScores:
         parts = [self._score(sequence, temperature, wanted) for sequence in sequences]
         return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+
+    def rewards(self, sequences: Sequence[TokenSequence]) -> TokenScores:
+        def last_state(sequence: TokenSequence) -> Tensor:
+            ids = torch.tensor([sequence.context], device=self.device)
+            with autocast(self.device, self._dtype):
+                hidden: Tensor = self._model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+            return hidden[0, scored_place(self._model, sequence)]
+
+        return TokenScores(rewards_of(self._model, torch.stack(list(map(last_state, sequences)))))
 
     def decoder(self) -> "PlainDecoder":
         return PlainDecoder(self)

@@ -13,6 +13,7 @@ from burnish.errors import InputError, describe
 from burnish.model.loading.adapter_files import trainable_tokens
 from burnish.model.loading.adapters import own_paths, with_adapter
 from burnish.model.loading.published import renamed
+from burnish.model.loading.score_head import has_score
 from burnish.model.loading.targets import find_targets, has_experts, unmatched
 
 
@@ -24,7 +25,7 @@ def add_lora(model: Any, lora: LoraConfig, tokenizer: Any, resumed: Path | None 
         lora_alpha=alpha,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         trainable_token_indices=_token_rows(model, lora.tokens, tokenizer) if lora.tokens else None,
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if has_score(model) else "CAUSAL_LM",  # peft then trains and saves `score`
         **(_layers_of(resumed, model) if resumed else _layers(model, lora.targets)),
     )
     try:

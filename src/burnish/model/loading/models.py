@@ -15,7 +15,7 @@ from burnish.model.kernels.linears import replace_quantized_forwards
 from burnish.model.loading.adapters import apply_adapter, merge_adapter, save_adapter
 from burnish.model.loading.lora import add_lora, check_adapter
 from burnish.model.loading.own_rows import keeping_own_rows
-from burnish.model.loading.published import auto_class, causal_class, published_class
+from burnish.model.loading.published import auto_class, causal_class, embedding_paths, published_class
 from burnish.model.loading.quantization import Quantization, require_lora
 from burnish.model.loading.quantized_layers import dequantize_model, restore_skipped_layers
 from burnish.model.loading.quantized_reading import (
@@ -23,6 +23,13 @@ from burnish.model.loading.quantized_reading import (
     check_experts,
     one_tensor_at_a_time,
     reading_options,
+)
+from burnish.model.loading.score_head import (
+    add_score,
+    has_score,
+    is_reward_model,
+    mark_as_classifier,
+    read_score,
 )
 from burnish.model.loading.source import Source, loading
 from burnish.ranks import Ranks
@@ -67,7 +74,8 @@ def load_base(source: Source, dtype: torch.dtype) -> Any:
     """The model without its adapter, in the class that the adapter was made on."""
     kind = source.stored.model_class(source.config) if source.stored else None
     is_other = kind not in (None, causal_class(source.config))
-    return load_weights(source.base, dtype, kind if is_other else None, source.revision, source.quantization)
+    kind = kind if is_other else None
+    return load_weights(source.base, dtype, kind, source.revision, source.quantization, source.has_score)
 
 
 def load_weights(
@@ -76,6 +84,7 @@ def load_weights(
     kind: Any = None,
     revision: str | None = None,
     quantization: Quantization | None = None,
+    with_score: bool = False,
 ) -> Any:
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     config = AutoConfig.from_pretrained(name, **options)
@@ -88,7 +97,9 @@ def load_weights(
         model, report = (kind or auto_class(config)).from_pretrained(
             name, attn_implementation=attention, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
+    is_classifier = with_score and is_reward_model(config)  # which needs no head for the next token
+    spare = {f"{embedding_paths(model)[1]}.weight"} if is_classifier else set()
+    if missing := sorted({*report["missing_keys"]} - spare):
         raise InputError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would start at random. "
             "Use a checkpoint of a whole causal language model."
@@ -97,6 +108,8 @@ def load_weights(
         restore_skipped_layers(model)
         cast_plain_weights(model, dtype)
         replace_quantized_forwards(model)
+    if with_score:
+        add_score(model, read_score(name, revision) if is_classifier else None)
     model.published_config = config  # for saving an adapter
     return model
 
@@ -112,7 +125,8 @@ def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
 def saved_weights(folder: Path | str, model: Any) -> dict[str, torch.Tensor]:
     """A folder's weights under their names in `model`, which may be only its language model."""
     kind = published_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    saved = load_weights(str(folder), torch.float32, kind if isinstance(model, kind) else None)
+    kind = kind if isinstance(model, kind) else None
+    saved = load_weights(str(folder), torch.float32, kind, with_score=has_score(model))
     return dict(saved.state_dict(keep_vars=True))
 
 
@@ -124,6 +138,8 @@ def save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None =
     try:
         if model is causal_lm:
             model.save_pretrained(folder, state_dict=state)
+            if has_score(model):
+                mark_as_classifier(folder)
         else:
             save_adapter(model, folder)
             if quantization := Quantization.of(causal_lm.config):

@@ -33,6 +33,7 @@ class Source:
     stored: Adapter | None = None  # the adapter's files
     quantization: Quantization | None = None  # of the base model, once it is loaded
     resumed: Path | None = None  # the checkpoint whose weights will be loaded
+    has_score: bool = False  # whether it is loaded as a reward model
 
     @property
     def vocabulary(self) -> int:

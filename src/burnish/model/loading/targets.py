@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from burnish.errors import InputError
 from burnish.model.loading.checksums import base_name, is_adapter_weight
 from burnish.model.loading.published import language_model
+from burnish.model.loading.score_head import has_score
 
 # The names that people give for any model, and the layers that some models fuse them into.
 _USUAL = {
@@ -87,6 +88,7 @@ def _language_layers(model: Any) -> dict[str, nn.Module]:
     """Every module but those of a vision or audio tower, as it would be without an adapter."""
     inner = set(language_model(model).modules())
     inner.update(model.get_output_embeddings().modules())
+    inner.difference_update(model.score.modules() if has_score(model) else ())
     return {
         base_name(f"{name}.").removesuffix("."): module
         for name, module in model.named_modules()

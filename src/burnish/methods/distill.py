@@ -1,0 +1,109 @@
+"""On-policy distillation: the student samples, and moves each token's odds towards the teacher's."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from burnish.config.methods import DistillConfig, GrpoConfig
+from burnish.core.metrics import Metrics, Stopwatch
+from burnish.core.sequences import Trajectory
+from burnish.data.prompts import Prompt
+from burnish.learner.objective import Loss, Outputs
+from burnish.logs.files import read_json, to_json
+from burnish.losses.grpo import reverse_kl
+from burnish.methods.base import Evaluation, Measures, Samples, TrainingBatch, collector, term
+from burnish.methods.collector import Collector
+from burnish.methods.grpo import Grpo
+from burnish.methods.intervals import found, ratio_of
+from burnish.methods.teachers import Teacher
+from burnish.rewards.base import TrainerState
+from burnish.rewards.suite import RewardSuite
+
+_TEACHER = "teacher.json"
+_OF_REWARDS = ("reward", "reward_std", "frac_reward_zero_std", "frac_unscored", "time/reward")
+
+
+class Distill(Grpo):
+    """GRPO's loss, times `reward_weight`, plus the reverse KL."""
+
+    _config: DistillConfig
+
+    @property
+    def _teacher(self) -> Teacher:
+        assert self.parts.teacher
+        return self.parts.teacher()
+
+    def _training_collector(self) -> Collector:
+        return self.collector if self._config.reward_weight else self._unscored()
+
+    def _unscored(self) -> Collector:
+        """An environment is needed for its turns, and its rewards come along."""
+        parts, config = self.parts, self._config
+        if config.environment:
+            return self.collector
+        where = parts.rollouts, parts.template, parts.context_length
+        return collector(config, *where, RewardSuite([]), parts.reporter, parts.learner)
+
+    def _make_loss(self) -> Loss:
+        loss = super()._make_loss()
+        if loss.declares("teacher_logprobs"):  # then the KL is that loss's affair
+            return loss
+        loss.terms[0].withheld = loss.terms[0].withheld | {"teacher_logprobs"}
+        return replace(loss, terms=[*loss.terms, term(reverse_kl)], needs_advantage=False)
+
+    def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
+        batch, weight = super().collect(rows, state), self._config.reward_weight
+        clock = Stopwatch(self._learner.policy.synchronize)
+        with clock.phase("teacher"):
+            scores = self._scores(cast(Sequence[Trajectory], batch.sequences))
+        advantage = [weight * value for value in batch.inputs["advantage"]]
+        kept = {key: value for key, value in batch.metrics.items() if weight or key not in _OF_REWARDS}
+        return replace(
+            batch,
+            inputs={"advantage": advantage, "teacher_logprobs": scores},
+            metrics=kept | clock.seconds,
+            has_signal=any(scores),
+        )
+
+    def evaluate(self, rows: Sequence[Prompt], state: TrainerState) -> Evaluation:
+        """The KL is of one sample for each row, with the same random numbers at every evaluation."""
+        self.collector.ranks.gather(self.settle)
+        drawn = self._unscored().sampled(rows, 1, self._config.seed, state).trajectories
+        samples = [
+            {"place": row.row.place, "kl": math.fsum(own.logprobs) - math.fsum(theirs), "tokens": len(theirs)}
+            for row, own, theirs in zip(rows, drawn, self._scores(drawn), strict=True)
+        ]
+        kl, tokens = (sum(cast(float, sample[key]) for sample in samples) for key in ("kl", "tokens"))
+        answers = self.answer(rows, state) if self._config.scores_answers else Evaluation({}, samples)
+        return replace(answers, metrics={"loss": kl / tokens if tokens else None} | answers.metrics)
+
+    @staticmethod
+    def compare(config: GrpoConfig, keys: Sequence[int], *sides: Samples) -> Measures:
+        ratios = ([(row["kl"], row["tokens"]) for row in side] for side in sides)
+        note = "The loss is the KL from the teacher, per sampled token. To measure the task, set 'rewards'."
+        return found({"loss": ratio_of(keys, *ratios)}), [note]
+
+    def prepare(
+        self, held_out: Sequence[Prompt], batches: Iterable[Sequence[Prompt]], checkpoint: Path | None
+    ) -> None:
+        super().prepare(held_out, batches, checkpoint)
+        if checkpoint and read_json(checkpoint / _TEACHER) != {"weights": self._teacher.fingerprint}:
+            self.parts.reporter.warn(
+                f"The teacher's weights in {self._config.teacher.model} have changed since this run began, "
+                "so the rest of it follows another teacher. For a clean run, set a new output."
+            )
+
+    def save(self, checkpoint: Path) -> None:
+        super().save(checkpoint)
+        (checkpoint / _TEACHER).write_text(to_json({"weights": self._teacher.fingerprint}))
+
+    def _scores(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
+        ranks, size = self.collector.ranks, math.gcd(self._config.group_size, len(trajectories))
+        own = trajectories[ranks.share(len(trajectories), size)]
+        return [scores for part in ranks.gather(lambda: self._teacher.score(own)) for scores in part]
+
+    def _metrics(self, outputs: Outputs) -> Metrics:
+        gaps = outputs.arguments["logprobs"] - outputs.arguments["teacher_logprobs"]
+        return super()._metrics(outputs) | {"teacher_kl": gaps.mean().item() if len(gaps) else None}
