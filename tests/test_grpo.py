@@ -15,8 +15,9 @@ from burnish.core.rollouts import Request, Sampling
 from burnish.core.sequences import Trajectory
 from burnish.data.prompts import Prompt
 from burnish.data.row import Row
-from burnish.losses import advantages, dpo, grpo, sft
+from burnish.losses import advantages, dpo, grpo, kto, reward, sft
 from burnish.methods import grpo as grpo_method
+from burnish.methods import kto as kto_method
 from burnish.methods import sft as sft_method
 from burnish.methods.grpo import ADVANTAGES
 from burnish.model.loading.source import open_source
@@ -47,13 +48,17 @@ def test_the_losses_that_a_config_may_name_are_those_that_exist(method):
         "grpo": grpo_method.LOSSES,
         "dpo": {name: getattr(dpo, name) for name in DPO_LOSSES},
         "sft": sft_method.LOSSES,
+        "kto": kto_method.LOSSES,
+        "distill": grpo_method.LOSSES,
+        "reward": {"bradley_terry": reward.bradley_terry},
     }[method]
     assert (*provided, *["mix"] * (method == "dpo")) == entry.losses
     assert entry.losses[0] == entry.model_fields["loss"].default
     extra_terms_and_helpers = {
         grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft, dpo.rivals,
+        grpo.importance_ratio, grpo.reverse_kl,
     }  # fmt: skip
-    module = {"grpo": grpo, "dpo": dpo, "sft": sft}[method]
+    module = {"grpo": grpo, "dpo": dpo, "sft": sft, "kto": kto, "distill": grpo, "reward": reward}[method]
     assert set(provided.values()) == public_functions(module) - extra_terms_and_helpers
     for name, function in provided.items():  # but for aot, each could be a user's own
         plugin = Plugin("loss", function)

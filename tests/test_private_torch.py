@@ -16,7 +16,7 @@ from burnish.model.kernels.matmul import fits_half, has_onednn
 # The private names that the package may use anywhere, since they are not torch's.
 NOT_TORCH = {
     *("_asdict", "_fields", "_replace"),  # of named tuples
-    "_exit",  # of os
+    *("_exit", "_base_executable"),  # of os and sys
     *("_attn_implementation", "_from_config", "_hf_peft_config_loaded"),  # of transformers
     *("_get_dtype_plan", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),  # of its models
     *("_apply_gate", "_apply_post_expert_norm"),  # what its experts offer to an implementation of theirs
@@ -113,6 +113,8 @@ def private_uses(source):
 
     for node in ast.walk(ast.parse(source)):
         match node:
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super"))):
+                pass
             case ast.Attribute(value=ast.Name(id="self" | "cls")) | ast.Call(args=[ast.Name(id="self"), *_]):
                 pass
             case ast.Attribute(value=ast.Name(id="torch"), attr="ops"):

@@ -504,4 +504,4 @@ def test_settings_are_carried_over_from_trl(trl, quantize, optimizer, left):
         quantize,
         optimizer,
     )
-    assert result.left == left
+    assert sorted(result.left) == left

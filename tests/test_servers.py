@@ -60,7 +60,7 @@ def refuse(status=500):
 
 @pytest.mark.parametrize(("lora", "staleness"), [({"rank": 4}, 0), (None, 2)])
 def test_faults_change_nothing_that_is_trained(serve, train, capsys, lora, staleness):
-    settings = {"lora": lora, "rollouts": {"max_staleness": staleness, "timeout": 2}}
+    settings = {"lora": lora, "rollouts": {"max_staleness": staleness, "timeout": 2, "concurrency": 2}}
     clean = jobs.outcome(train([serve()], "clean", **settings))
     flaky = serve(before=at_requests(range(3, 100, 5), refuse))
     forgetful = serve(before=at_requests({2, 9}, lambda: forgetful.restart()))
@@ -189,7 +189,9 @@ def test_the_key_comes_from_the_environment_and_reaches_no_file(serve, train, mo
         train([server], rollouts=rollouts)
     monkeypatch.setenv("OUR_KEY", "right-secret")
     run = train([server], rollouts=rollouts, steps=1)
-    assert burnish.evaluate(run, top_p=0.9).step == 1  # on the built-in engine
+    assert (
+        burnish.evaluate(run, top_p=0.9, data=jobs.job("grpo", "", "")["data"]).step == 1
+    )  # built-in engine
     written = [path.read_bytes() for path in run.rglob("*") if path.is_file()]
     said = (str(refusal.value) + "".join(capsys.readouterr())).encode()
     assert not any(b"t-secret" in text or b"g-secret" in text for text in (*written, said))

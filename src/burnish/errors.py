@@ -27,6 +27,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(names)}." if names else "There are none."
 
 
+def method_name(method: str) -> str:
+    return {"distill": "Distillation", "reward": "Reward modelling"}.get(method, method.upper())
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

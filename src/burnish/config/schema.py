@@ -24,6 +24,7 @@ from burnish.config.fields import (
 from burnish.config.loss_options import check_loss_options
 from burnish.config.mixtures import SourceList, lists_sources
 from burnish.config.rollouts import RolloutsConfig
+from burnish.errors import method_name
 from burnish.files.opening import COMPRESSED
 from burnish.files.splits import are_splits, of_role
 from burnish.files.tables import is_data_frame, rows_of_columns, rows_of_frame
@@ -35,10 +36,6 @@ DATA_SUFFIXES = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *COMPRESSED, ".txt")
 
 # The settings that say how answers are sampled and scored.
 TASK_KEYS = ("rewards", "task_reward", "reward_timeout", "environment", "max_new_tokens")
-
-
-def method_name(method: str) -> str:
-    return {"distill": "Distillation", "reward": "Reward modelling"}.get(method, method.upper())
 
 
 def is_adapter(model: str) -> bool:

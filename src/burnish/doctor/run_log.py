@@ -73,7 +73,7 @@ class RunLog:
     @cached_property
     def method(self) -> str:
         """Whose rules apply. A method with none of its own gets GRPO's if its steps have a reward."""
-        is_new = self.log.method not in ("grpo", "dpo", "sft", "unknown")
+        is_new = self.log.method not in ("grpo", "dpo", "sft", "kto", "reward", "unknown")
         return "grpo" if is_new and self.log["reward"] else self.log.method
 
     @cached_property

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from burnish.config.schema import method_name
 from burnish.doctor.findings import Diagnosis, Finding, at
 from burnish.doctor.inference import in_words
-from burnish.errors import counted
+from burnish.errors import counted, method_name
 
 Line = tuple[str, str]  # its text and its style
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from burnish.config.schema import method_name
 from burnish.config.stored import MANIFEST, earlier_run
+from burnish.errors import method_name
 from burnish.export.prompting import Prompting
 from burnish.export.request import Request
 from burnish.logs.comparisons import COMPARISON
