@@ -64,8 +64,8 @@ def test_the_five_runs(shared, folder, name):
         ("grpo-07", "unclear", {"no-progress"}, set()),
         ("sft-02", "learned", set(), set()),
         ("verl-03", "learned", set(), set()),
-        ("verl-04", "learned", {"entropy-collapse"}, {"no-signal"}),
-        ("wandb-01", "unknown", {"entropy-blowup"}, set()),
+        ("verl-04", "unclear", {"entropy-collapse"}, {"no-signal"}),
+        ("wandb-01", "unknown", {"entropy-blowup"}, {"no-measure"}),
         ("wandb-02", "learned", {"reward-collapse"}, set()),
         ("wandb-03", "learned", set(), set()),
     ],
@@ -127,6 +127,13 @@ SFT = COMMON | {"loss": 1 + np.exp(-5 * T) + WOBBLE}
 DPO = COMMON | {"loss": 0.693 - 0.3 * T + WOBBLE * T, "rewards/chosen": 0.1 * T, "rewards/margins": T}
 FAULTS = [
     ("code-changed", SFT, {"code_changed": np.where(np.arange(len(T)) == 9, 1, np.nan)}),
+    ("no-measure", COMMON, {}),
+    ("format-only", GRPO, {"rewards/style/mean": T + WOBBLE, "rewards/correct/mean": 0.1 + WOBBLE}),
+    (
+        "length-baseline",
+        SFT,
+        {"margin": T, "accuracy": T, "eval_accuracy": 0.6 * T, "eval_length_baseline": 0.7 * ONE},
+    ),
     ("truncation", GRPO, {"completions/clipped_ratio": T}),
     ("no-signal", GRPO, {"frac_reward_zero_std": LATE}),
     ("dead-reward", GRPO, {"rewards/style/mean": 0 * T}),
@@ -134,7 +141,7 @@ FAULTS = [
     ("reward-collapse", GRPO, {"reward": (0.2 + T) * ~LATE + WOBBLE}),
     ("reward-collapse", GRPO, {"reward": 1 - T + WOBBLE}),
     (
-        "reward-hacking",
+        "reward-hacking format-only",
         GRPO,
         {"rewards/style/mean": T + WOBBLE, "rewards/correct/mean": 0.5 - 0.3 * T + WOBBLE},
     ),

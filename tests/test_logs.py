@@ -79,6 +79,21 @@ FORMS = {
     "wandb": '"Step","a - train/loss","a - train/loss__MIN","a - train/grad_norm"\n'
     + lines('"{}","{}","0","{}"'),
     "trackio": "id,run_name,step,train/loss,train/grad_norm,train/global_step\n" + lines("1,a,0,{1},{2},{0}"),
+    "mlx-lm": "Trainable parameters: 0.1% (1.7M/1543M)\nStarting training..., iters: 1000\n"
+    + lines("Iter {0}: Train loss {1}, Grad. Norm {2}, It/sec 0.9, Peak mem 3.1 GB\nIter {0}: Saved to a/b"),
+    "torchtune's file": lines("Step {} | loss:{} grad_norm:{} tokens_per_second_per_gpu:800.0"),
+    "torchtune's bar": lines("\r1|{0}|Loss: 9.0:  1%|#| 1/9 [00:01<00:09]\r1|{0}|Loss: {1}: grad_norm={2}"),
+    "a counter": lines("2026/01/02 10:00:00,123 - INFO - [run] {}/1000 | loss={} | grad_norm={:,} | 3.2s"),
+    "a bar's postfix": lines("\rEpoch 1/1:  1%|#  | {}/1000 [00:01<00:09, 1it/s, loss={}, grad_norm={}]"),
+    "tensors": lines("[Step {:,}] Avg Loss: tensor({}, device='cuda:0') GradNorm: {}"),
+    "blocks among samples": lines(
+        "=== Step {}/1000 ===\n  sample loss: 7\n  sample loss: 8\n  Loss: {}\n  Grad norm: {}"
+    ),
+    "a table for each step": lines("   Step {}\n│ train_mean_nll │ {} │\n│ optim/grad_norm │ {} │"),
+    "dicts behind steps": lines("Global step {}: {{'loss': {}, 'grad_norm': {}}}"),
+    "html": "<html><table><tr><th>Step</th><th>Training&#32;Loss</th><th><b>grad_norm</b></th></tr>"
+    + lines("<tr><td>{}<td>{}</td><td> {} </td>")
+    + "</table>",
     "a row for each value": "key,value,step\n" + lines("loss,{1},{0}") + lines("grad_norm,{2},{0}"),
 }
 

@@ -17,6 +17,7 @@ from burnish.model.kernels.matmul import fits_half, has_onednn
 NOT_TORCH = {
     *("_asdict", "_fields", "_replace"),  # of named tuples
     *("_exit", "_base_executable"),  # of os and sys
+    *("_method", "_taken", "_take_older_names"),  # of our own configs for TRL, whose public names are TRL's
     *("_attn_implementation", "_from_config", "_hf_peft_config_loaded"),  # of transformers
     *("_get_dtype_plan", "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),  # of its models
     *("_apply_gate", "_apply_post_expert_norm"),  # what its experts offer to an implementation of theirs

@@ -1,4 +1,4 @@
-"""Post-train language models with GRPO, DPO and SFT, fast, and find out whether it worked."""
+"""Post-train language models fast, and find out whether it worked."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from burnish.doctor.findings import Diagnosis, Finding
     from burnish.doctor.fit import Fit
     from burnish.doctor.preflight import Preflight
+    from burnish.doctor_callback import DoctorCallback
     from burnish.results.comparison import Comparison
     from burnish.results.sweep import Sweep
     from burnish.training.own_loop import Learner
@@ -24,7 +25,7 @@ else:
     def __getattr__(name: str) -> object:
         """Each name is imported on first use, so that `burnish doctor` loads nothing that trains."""
         homes = (
-            ("doctor.findings", "doctor.api", "core.sequences", "api", "training.own_loop")
+            ("doctor.findings", "doctor.api", "core.sequences", "api", "doctor_callback", "training.own_loop")
             if name in __all__
             else ()
         )
@@ -41,6 +42,7 @@ __all__ = [
     "BurnishError",
     "Comparison",
     "Diagnosis",
+    "DoctorCallback",
     "Finding",
     "Fit",
     "InputError",

@@ -31,6 +31,17 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings as key=value, such as steps=100 optimizer.lr=1e-4.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+Metric = Annotated[
+    list[str] | None,
+    typer.Option(metavar="METRIC=COLUMN", help="The column that holds a metric, as in reward=my_score."),
+]
+
+
+def _columns(given: list[str] | None) -> dict[str, str]:
+    parts = [each.partition("=") for each in given or ()]
+    if not all(name and column for name, _, column in parts):
+        raise InputError("--metric takes METRIC=COLUMN, as in --metric reward=my_score.")
+    return {name: column for name, _, column in parts}
 
 
 def _severity(value: str | None) -> str | None:
@@ -109,9 +120,25 @@ def check(
 
 
 @app.command()
-def doctor(logs: Logs, as_json: Json = False, fail_on: FailOn = None) -> None:
+def doctor(
+    logs: Logs,
+    as_json: Json = False,
+    fail_on: FailOn = None,
+    metric: Metric = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Warn as the log grows, until the run ends or Ctrl-C.")
+    ] = False,
+) -> None:
     """Say whether a run learned, and what is wrong with it."""
-    diagnoses = burnish.diagnose(*logs)
+    if follow:
+        from burnish.doctor.diagnosis import diagnose_log
+        from burnish.doctor.follow import follow as watch
+
+        diagnoses = list(
+            map(diagnose_log, watch(logs, _columns(metric), Display("none" if as_json else "auto")))
+        )
+    else:
+        diagnoses = burnish.diagnose(*logs, metrics=_columns(metric))
     if as_json:
         print(to_json({"runs": [diagnosis.as_dict() for diagnosis in diagnoses]}, indent=2))
     else:
@@ -124,10 +151,12 @@ def doctor(logs: Logs, as_json: Json = False, fail_on: FailOn = None) -> None:
 
 @app.command()
 def report(
-    logs: Logs, output: Annotated[str, typer.Option("--output", "-o", help="The page.")] = "report.html"
+    logs: Logs,
+    output: Annotated[str, typer.Option("--output", "-o", help="The page.")] = "report.html",
+    metric: Metric = None,
 ) -> None:
     """Write findings and charts as one page that works offline. Several runs are compared."""
-    Display("auto").note(f"Wrote {burnish.report(*logs, output=output)}")
+    Display("auto").note(f"Wrote {burnish.report(*logs, output=output, metrics=_columns(metric))}")
 
 
 @app.command()
@@ -289,3 +318,6 @@ def main() -> None:
     except BurnishError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:  # as after an install of the doctor alone
+        print(f"error: this needs {error.name}. For all of Burnish, run: pip install .", file=sys.stderr)
+        sys.exit(2)

@@ -1,6 +1,7 @@
 """The part of the Python API that reads logs."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from burnish.doctor.diagnosis import diagnose_log
@@ -14,17 +15,20 @@ from burnish.logs.reading.files import read_logs
 Place = str | os.PathLike[str]
 
 
-def diagnose(*logs: Place) -> list[Diagnosis]:
-    """A verdict and findings for each run in these folders and files, whichever trainer wrote them."""
-    return [diagnose_log(log) for log in read_logs(logs)]
+def diagnose(*logs: Place, metrics: Mapping[str, str] | None = None) -> list[Diagnosis]:
+    """A verdict and findings for each run in these folders and files, whichever trainer wrote them.
+
+    `metrics` says which column holds a metric, as in `{"reward": "my_score"}`.
+    """
+    return [diagnose_log(log) for log in read_logs(logs, metrics)]
 
 
-def report(*logs: Place, output: Place = "report.html") -> Path:
+def report(*logs: Place, output: Place = "report.html", metrics: Mapping[str, str] | None = None) -> Path:
     """Write one page with the findings and the charts of all these runs. It replaces only another report."""
     path = Path(output).expanduser()
     if path.exists() and not is_report(path):
         raise InputError(f"{path} exists, and is not a report. Name another file with --output.")
-    return _write(path, page(read_logs(logs)).encode())
+    return _write(path, page(read_logs(logs, metrics)).encode())
 
 
 def convert(log: Place, /, *, to: str, output: Place, run: str | None = None) -> Path:

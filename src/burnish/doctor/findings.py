@@ -1,9 +1,10 @@
 """What the doctor says about a run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Severity = Literal["info", "warning", "critical"]
+Outcome = Literal["learned", "solved", "stuck", "collapsed", "format-only", "worse", "unclear", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
@@ -38,6 +39,13 @@ class Diagnosis:
     inferred: dict[str, Any]
     """The settings that the numbers give away."""
     notes: list[str]
+    outcome: Outcome = "unknown"
+    """The shape of the whole curve, which says more than the verdict."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The log's column that each metric was read from."""
+    unused_columns: list[str] = field(default_factory=list)
+    trainer: str | None = None
+    """The one whose words the advice uses."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

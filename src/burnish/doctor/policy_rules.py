@@ -135,10 +135,7 @@ def entropy_collapse(run: RunLog) -> Iterator[Finding]:
     evidence = (
         f"Entropy falls from {early:.2g} to {late:.2g} nats a token, so the model hardly explores.{state}"
     )
-    advice = (
-        "If the task is not yet solved, lower optimizer.lr, raise beta or the temperature, or use harder "
-        "data."
-    )
+    advice = "If the task is not yet solved, lower optimizer.lr, or raise beta or the temperature."
     span = int(entropy[entropy.values < 0.2 * early].steps[0]), entropy.span[1]
     yield Finding("entropy-collapse", "info" if is_rising else "warning", span, "entropy", evidence, advice)
 
@@ -215,7 +212,7 @@ def chosen_falling(run: RunLog) -> Iterator[Finding]:
         evidence = (
             f"The chosen replies become less likely too: their reward falls to {late.median:.2f}{other}."
         )
-        remedy = "raise desirable_weight" if run.method == "kto" else "set sft_weight=1 (TRL's rpo_alpha)"
+        remedy = "raise desirable_weight" if run.method == "kto" else "set sft_weight=1"
         advice = f"Read some replies. If they are worse, {remedy}, lower optimizer.lr or raise beta."
         below = chosen[chosen.values - start < -0.25] or late
         yield Finding("chosen-falling", "warning", below.span, "rewards/chosen", evidence, advice)
@@ -233,13 +230,15 @@ def _has_no_reference(run: RunLog, chosen: Series) -> bool:
 
 def dpo_saturated(run: RunLog) -> Iterator[Finding]:
     run.need_built_in_loss()
-    loss = run.need("loss", SUSTAINED)
-    if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= SUSTAINED:
+    loss = run.need("loss", 3)
+    if len(stretch := longest_run(loss, np.abs(loss.values) < 0.01)) >= min(SUSTAINED, (len(loss) + 1) // 2):
         is_repeat = run.log["epoch"].at(stretch.steps[:1])[0] > 1
         evidence = (
             f"The loss is under 0.01 for {len(stretch):,} records: every pair is told apart, and teaches no "
             "more."
         )
+        if margins := run.log["rewards/margins"]:
+            evidence += f" The margin ends at {margins.values[-1]:.3g}."
         advice = "Look for a shortcut, such as length or style. Use harder pairs, or lower optimizer.lr."
         yield Finding(
             "dpo-saturated",

@@ -6,12 +6,21 @@ from itertools import pairwise
 
 import numpy as np
 
+from burnish.doctor.falls import last_good_step, sharp_fall
 from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, final_run
-from burnish.doctor.trend import MIN_RECORDS, Trend
+from burnish.doctor.trend import MIN_RECORDS, Change, Trend
 from burnish.logs.log import Series
 
-_GO_BACK = "Go back to a checkpoint from before the fall, and lower optimizer.lr."
+
+def no_measure(run: RunLog) -> Iterator[Finding]:
+    log = run.log
+    if run.stage == "after" and not run.comparison and not any(map(log.metrics.get, (run.trained, run.lead))):
+        wanted = "reward" if run.sign > 0 else "loss or reward"
+        evidence = f"No column was recognised as a {wanted}, so nothing here says that the run went well."
+        advice = "If the log has one, name it, as in --metric reward=COLUMN or --metric loss=COLUMN."
+        span = int(log.steps[0]), int(log.steps[-1])
+        yield Finding("no-measure", "critical", span, run.trained, evidence, advice)
 
 
 def code_changed(run: RunLog) -> Iterator[Finding]:
@@ -42,7 +51,7 @@ def no_progress(run: RunLog) -> Iterator[Finding]:
         return
     rate, kl = log["learning_rate"], log["kl"]
     severity: Severity = "warning"
-    advice = "Mend the other findings first. Then raise optimizer.lr or the batch, or train for longer."
+    advice = "Raise optimizer.lr or the batch, or train for longer."
     if len(rate) > 2 and (np.diff(rate.values) > 0).all():
         severity, advice = "info", "The rate is still warming up, so it is too early to tell."
     elif metric != run.trained and run.direction(run.trained) == run.sign:
@@ -50,11 +59,9 @@ def no_progress(run: RunLog) -> Iterator[Finding]:
             f"The training {run.trained} improves, and that does not carry over. Use more data, or more "
             "varied."
         )
-    elif len(log[metric]) < 25 and change.size * run.sign > change.margin / 3:
-        severity, advice = (
-            "info",
-            "It moves the right way, but the records are too few to be sure. Log more often.",
-        )
+    elif change.size * run.sign > change.margin / (3 if len(log[metric]) < 25 else 2):
+        severity = "info"
+        advice = "It moves the right way, but the records are too few or too noisy to be sure."
     elif log.method == "dpo" and log["loss"] and np.abs(log["loss"].values - math.log(2)).max() < 0.002:
         advice = (
             "The loss never leaves 0.6931: nothing trains, the reference follows the policy, or each "
@@ -79,23 +86,36 @@ def reward_collapse(run: RunLog) -> Iterator[Finding]:
     if run.stage != "before" and (finding := _flat_on_the_floor(run)):
         yield finding
         return
-    names = [name for name in ("reward", run.held_out) if name and len(run.log[name]) >= MIN_RECORDS]
-    for metric in names or ["reward"]:
-        rise, fall = run.trend(metric).rise_and_fall()
+    names = [name for name in (run.trained, run.held_out) if name and len(run.log[name]) >= MIN_RECORDS]
+    for metric in names or [run.trained]:
+        series, (rise, fall) = run.log[metric], run.trend(metric).rise_and_fall()
+        severity: Severity = "critical"
         if fall.direction < 0 and -fall.size > rise.size / 4:
-            if metric != "reward" and run.direction("reward") == 1:
-                return  # `overfitting` speaks of that
             gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
-            severity: Severity = "critical" if -fall.size > rise.size / 2 else "warning"
-            yield Finding(
-                "reward-collapse", severity, fall.steps, metric, f"{metric} {gain}falls {fall}.", _GO_BACK
+            severity = "critical" if -fall.size > rise.size / 2 else "warning"
+            evidence = f"{metric} {gain}falls {fall}."
+        elif sharp := sharp_fall(series):
+            fall, evidence = (
+                sharp,
+                f"{metric} falls from {sharp.before:.3g} to {sharp.after:.3g}, and stays there.",
             )
-            return
-        if (change := run.trend(metric).overall).direction < 0:
-            yield Finding(
-                "reward-collapse", "critical", change.steps, metric, f"{metric} falls {change}.", _GO_BACK
-            )
-            return
+        elif (fall := run.trend(metric).overall).direction < 0:
+            evidence = f"{metric} falls {fall}."
+        else:
+            continue
+        if metric == run.trained or run.direction(run.trained) != 1:  # or `overfitting` speaks of it
+            yield Finding("reward-collapse", severity, *_since(series, fall, metric, evidence))
+        return
+
+
+def _since(series: Series, fall: Change, metric: str, evidence: str) -> tuple[tuple[int, int], str, str, str]:
+    """The rest of a finding about a fall. Its steps begin after the last good one."""
+    good = last_good_step(series, fall)
+    return (series[series.steps > good] or series[-1:]).span, metric, evidence, _go_back(good)
+
+
+def _go_back(step: int) -> str:
+    return f"Go back to a checkpoint from step {step:,} or before, and lower optimizer.lr."
 
 
 def _flat_on_the_floor(run: RunLog) -> Finding | None:
@@ -110,14 +130,15 @@ def _flat_on_the_floor(run: RunLog) -> Finding | None:
     has_lurched = len(entropy) > 1 and not entropy[0] / 2 < entropy[-1] < 2 * entropy[0]
     if len(before) < 3 and not has_lurched:  # or it may only have begun with some luck
         return None
-    advice = _GO_BACK
+    evidence = f"reward falls from {before.values.max():.3g} to {floor.values[0]:.3g}, and never moves again."
+    fall = Change(float(np.quantile(before.values, 0.75)), float(floor.values[0]), 0, before.span)
+    span, _, _, advice = _since(reward, fall, "reward", evidence)
     if is_sudden and rate:
         advice = (
             f"That took only a few updates, so the rate of {rate.values.max():.2g} is far too high. Start "
             "again with a tenth of it, or less."
         )
-    evidence = f"reward falls from {before.mean:.3g} to {floor.values[0]:.3g}, and never moves again."
-    return Finding("reward-collapse", "critical", floor.span, "reward", evidence, advice)
+    return Finding("reward-collapse", "critical", span, "reward", evidence, advice)
 
 
 def loss_blowup(run: RunLog) -> Iterator[Finding]:
@@ -141,10 +162,8 @@ def loss_blowup(run: RunLog) -> Iterator[Finding]:
             evidence = (
                 f"The loss had come to {-loss_of_it.before:.3g}, and climbs to {-loss_of_it.after:.3g}."
             )
-            advice = (
-                "Go back to an earlier checkpoint, and lower optimizer.lr. Check that the data is shuffled."
-            )
-            yield Finding("loss-blowup", "critical", loss_of_it.steps, "loss", evidence, advice)
+            fall = _since(Series(loss.steps, -loss.values), loss_of_it, "loss", evidence)
+            yield Finding("loss-blowup", "critical", *fall)
 
 
 def overfitting(run: RunLog) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from burnish.doctor.diagnosis import diagnose_log
 from burnish.doctor.findings import at
-from burnish.doctor.words import heading, remarks
+from burnish.doctor.words import heading, remarks, understood
 from burnish.errors import BurnishError, describe
 from burnish.logs.answers import held_out_answers
 from burnish.logs.files import to_json, write_text
@@ -101,6 +101,7 @@ def refresh_report(run: Path, warn: Callable[[str], None]) -> None:
 def _run(log: Log) -> dict[str, Any]:
     diagnosis = diagnose_log(log)
     run: dict[str, Any] = diagnosis.as_dict() | {"heading": heading(diagnosis), "notes": remarks(diagnosis)}
+    run["columns"] = understood(diagnosis)
     for finding in run["findings"]:
         finding["where"] = at(finding["steps"])
     return run | {"samples": some_groups(log.folder / "samples.jsonl") if log.folder else []}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from burnish.doctor import optimizer_rules, policy_rules, progress_rules, signal_rules
+from burnish.doctor.advice import advised
 from burnish.doctor.findings import SEVERITIES, Finding
 from burnish.doctor.run_log import NotChecked, Rule, RunLog
 
@@ -11,6 +12,7 @@ _REWARD, _SAMPLING = ("reward",), ("grpo", "distill")
 
 # Within a severity, causes come before their symptoms.
 RULES = [
+    Rule("no-measure", (), progress_rules.no_measure),
     Rule("non-finite", (), optimizer_rules.non_finite),
     Rule("code-changed", (), progress_rules.code_changed),
     Rule("reward-collapse", _GRPO, progress_rules.reward_collapse),
@@ -26,6 +28,7 @@ RULES = [
     Rule("entropy-collapse", _SAMPLING, policy_rules.entropy_collapse),
     Rule("entropy-blowup", _SAMPLING, policy_rules.entropy_blowup),
     Rule("reward-hacking", _GRPO, signal_rules.reward_hacking),
+    Rule("format-only", _GRPO, signal_rules.format_only),
     Rule("length-blowup", _GRPO, signal_rules.length_blowup),
     Rule("sampler-mismatch", _SAMPLING, policy_rules.sampler_mismatch),
     Rule("off-policy", _SAMPLING, policy_rules.off_policy),
@@ -52,7 +55,5 @@ def apply_rules(run: RunLog) -> tuple[list[Finding], dict[str, str]]:
                     findings += list(rule.check(run))
             except NotChecked as reason:
                 skipped[rule.code] = str(reason)
-    # The advice of no-progress is the reverse of theirs.
-    if any(finding.code in ("reward-collapse", "loss-blowup") for finding in findings):
-        findings = [finding for finding in findings if finding.code != "no-progress"]
+    findings = advised(findings, run)
     return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)), skipped

@@ -15,6 +15,8 @@ from burnish.logs.comparisons import read_comparison
 from burnish.logs.log import Log, Series
 
 Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
+_TASK = re.compile(r"correct|accura|math|exact|success|answer|task|execution|solved|pass|(?<![a-z])acc", re.I)
+_FORM = re.compile(r"format|xml|tag|think|struct|length|count|(?<![a-z])int(?![a-z])|reasoning|style", re.I)
 SUSTAINED = 5  # records in a row
 
 
@@ -86,8 +88,20 @@ class RunLog:
         """The metric that training drives."""
         if self.method != "grpo":
             return "loss"
-        is_alone = not self.log["reward"] and len(self.log.rewards) == 1
-        return f"rewards/{self.log.rewards[0]}/mean" if is_alone else "reward"
+        parts = [f"rewards/{name}/mean" for name in self.log.rewards]
+        stand_in = parts[0] if len(parts) == 1 and not self.log["accuracy"] else self.task
+        return stand_in if stand_in and not self.log["reward"] else "reward"
+
+    @cached_property
+    def task(self) -> str | None:
+        """The training metric that, by its name, tells right answers from wrong."""
+        named = (name for name in self.log.rewards if _TASK.search(name) and not _FORM.search(name))
+        return next(filter(self.log.__getitem__, [*(f"rewards/{n}/mean" for n in named), "accuracy"]), None)
+
+    @cached_property
+    def forms(self) -> list[str]:
+        """The rewards that, by their names, pay for an answer's form."""
+        return [f"rewards/{name}/mean" for name in self.log.rewards if _FORM.search(name)]
 
     @cached_property
     def held_out(self) -> str | None:
@@ -115,6 +129,8 @@ class RunLog:
     @cached_property
     def ties(self) -> tuple[str, Series] | None:
         """The share of groups with no signal. Most logs only show the steps on which it was all of them."""
+        if self.log.method == "ppo":
+            return None
         if series := self.log["frac_reward_zero_std"]:
             return "frac_reward_zero_std", series
         for name in ("reward_std", "advantage_max"):

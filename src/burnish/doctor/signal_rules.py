@@ -1,18 +1,17 @@
 """Rules for whether GRPO has anything to learn from: whole answers, and rewards that tell them apart."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from burnish.doctor.findings import Finding, Severity
+from burnish.doctor.plateau import find_plateau, stalled_part
 from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, longest_run
 from burnish.doctor.trend import MIN_RECORDS
 from burnish.logs.log import Series
 
 _CUT_OFF, _LENGTH = "completions/clipped_ratio", "completions/mean_length"
-_RAISE_CAP = "Raise max_new_tokens (TRL's max_completion_length)"
-_TASK = re.compile(r"correct|accura|math|exact|success|answer|task|execution|solved|pass", re.I)
+_RAISE_CAP = "Raise max_new_tokens"
 
 
 def truncation(run: RunLog) -> Iterator[Finding]:
@@ -56,9 +55,11 @@ def truncation(run: RunLog) -> Iterator[Finding]:
 
 def _pinned_length(length: Series) -> Iterator[Finding]:
     """Older logs have no cut-off share. A mean length that sits at one whole number is a cap."""
-    cap, recent = length.values.max(), length.tail(0.5, SUSTAINED)
+    cap = length.values.max()
+    recent = max(length, length.tail(0.5, SUSTAINED), key=lambda part: (part.values == cap).mean())
     share = float((recent.values == cap).mean())
-    if share < 0.5 or cap != round(cap):
+    # A short answer, such as a label, may well have the same length every time.
+    if share < 0.25 or share * len(recent) < 3 or cap != round(cap) or cap < 8:
         raise NotChecked(f"the log has no {_CUT_OFF}, and the mean length sits at no cap")
     evidence = (
         f"The mean length is exactly {cap:,.0f} in {share:.0%} of the records, so all of those were cut off."
@@ -74,42 +75,63 @@ def _pinned_length(length: Series) -> Iterator[Finding]:
 
 
 def no_signal(run: RunLog) -> Iterator[Finding]:
-    if run.ties is None:
-        raise NotChecked("the log has no frac_reward_zero_std or reward_std")
+    if run.log.method == "ppo":
+        raise NotChecked("PPO has no groups to be tied")
     if run.learns_from_ties:
         raise NotChecked("the run's own loss or advantage gives a gradient where rewards are tied")
-    (metric, tied), reward = run.ties, run.log["reward"]
-    if len(tied) < SUSTAINED and run.stage != "before":
-        raise NotChecked(f"{metric} has {len(tied)} of the {SUSTAINED} records that this needs")
-    share_from = np.cumsum(tied.values[::-1])[::-1] / np.arange(len(tied), 0, -1)  # each record to the end
-    stalled = tied[np.logical_or.accumulate((share_from >= 0.9) & (tied.values > 0.9))]
-    is_stalled = len(stalled) >= max(2 * SUSTAINED, len(tied) / 5)
-    if tied.mean < (0.4 if run.stage == "after" else 0.6) and not is_stalled:
-        return
-    shown = stalled if is_stalled and tied.mean < 0.9 else tied
-    what = "of groups" if metric == "frac_reward_zero_std" else "of records had only groups that"
-    evidence = (
-        f"{shown.mean:.0%} {what} were tied: all their completions got one reward, and gave no gradient."
-    )
+    plateau = find_plateau(run)
+    if run.ties:
+        metric, tied = run.ties
+        if len(tied) < SUSTAINED and run.stage != "before":
+            raise NotChecked(f"{metric} has {len(tied)} of the {SUSTAINED} records that this needs")
+        stalled = stalled_part(tied)
+        if tied.mean < (0.4 if run.stage == "after" else 0.6) and not stalled:
+            return
+        shown = stalled if stalled and tied.mean < 0.9 else tied
+        span, is_all = shown.span, shown.mean >= 0.9
+        what = "of groups" if metric == "frac_reward_zero_std" else "of records had only groups that"
+        evidence = (
+            f"{shown.mean:.0%} {what} were tied: all their completions got one reward, and gave no gradient."
+        )
+    elif plateau:
+        metric, span, is_all = run.trained, plateau.steps, True
+        evidence = f"{metric} stays at {plateau.level:.3g}, so the groups are tied, and give no gradient."
+    else:
+        raise NotChecked("the log has no frac_reward_zero_std or reward_std")
     advice = (
         "If the tied answers are wrong, check the reward, use easier data or run SFT first. If they are "
-        "right, use harder data. A finer reward or a larger group_size ties less often. "
-        "docs/methods.md says which method suits a model that is seldom right."
+        "right, use harder data. A finer reward or a larger group_size ties less often."
     )
-    severity: Severity = "critical" if shown.mean >= 0.9 else "warning"
-    if reward and run.direction("reward") == 1 and tied.tail(0.25).mean > tied.head(0.25).mean + 0.2:
-        level, best = reward.tail(0.1).mean, run.log["reward_max"]
-        if level >= 0 and not (best and best.values.max() > level + 1e-6 and is_stalled):
-            severity, advice = (
-                "warning",
-                "Ties grew as the reward rose, so the prompts may be solved. Use harder ones.",
-            )
-        elif is_stalled:
-            evidence += f" The reward is stuck at {level:.3g}."
-            advice = (
-                "The model has settled for one safe answer. Reward partial progress, or penalise trying less."
-            )
-    yield Finding("no-signal", severity, shown.span, metric, evidence, advice)
+    severity: Severity = "critical" if is_all else "warning"
+    has_risen = run.direction(run.trained) == 1
+    if plateau and plateau.is_solved:
+        severity, advice = "warning", "These prompts are solved. Stop here, or use harder ones."
+    elif plateau and has_risen:
+        advice = (
+            "The model has settled for one safe answer. Reward partial progress, or penalise trying less."
+        )
+    else:
+        advice += " Burnish's docs/methods.md says which method suits a model that is seldom right."
+    yield Finding("no-signal", severity, span, metric, evidence, advice)
+
+
+def format_only(run: RunLog) -> Iterator[Finding]:
+    """The task's own gain must be small even at the top of its interval, or it may only be hard to see."""
+    task = run.task or ("eval_accuracy" if run.log["eval_accuracy"] else None)
+    if not task or not run.forms:
+        raise NotChecked("it needs a reward that is named for correctness, and one for format")
+    own, rising = run.trend(task).overall, [name for name in run.forms if run.direction(name) == 1]
+    gain = sum(run.trend(name).overall.size for name in rising)
+    is_flat = own.direction < 1 and own.size < 0.1 * gain and own.size + own.margin < 0.6 * gain
+    if rising and is_flat and gain > 0.1 and own.after < 0.9 * max(run.log[task].values.max(), 1.0):
+        metric = max(rising, key=lambda name: run.trend(name).overall.size)
+        form = run.trend(metric).overall
+        evidence = f"{metric} rises from {form.before:.3g} to {form.after:.3g}, while {task} goes {own}."
+        advice = (
+            "Try the reward for correctness on an answer that you know is right. If it works, the model may "
+            "need more steps, easier data or SFT first."
+        )
+        yield Finding("format-only", "warning", form.steps, task, evidence, advice)
 
 
 def dead_reward(run: RunLog) -> Iterator[Finding]:
@@ -175,7 +197,7 @@ def reward_outage(run: RunLog) -> Iterator[Finding]:
 def reward_hacking(run: RunLog) -> Iterator[Finding]:
     log = run.log
     names = [name for name in log.rewards if len(log[f"rewards/{name}/mean"]) >= MIN_RECORDS]
-    tasks = [name for name in names if _TASK.search(name) and "format" not in name.lower()]
+    tasks = [name for name in names if f"rewards/{name}/mean" == run.task]
     if len(names) < 2 or not tasks:
         raise NotChecked("it needs two rewards with some records, one of them named for correctness")
     task = run.trend(f"rewards/{tasks[0]}/mean").overall

@@ -61,13 +61,15 @@ _NOTHING = Series(np.zeros(0, np.int64), np.zeros(0))
 @dataclass(frozen=True)
 class Log:
     name: str
-    method: str  # grpo, dpo, sft or unknown
+    method: str  # one of Burnish's, ppo or unknown
     steps: NDArray[np.int64]  # of every record
     metrics: dict[str, Series]  # a column that was never filled is here, and empty
     labels: dict[str, dict[int, str]] = field(default_factory=dict)  # the columns that hold text
     facts: dict[str, Any] = field(default_factory=dict)  # such as max_steps, and a Burnish run's settings
     notes: list[str] = field(default_factory=list)  # what was done to read it
     folder: Path | None = None  # of a Burnish run
+    columns: dict[str, str] = field(default_factory=dict)  # the one that each known metric was read from
+    unused: list[str] = field(default_factory=list)  # the columns that no rule reads
 
     def __getitem__(self, name: str) -> Series:
         """The finite values of a metric. With none, the series is empty, and so false."""

@@ -37,6 +37,7 @@ function runCard(run, index) {
     element("p", `verdict ${run.verdict}`, element("b", "", opening), rest),
     ...(findings.length ? findings : [element("p", "", "No findings among what could be checked.")]),
     list(run.notes),
+    run.columns.length > 0 && element("details", "", element("summary", "", "Columns"), list(run.columns)),
     run.not_checked.length > 0 && element("details", "", element("summary", "", "Not checked"), list(run.not_checked)),
   );
 }

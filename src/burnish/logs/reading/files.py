@@ -1,22 +1,22 @@
-"""Decides by its content what a file is, and which files of a folder hold a run's log."""
+"""From the files and folders that a user names to the runs in them."""
 
 import csv
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from burnish.errors import InputError, describe
-from burnish.files.opening import check_format, check_size, chunks, opened, unpacked_name
+from burnish.errors import InputError, describe, suggest
+from burnish.files.opening import check_size, unpacked_name
 from burnish.logs.log import Log
-from burnish.logs.reading.grids import read_grid
-from burnish.logs.reading.names import is_metric, plain
-from burnish.logs.reading.records import read_records
+from burnish.logs.reading.charts import axis_of, joined
+from burnish.logs.reading.contents import ADVICE, events_in, tables_in
+from burnish.logs.reading.names import known_names, our_name, plain
 from burnish.logs.reading.table import Table, TooWide
 from burnish.logs.reading.tidy import tidy
 
@@ -27,33 +27,36 @@ _USUAL_NAMES = (
     "logging.jsonl",
     "step_metrics.csv",
 )
-_SUFFIXES = (".db", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".log", ".out", ".txt")
+_SUFFIXES = (".db", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".log", ".out", ".txt", ".ipynb")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-# Its first record is short, and opens with the time of day.
-_EVENT_FILE = re.compile(rb"[^\0].\0{6}.{4}\x09.{8}", re.DOTALL)
-_ESCAPES = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]")
-_ADVICE = (
-    "Name a run's folder, a trainer_state.json, a table of metrics, an event file or a console's output."
-)
+
+Chosen = Mapping[str, str]  # for a metric, the column that the user says it is in
 
 
-def read_logs(sources: Iterable[str | os.PathLike[str]]) -> list[Log]:
+def read_logs(sources: Iterable[str | os.PathLike[str]], metrics: Chosen | None = None) -> list[Log]:
     """Every run in these files and folders, each under a name of its own. "-" is standard input."""
+    chosen = {_known(name): column for name, column in (metrics or {}).items()}
     logs: list[Log] = []
-    for source in sources:
-        path = Path(source).expanduser()
-        try:
+    charts: dict[Path, list[tuple[Path, Table]]] = defaultdict(list)
+    for path in (Path(source).expanduser() for source in sources):
+        with _reading(path):
             if str(path) != "-" and not path.exists():
-                raise InputError(f"{path} does not exist. {_ADVICE}")
-            logs += _read_folder(path) if path.is_dir() else _read_file(path)
-        except OSError as error:
-            raise InputError(
-                f"{path} cannot be read ({error.strerror or describe(error)}). Check it."
-            ) from None
-        except (csv.Error, TooWide, RecursionError) as error:
-            raise InputError(f"{path} is no table of metrics ({describe(error)}). {_ADVICE}") from None
+                raise InputError(f"{path} does not exist. {ADVICE}")
+            if path.is_dir():
+                logs += _read_folder(path, chosen)
+            elif (tables := tables_in(path)) and axis_of(tables[0]):
+                charts[path.parent].append((path, tables[0]))
+            else:
+                logs += _runs(path, tables, chosen)
+    for own in charts.values():
+        with _reading(own[0][0]):
+            logs += _runs(own[0][0], joined(table for _, table in own), chosen)
     if not logs:
-        raise InputError(f"No log was given. {_ADVICE}")
+        raise InputError(f"No log was given. {ADVICE}")
+    for name, column in chosen.items():
+        if not any(plain(log.columns.get(name, "")) == plain(column) for log in logs):
+            found = {key for log in logs for key in (*log.columns.values(), *log.unused)}
+            raise InputError(f"The log has no column of numbers '{column}'. {suggest(column, sorted(found))}")
     seen: Counter[str] = Counter()
     for index, log in enumerate(logs):
         seen[log.name] += 1
@@ -62,17 +65,36 @@ def read_logs(sources: Iterable[str | os.PathLike[str]]) -> list[Log]:
     return logs
 
 
-def _read_folder(folder: Path) -> list[Log]:
-    logs = list(_runs_in(folder, 4))
+def _known(name: str) -> str:
+    ours = "step" if name.strip().lower() == "step" else our_name(name)
+    if ours not in known_names() and not ours.startswith("rewards/"):
+        raise InputError(
+            f"--metric takes METRIC=COLUMN, and '{name}' is no metric. {suggest(name, known_names())}"
+        )
+    return ours
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror or describe(error)}). Check it.") from None
+    except (csv.Error, TooWide, RecursionError) as error:
+        raise InputError(f"{path} is no table of metrics ({describe(error)}). {ADVICE}") from None
+
+
+def _read_folder(folder: Path, chosen: Chosen) -> list[Log]:
+    logs = list(_runs_in(folder, chosen, 4))
     if not logs:
         for path in folder.iterdir():
             if path.suffix in _SUFFIXES:
                 check_size(path)
-        raise InputError(f"{folder} holds no log, such as {' or '.join(_USUAL_NAMES[:2])}. {_ADVICE}")
+        raise InputError(f"{folder} holds no log, such as {' or '.join(_USUAL_NAMES[:2])}. {ADVICE}")
     return logs
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[Log]:
+def _runs_in(folder: Path, chosen: Chosen, depth: int) -> Iterator[Log]:
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     numbered = {int(match[1]): path for path in entries if (match := _CHECKPOINT.fullmatch(path.name))}
     states = [numbered[step] / "trainer_state.json" for step in sorted(numbered, reverse=True)]
@@ -82,112 +104,38 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Log]:
     if usual:
         # A state that was saved at the end of an earlier attempt may be behind the newest checkpoint's.
         rivals = [path for path in usual if path.name == usual[0].name][:2]
-        yield from max(map(_read_file, rivals), key=lambda logs: logs[-1].steps[-1])
-    elif events:
-        yield from tidy(_events(map(_content, events)), folder.resolve().name)
-    else:
-        for path in entries:
-            with suppress(InputError, csv.Error, TooWide):
-                if path.is_dir() and depth:
-                    yield from _runs_in(path, depth - 1)
-                elif path.suffix in _SUFFIXES:
-                    yield from (log for log in _read_file(path) if log.method != "unknown")
+        found = (_runs(path, tables_in(path), chosen) for path in rivals)
+        yield from max(found, key=lambda logs: logs[-1].steps[-1])
+        return
+    if events:
+        yield from tidy(events_in(events), folder.resolve().name, chosen)
+        return
+    charts: list[Table] = []
+    for path in entries:
+        with suppress(InputError, csv.Error, TooWide):
+            if path.is_dir() and depth:
+                yield from _runs_in(path, chosen, depth - 1)
+            elif path.suffix in _SUFFIXES and (tables := tables_in(path)):
+                if axis_of(tables[0]):
+                    charts.append(tables[0])
+                else:
+                    yield from (log for log in _runs(path, tables, chosen) if log.method != "unknown")
+    yield from (log for table in joined(charts) for log in tidy(table, folder.resolve().name, chosen))
 
 
-def _read_file(path: Path) -> list[Log]:
-    table = _table(path)
-    if table and list(map(plain, table.columns)) == ["wall_time", "step", "value"]:  # TensorBoard's download
-        tag = re.sub(r"^(train|eval|actor|critic)_", r"\1/", path.stem.rpartition("tag-")[2])
-        if not is_metric(tag):
-            raise InputError(
-                f"{path} does not say which metric its values are. Name it for that, as in loss{path.suffix}."
-            )
-        table.columns[tag] = table.columns.pop(list(table.columns)[2])
-    logs = tidy(table, _name(path)) if table else []
+def _runs(path: Path, tables: list[Table], chosen: Chosen) -> list[Log]:
+    logs = [log for table in tables for log in tidy(table, _name(path), chosen)]
     if not logs or (logs[0].method == "unknown" and not logs[0].has_steps):
-        columns = f" Its columns are {', '.join(map(repr, list(table.columns)[:8]))}." if table else ""
-        raise InputError(
-            f"{path} holds no steps with metrics, such as a loss or a reward.{columns} {_ADVICE}"
-        )
+        advice = ADVICE
+        if tables:
+            names = ", ".join(map(repr, list(tables[0].columns)[:8]))
+            advice = f"Its columns are {names}. If one is a reward, add --metric reward=COLUMN. {ADVICE}"
+        raise InputError(f"{path} holds no steps with metrics, such as a loss or a reward. {advice}")
     run = _burnish_run(path.parent) if path.name in _USUAL_NAMES else None
     return [
         replace(log, facts=log.facts | run, method=run["method"], folder=path.parent) if run else log
         for log in logs
     ]
-
-
-def _content(path: Path) -> bytes:
-    check_size(path)
-    with opened(path) as file:
-        return b"".join(chunks(file, path))
-
-
-def _events(files: Iterable[bytes]) -> Table:
-    from burnish.logs.reading.events import read_events  # TensorBoard is slow to import
-
-    return read_events(files)
-
-
-def _is_database(path: Path) -> bool:
-    with opened(path) as file:
-        return bool(file.read(16) == b"SQLite format 3\0")
-
-
-def _table(path: Path) -> Table | None:
-    if path.is_file() and _is_database(path):
-        from burnish.logs.reading.stores import read_database
-
-        return read_database(path)
-    data = _content(path)
-    if not data.strip():
-        raise InputError(f"{path} is empty. If its run has only begun, wait for a step to be logged.")
-    if data.startswith(b"PAR1"):
-        from burnish.logs.reading.stores import read_parquet
-
-        return read_parquet(data, path)
-    if _EVENT_FILE.match(data):
-        return _events([data])
-    check_format(data, path, "Save or export the metrics as CSV or JSON.")
-    text = data.decode(json.detect_encoding(data[:4]), "replace")
-    del data
-    if text[:2000].count("\ufffd") > 200:
-        raise InputError(f"{path} is a binary file of a kind that is not known. {_ADVICE}")
-    if re.match(r"\s*<(!doctype html|html)", text, re.I):
-        raise InputError(f"{path} is a web page. Save the raw file, or copy the page's text into a file.")
-    text = _cleaned(text)
-    # A console may print a small table, and a table's cell may hold JSON.
-    try:
-        grid = None if re.match(r"\s*(\[\s*)?\{", text) else read_grid(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return max(filter(None, (grid, read_records(text))), key=len, default=None)
-
-
-def _cleaned(text: str) -> str:
-    """Without what a terminal adds, or a page that shows a file line by line."""
-    for old, new in (
-        ("\r\n", "\n"),
-        ("\r", "\n"),
-        ("\0", ""),
-        ("\ufeff", ""),
-        ("\u00a0", " "),
-        ("\u201c", '"'),
-        ("\u201d", '"'),
-    ):
-        text = text.replace(old, new)
-    text = _ESCAPES.sub("", text) if "\x1b" in text else text
-    lines = text[:20_000].split("\n")[:-1] or [text]
-    if (
-        sum(bool(re.fullmatch(r"\s*\|( *\d* *\|)?[^|]*\|\s*", line)) for line in lines) > 0.6 * len(lines)
-        and "---|" not in text[:20_000]
-    ):
-        return re.sub(r"(?m)^[ \t]*+\|(?: *+\d*+ *+\|(?=.*\|))? ?| ?\|[ \t]*+$", "", text)
-    numbered = [
-        int(match[1]) for line in lines if (match := re.match(r'\s*(\d{1,9})(?:\s+["{}\[\]]|\s*$)', line))
-    ]
-    if len(numbered) > 0.4 * len(lines) and numbered[:5] == [1, 2, 3, 4, 5]:
-        return re.sub(r'(?m)^[ \t]*+\d++(?=[ \t]++["{}\[\]]|[ \t]*+$)[ \t]*+', "", text)
-    return text
 
 
 def _name(path: Path) -> str:
@@ -210,6 +158,7 @@ def _burnish_run(folder: Path) -> dict[str, Any] | None:
             "method": str(settings["method"]),
             "max_steps": int(settings["run"]["steps"]),
             "settings": settings,
+            "trainer": "burnish",
         }
     except (yaml.YAMLError, KeyError, TypeError, ValueError):
         return None

@@ -23,6 +23,20 @@ def read_grid(text: str) -> Table | None:
     return _ruled(text) or _separated(text)
 
 
+def read_any_grid(text: str) -> Table | None:
+    """A table whose first line names its columns, though none of them is known."""
+    lines = io.StringIO(text)
+    mark, names = max(header_readings(next(lines)[:130_000]).items(), key=lambda reading: len(reading[1]))
+    if len(names) < 2 or not all(re.fullmatch(r"[A-Za-z][\w/@. ()-]*", name) for name in names):
+        return None
+    return _table(names, csv.reader(lines, delimiter=mark, skipinitialspace=True), text.endswith("\n"))
+
+
+def table_of_cells(rows: list[list[str]]) -> Table | None:
+    """The first row is the header."""
+    return _table(rows[0], rows[1:], True) if rows and _is_header(rows[0]) else None
+
+
 def _count_known(names: list[str]) -> int:
     """W&B puts a run's name before each metric's."""
     return sum(plain(n) in (*STEP_NAMES, "epoch") or is_metric(n.rpartition(" - ")[2]) for n in names)

@@ -10,8 +10,9 @@ from typing import Any
 
 from burnish.errors import counted
 from burnish.logs.reading.cells import number
+from burnish.logs.reading.lines import read_lines, step_in
 from burnish.logs.reading.names import STEP_NAMES, is_metric, is_trained_metric, plain
-from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of
+from burnish.logs.reading.table import BREAKS_OFF, Table, columns_of, fullest
 
 _JSON_START = re.compile(r'\[\s*+\{|\{\s*+"')
 _INSIDE = r'[^{}"]++|"(?:[^"\\\n]++|\\.)*+"|"'
@@ -21,18 +22,13 @@ _FLAT_OBJECT = re.compile(r"\{[^{}]*+\}")
 _ITEM = re.compile(
     r"""['"]([^'"\n]{1,200}+)['"]\s*+:\s*+(?:[\w.]++\()?(?:['"]([^'"\n]*+)['"]|([^\s,)}]++))"""
 )
-_STEP_LINE = re.compile(r"(?<![\w/])(?:global_)?step[:=] ?(\d++)([^\r\n]*+)", re.I)
-_PAIR = re.compile(
-    r"(?<![^\s,|])([A-Za-z][\w/@.-]*+)[:=] ?(?:[\w.]++\()?(-?(?:[\d.]++(?:e[-+]?\d++)?|nan|inf))(?![\w:/])",
-    re.I,
-)
 _SAMPLE_KEYS = {"prompt", "completion", "messages", "question"}
 _BAR = re.compile(r"\| *(\d++)/(\d++) \[")
 
 
 def read_records(text: str) -> Table | None:
     """A trainer that prints its steps as lines may print its settings or an evaluation as a dict."""
-    return _document(text) or max(filter(None, (_scattered(text), _step_lines(text))), key=len, default=None)
+    return _document(text) or fullest([_scattered(text), read_lines(text)])
 
 
 def _document(text: str) -> Table | None:
@@ -79,6 +75,8 @@ def _scattered(text: str) -> Table | None:
     has_steps = sum(not steps.isdisjoint(record) for _, record in places) > len(places) / 2
     if has_steps or not places:
         places = [(place, record) for place, record in objects if not (telling | steps).isdisjoint(record)]
+    if not places and text.startswith('{"'):  # the user may say which of its columns are which
+        places = objects
     if not places:
         return None
     table = Table(columns_of(record for _, record in places))
@@ -121,6 +119,11 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any] | None]]:
 
 def _add_steps(table: Table, text: str, places: list[tuple[int, dict[str, Any]]]) -> None:
     """Trainer prints no step, but redraws its bar around each record. A run ends with its summary."""
+    before = (text[max(text.rfind("\n", max(at - 200, 0), at), at - 200, 0) : at] for at, _ in places)
+    labels = [found[1][1] if (found := step_in(line)) and "%|" not in line else None for line in before]
+    if sum(map(bool, labels)) > len(places) / 2:  # as in "Step 5: {...}"
+        table.columns["step"] = labels
+        return
     bars = [(match.start(), int(match[1]), int(match[2])) for match in _BAR.finditer(text)]
     runs: list[list[tuple[int, bool]]] = [[]]  # each record's place, and whether it is of training
     has_ended = False
@@ -146,13 +149,6 @@ def _from_bars(run: list[tuple[int, bool]], bars: list[tuple[int, int, int]]) ->
     steps = {place: own[max(0, bisect(own, (place,)) - 1)][1] for place, _ in run if own}
     # If one stream was buffered, the records come in bunches, and the bars say nothing.
     return list(steps.values()) * (len(set(map(steps.get, trained))) > 0.7 * len(trained)), total
-
-
-def _step_lines(text: str) -> Table | None:
-    """verl's `step:1 - key:value`, and the like."""
-    records = [dict(_PAIR.findall(rest), step=step) for step, rest in _STEP_LINE.findall(text)]
-    records = [record for record in records if len(record) > 1]
-    return Table(columns_of(records)) if _has_metric(records) else None
 
 
 def _has_metric(records: list[dict[str, Any]]) -> bool:

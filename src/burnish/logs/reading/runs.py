@@ -1,8 +1,7 @@
 """Parts a table into its runs, each with a column for each metric."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -10,17 +9,28 @@ from typing import Any
 import numpy as np
 
 from burnish.logs.reading.cells import is_empty
-from burnish.logs.reading.names import RUN_NAMES, STEP_NAMES, is_trained_metric
+from burnish.logs.reading.charts import CHART_COLUMN
+from burnish.logs.reading.names import RUN_NAMES, STEP_NAMES, is_trained_metric, our_name, plain
 from burnish.logs.reading.steps import find_steps, trained_rows
 from burnish.logs.reading.table import Table, columns_of
 
-_WANDB_COLUMN = re.compile(r"(.+) - (.+?)(__MIN|__MAX)?", re.DOTALL)
 _HELD_OUT = ("eval", "val", "valid", "validation", "test")
 _MOST_ATTEMPTS = 20
 
 
-def split_runs(table: Table) -> list[Table]:
-    return [part for run in _named(table) for part in _attempts(_by_split(_widened(run)))]
+def split_runs(table: Table, chosen: Mapping[str, str]) -> list[Table]:
+    """`chosen` has the column that the user has named for a metric."""
+    return [part for run in _named(table) for part in _attempts(_by_split(_renamed(_widened(run), chosen)))]
+
+
+def _renamed(table: Table, chosen: Mapping[str, str]) -> Table:
+    found = {key: name for name, column in chosen.items() if (key := table.find(plain(column)))}
+    if not found:
+        return table
+    taken = {*found.values(), *STEP_NAMES * ("step" in found.values())}
+    names = {key: f"{key}, set aside" for key in table.columns if {plain(key), our_name(key)} & taken} | found
+    columns = {names.get(key, key): cells for key, cells in table.columns.items()}
+    return replace(table, columns=columns, facts=table.facts | {"renamed": {v: k for k, v in names.items()}})
 
 
 def _rows(table: Table, rows: list[int] | range, **changes: Any) -> Table:
@@ -33,7 +43,7 @@ def _rows(table: Table, rows: list[int] | range, **changes: Any) -> Table:
 
 def _named(table: Table) -> Iterator[Table]:
     """W&B gives each run its own columns, and trackio its own rows."""
-    matches = {key: _WANDB_COLUMN.fullmatch(key) for key in table.columns}
+    matches = {key: CHART_COLUMN.fullmatch(key) for key in table.columns}
     if any(matches.values()) and sum(match is None for match in matches.values()) <= 1:
         shared = {key: table.columns[key] for key, match in matches.items() if not match}
         runs: dict[str, dict[str, list[Any]]] = defaultdict(lambda: dict(shared))
@@ -47,7 +57,7 @@ def _named(table: Table) -> Iterator[Table]:
         for row, cell in enumerate(table.columns[ids]):
             rows[run := run if is_empty(cell) else str(cell)].append(row)
         for members in rows.values():
-            yield _rows(table, members, name=str((names and names[members[0]]) or ""))
+            yield _rows(table, members, name=str((names and names[members[0]]) or table.name))
     else:
         yield table
 
@@ -69,7 +79,7 @@ def _widened(table: Table) -> Table:
 
 def _by_split(table: Table) -> Table:
     """A table in which a column says which rows are evaluations."""
-    split = table.find("split", "phase", "mode", "stage")
+    split = table.find("split", "phase", "mode", "stage", "type", "event")
     held_out = [str(cell).lower() in _HELD_OUT for cell in table.columns[split]] if split else []
     if not any(held_out):
         return table

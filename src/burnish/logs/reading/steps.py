@@ -18,14 +18,24 @@ def trained_rows(table: Table) -> NDArray[np.bool_]:
     return np.asarray(rows & ~np.isfinite(table.numbers(totals)[0]) if totals and rows.sum() > 1 else rows)
 
 
+def step_column(table: Table) -> str | None:
+    return next(iter(_step_columns(table)), None)
+
+
+def _step_columns(table: Table) -> dict[str, Numbers]:
+    """Those that most rows of training fill, in order of trust."""
+    trained = trained_rows(table)
+    columns = {key: _step_values(table, key) for name in STEP_NAMES if (key := table.find(name))}
+    return {
+        key: values
+        for key, values in columns.items()
+        if np.isfinite(values[trained] if trained.any() else values).mean() > 0.5 * trained.any()
+    }
+
+
 def find_steps(table: Table) -> NDArray[np.int64] | None:
     """A row with no step, such as an evaluation's, belongs to the one before."""
-    trained = trained_rows(table)
-    columns = [_step_values(table, key) for name in STEP_NAMES if (key := table.find(name))]
-    usable = [
-        c for c in columns if np.isfinite(c[trained] if trained.any() else c).mean() > 0.5 * trained.any()
-    ]
-    if not usable:
+    if not (usable := list(_step_columns(table).values())):
         return None
     values, is_given = usable[0], np.isfinite(usable[0])
     values = next(

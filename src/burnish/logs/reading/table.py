@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from burnish.logs.log import Numbers
 from burnish.logs.reading.cells import is_empty, numbers, seconds
-from burnish.logs.reading.names import our_name, plain
+from burnish.logs.reading.names import is_metric, our_name, plain
 
 BREAKS_OFF = "The log breaks off, as one does while it is written. Its whole records are read."
 
@@ -63,3 +63,13 @@ def _flat(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             is_wrapper = not prefix and key in ("data", "metrics", "logs", "log")
             flat |= _flat(value, "" if is_wrapper and key not in value else f"{prefix}{key}/")
     return flat
+
+
+def fullest(readings: Iterable[Table | None]) -> Table | None:
+    """Of several readings of one text, the one with the most values of metrics, and then of rows."""
+
+    def size(table: Table) -> tuple[int, int]:
+        known = (cells for key, cells in table.columns.items() if is_metric(key.rpartition(" - ")[2]))
+        return sum(len(cells) - cells.count(None) for cells in known), len(table)
+
+    return max(filter(None, readings), key=size, default=None)

@@ -1,6 +1,7 @@
 """Tables to logs: known names, and one value per metric and step."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,25 +12,29 @@ from burnish.logs.reading.cells import is_empty, number
 from burnish.logs.reading.names import (
     RUN_NAMES,
     STEP_NAMES,
+    in_our_unit,
     is_metric,
+    is_read,
     is_trained_metric,
     our_name,
     plain,
-    unit,
+    trust,
 )
 from burnish.logs.reading.runs import split_runs
-from burnish.logs.reading.steps import find_steps, latest, trained_rows
+from burnish.logs.reading.steps import find_steps, latest, step_column, trained_rows
 from burnish.logs.reading.table import Table
+from burnish.logs.reading.trainers import trainer_of
 
 Parsed = dict[str, tuple[Numbers, NDArray[np.bool_]]]  # each column's values, and which cells hold one
 
 _BOOKKEEPING = {*STEP_NAMES, *RUN_NAMES, "", "id", "log_id", "space_id", "unnamed:_0", "log_history"}
+_OF_PROGRESS = ("loss", "reward", "eval_loss", "eval_reward", "eval_accuracy")
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
 
 
-def tidy(table: Table, name: str) -> list[Log]:
-    """`name` is for a run that the table does not name."""
-    logs = [_log(run, run.name or name) for run in split_runs(table)]
+def tidy(table: Table, name: str, chosen: Mapping[str, str] | None = None) -> list[Log]:
+    """`name` is for a run that the table does not name. `chosen` has the user's column for a metric."""
+    logs = [_log(run, run.name or name) for run in split_runs(table, chosen or {})]
     return [log for log in logs if any(len(series) for series in log.metrics.values())]
 
 
@@ -51,8 +56,11 @@ def _log(table: Table, name: str) -> Log:
 
     metrics: dict[str, Series] = {}
     labels: dict[str, dict[int, str]] = {}
+    written = facts.pop("renamed", {})
+    columns = {"step": written.get(key, key)} if (key := step_column(table)) else {}
     repeated, has_commas = 0, facts.get("decimal_comma", False)
-    for key, ours in _names(parsed, "current_steps" in table.columns).items():
+    names = _names(parsed, "current_steps" in table.columns)
+    for key, ours in names.items():
         (values, given), cells = parsed[key], table.columns[key]
         is_text = [] if given.all() else [not is_empty(c) and number(c, has_commas) is None for c in cells]
         if any(is_text) and is_metric(ours):
@@ -64,8 +72,10 @@ def _log(table: Table, name: str) -> Log:
             texts = zip(steps.tolist(), cells, is_text & ~is_summary, strict=True)
             labels[key] = {step: str(cell) for step, cell, is_kept in texts if is_kept}
         elif not given.any() or (given := given & ~is_summary).any():
-            series = Series(steps[given], values[given] * unit(key))
+            series = Series(steps[given], in_our_unit(key, values[given]))
             metrics[ours] = latest(series)
+            if series and is_read(ours) and (ours != key or our_name(key) == key):
+                columns[ours] = written.get(key, key)
             repeated = max(repeated, (len(series) - len(metrics[ours])) * is_metric(ours))
     if repeated:
         notes.append(
@@ -74,7 +84,17 @@ def _log(table: Table, name: str) -> Log:
     if total := _max_steps(table, facts.pop("max_steps", None), metrics.pop("max_steps", None)):
         facts["max_steps"] = total
     all_steps = np.unique(np.concatenate([steps[:0], *(series.steps for series in metrics.values())]))
-    return Log(name, _method(metrics, list(parsed)), all_steps, metrics, labels, facts, notes)
+    notes += [
+        f"'{columns[ours]}' was taken for {ours}. If that is '{key}', add --metric {ours}={key}"
+        for key in names
+        if (ours := our_name(key)) in _OF_PROGRESS
+        and columns.get(ours, key) != key
+        and trust(columns[ours]) > 2
+    ][:3]
+    unused = [written.get(key, key) for key in names if written.get(key, key) not in columns.values()]
+    facts.setdefault("trainer", trainer_of(table))
+    method = _method(metrics, list(parsed))
+    return Log(name, method, all_steps, metrics, labels, facts, notes, columns=columns, unused=unused)
 
 
 def _without_padding(parsed: Parsed) -> Parsed:
@@ -105,7 +125,7 @@ def _names(parsed: Parsed, is_llama_factory: bool) -> dict[str, str]:
         rivals["rewards/accuracies" if is_llama_factory and key == "accuracy" else our_name(key)].append(key)
     names: dict[str, str] = {}
     for ours, keys in rivals.items():
-        owner = min(keys, key=lambda key: (plain(key) != ours.lower(), plain(key) == "critic/rewards/mean"))
+        owner = min(keys, key=lambda key: (not parsed[key][1].any(), trust(key)))
         repeats = {
             key
             for key in keys
@@ -133,6 +153,8 @@ def _method(metrics: dict[str, Series], keys: list[str]) -> str:
         return "dpo"
     if names >= {"margin", "accuracy"}:  # a reward model's, whose mean reward may go anywhere
         return "reward"
+    if "value_loss" in metrics and metrics["value_loss"].values.any():
+        return "ppo"
     hints = () if "loss" in names else ("kl", "accuracy")
     signs = ("reward", "completions/", "frac_reward_zero_std", "clip_ratio", *hints)
     is_verl = any(key.startswith(("actor/", "critic/", "val-core/")) for key in keys)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from burnish.core.metrics import Metrics
-from burnish.doctor.live import LiveDoctor
+from burnish.doctor.live import LiveDoctor, as_warning
 from burnish.errors import InputError, RunFailed
 from burnish.logs.records import Record
 from burnish.methods.base import TrainingBatch
@@ -75,7 +75,7 @@ class Monitor(Callback):
             self._count_faults(self._batch, record)
         for finding in self._doctor.see(record):
             if finding.code != "lr-restart":  # only a resume with more steps does that, and it says so
-                self._warn(f"Step {record['step']}, {finding.code}: {finding.evidence} {finding.advice}")
+                self._warn(as_warning(record["step"], finding))
         limit = self._settings["max_wasted_steps"]
         if limit and run.is_between_batches and not run.is_over and (waste := self._waste(limit)):
             run.fail(RunFailed(f"{waste} To train on, set max_wasted_steps=null."))
