@@ -178,3 +178,39 @@ def test_a_run_is_graded_by_it(settings, read_log, capsys):
     assert read_log()[0]["rewards/code/mean"] == read_log()[0]["frac_unscored"] == 0
     assert json.loads((run.output / "eval.json").read_text())["after"]["metrics"]["accuracy"] == 0
     assert "Not used" not in capsys.readouterr().out
+
+
+@needs_sandbox
+@pytest.mark.parametrize(
+    "failing",
+    [
+        "def check(candidate):\n    assert candidate(1, 2) == 3",
+        "class TestAdd:\n    def test_sum(self):\n        assert add(1, 2) == 3",
+        "def test_sum(n=1):\n    assert add(n, 2) == 3",
+        "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert add(1, 2)\nunittest.main()",
+    ],
+)
+def test_no_test_is_skipped_beside_one_that_passes(failing):
+    row = Row("a row", "", {"tests": f"assert add(0, 0) == 0\n{failing}", "entry_point": "add"})
+    batch = Batch([Completion(row, ADD), Completion(row, "def add(a, b): return 0")])
+    assert started().score(batch).totals == [1, 0]
+
+
+@needs_sandbox
+def test_a_right_program_passes_however_it_is_laid_out():
+    row = Row("a row", "def add(a, b):\n", {"tests": ASSERTS})
+    answers = [
+        "    return a + b",
+        "    return a + b\n```\nThat adds them.",
+        f"from __future__ import annotations\n{ADD}",
+        f"```python\n{ADD}\n```\n```python\ndef test_add(): assert add(1, 1) == 2\n```",
+    ]
+    assert started().score(Batch([Completion(row, answer) for answer in answers])).totals == [1] * 4
+
+
+@pytest.mark.parametrize(
+    "tests", ["import pytest\nassert add(1, 2)", "async def test_a():\n    assert add(1, 2)"]
+)
+def test_tests_that_could_not_be_run_are_refused(tests):
+    with pytest.raises(InputError, match=r"line 3: 'tests' (imports pytest|has the async)"):
+        RewardSuite([RewardConfig(use="code")]).check([Row("line 3", "", {"tests": tests})])

@@ -36,6 +36,8 @@ def verdict(*tokens):
         (["3", " errors.\nScore: ", {"3": 0.5, "4": 0.5}, "\nFor ", {"3": 0.5, "0": 0.5}, " slips"], 0.35),
         (["Score: ", {"7": 0.5, "2": 0.5}, ".5"], 0.75),
         (["Score: 7"], 0.7),
+        (["It has ", {"7": 0.5, "1": 0.5}, " steps.\nScore: ", "7", ".0"], 0.7),
+        (["Score: ", {"6": 0.4, "1": 0.35, "2": 0.15, "0": 0.1}], 0.305),
     ],
 )  # fmt: skip
 def test_a_score_is_the_mean_over_the_verdict_tokens_odds(mock, tokens, score):  # noqa: F811
@@ -137,3 +139,12 @@ def test_the_doctor_does_not_expect_ranks_to_rise(mock, settings):  # noqa: F811
     mock.default = ranked_by(lambda _, text: text)
     (diagnosis,) = burnish.diagnose(burnish.train(settings, rewards=[mock.judge | {"rank": True}]).output)
     assert diagnosis.verdict == "unknown" and "a judge ranks each group" in diagnosis.summary
+
+
+def test_a_run_that_began_with_written_grades_keeps_to_them(mock, settings, read_log):  # noqa: F811
+    mock.default = verdict("Score: ", {"5": 0.5, "7": 0.5})
+    config = burnish.train(settings, rewards=[mock.judge], steps=1).output / "config.yaml"
+    config.write_text(config.read_text().replace("  judge_odds: true\n", ""))
+    for steps in (2, 3):
+        burnish.train(settings, rewards=[mock.judge], steps=steps)
+    assert [record["reward"] for record in read_log()] == pytest.approx([0.6, 0.5, 0.5])

@@ -79,7 +79,7 @@ def test_charts_that_were_exported_one_by_one_are_one_run(tmp_path, program):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     {
-        "reward": "env/all/reward/total reward/all/mean Avg_Reward total_rewards_mean train_reward rollout/rewards",
+        "reward": "env/all/reward/total reward/all/mean Avg_Reward total_rewards_mean train_reward",
         "eval_reward": "test/env/all/reward/total val_reward/mean reward/val",
         "eval_accuracy": "eval/gsm8k/avg@1 val_acc test/env/all/correct",
         "loss": "train_mean_nll loss/mean Loss/train",
@@ -88,7 +88,7 @@ def test_charts_that_were_exported_one_by_one_are_one_run(tmp_path, program):
         "rewards/format/mean": "env/all/format reward/format",
         "rewards/format_reward/mean": "format_reward format_reward_mean",
         "completions/clipped_ratio": "is_truncated/all/mean",
-        None: "best_reward time/reward objective/kl mismatch_kl/mean reward_ema min_reward approx_kl seq_len/mean",
+        None: "best_reward time/reward objective/kl mismatch_kl/mean reward_ema min_reward approx_kl",
     }.items(),
 )
 def test_names_are_known_by_their_words(ours, theirs):

@@ -65,6 +65,8 @@ def test_it_learns_and_is_checked_evaluated_and_diagnosed(job):
     held_out = json.loads((run / "eval.json").read_text())["after"]["metrics"]
     assert result.verdict == "better"
     assert result.measures["margin"].after == pytest.approx(held_out["rewards/margins"], rel=1e-3)
+    flipped = [row | {"label": not row["label"]} for row in job["data"]["train"]]
+    assert burnish.evaluate(run, rewards=[], data={"eval": flipped, "eval_split": None}).verdict == "worse"
     (diagnosis,) = burnish.diagnose(run)
     assert diagnosis.method == "kto"
     assert "reference-mismatch" not in {finding.code for finding in diagnosis.findings}

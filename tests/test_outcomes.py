@@ -13,21 +13,41 @@ RISE, TIED = np.minimum(4 * T, 1), T > 0.25
 @pytest.mark.parametrize(
     ("columns", "verdict", "outcome", "opening"),
     [
-        ({"reward": 0.2 + 0.8 * RISE, "reward_std": 0.3 * ~TIED}, "learned", "solved", "It learned, and solved"),
+        (
+            {"reward": 0.2 + 0.8 * RISE, "reward_std": 0.3 * ~TIED},
+            "learned",
+            "solved",
+            "It learned, and solved",
+        ),
         ({"reward": 0.2 + 0.8 * RISE}, "learned", "solved", "It learned, and solved"),
         ({"reward": ONE, "reward_std": 0 * T}, "unclear", "solved", "The task was solved from the start"),
         ({"reward": 0 * T}, "unclear", "stuck", "It is stuck"),
         ({"reward": -1.3 + 0.3 * RISE, "reward_std": 0.3 * ~TIED}, "unclear", "stuck", "It is stuck"),
         ({"reward": 0.1 + 0.3 * RISE, "reward_std": 0.3 * ~TIED}, "unclear", "stuck", "It is stuck"),
-        ({"reward": 0.1 + 0.6 * RISE, "reward_std": 0.3 * ~TIED}, "learned", "stuck", "It learned, and then got"),
-        ({"reward": 2 * RISE, "format_reward": 2 * RISE, "correctness_reward": 0 * T}, "unclear", "format-only", "It gained"),
-        ({"reward": (0.1 + 0.8 * RISE) * ~LATE + WOBBLE}, "worse", "collapsed", "It learned, and then collapsed.*step 70 "),
+        (
+            {"reward": 0.1 + 0.6 * RISE, "reward_std": 0.3 * ~TIED},
+            "learned",
+            "stuck",
+            "It learned, and then got",
+        ),
+        (
+            {"reward": 2 * RISE, "format_reward": 2 * RISE, "correctness_reward": 0 * T},
+            "unclear",
+            "format-only",
+            "It gained",
+        ),
+        (
+            {"reward": (0.1 + 0.8 * RISE) * ~LATE + WOBBLE},
+            "worse",
+            "collapsed",
+            "It learned, and then collapsed.*step 70 ",
+        ),
         ({"reward": 0.9 * ~LATE + WOBBLE}, "worse", "collapsed", "It collapsed.*step 70 "),
         ({"loss": SFT["loss"] + 6 * LATE}, "worse", "collapsed", "It broke down"),
         ({"loss": [2.0, 1.5, 1.4]}, "learned", "learned", "It learned.*only 3 records"),
         ({"reward": [0.2, 0.3, 0.25]}, "unknown", "unknown", "Whether.*from 0.2 to 0.25"),
     ],
-)  # fmt: skip
+)
 def test_the_headline_tells_the_shapes_apart(columns, verdict, outcome, opening):
     found = diagnose(columns)
     assert (found.verdict, found.outcome) == (verdict, outcome) and re.match(opening, found.summary)

@@ -118,6 +118,8 @@ def test_it_is_checked_evaluated_and_diagnosed_and_writes_no_text(job, tmp_path)
     assert over_length.before == pytest.approx(result.after["length_baseline"])
     (diagnosis,) = burnish.diagnose(result.output)
     assert (diagnosis.method, diagnosis.verdict) == ("reward", "learned")
+    with pytest.raises(InputError, match="is a reward model"):
+        burnish.train(jobs.job("sft", str(result.final), tmp_path / "sft"))
     for use in (burnish.chat, lambda run: burnish.generate(run, rows, tmp_path / "out.jsonl")):
         with pytest.raises(InputError, match="scores text and writes none"):
             use(result.output)
@@ -131,3 +133,10 @@ def test_what_would_be_scored_wrongly_is_refused(job, model_folder, capsys):
     job["data"]["train"][0]["chosen"] *= 100
     burnish.train(job, steps=1, max_length=200)
     assert "longer than max_length=200" in capsys.readouterr().out
+
+
+def test_as_a_reward_it_is_prompted_as_it_was_trained(job):
+    run = burnish.train(job, data={"system_prompt": "Be brief."}, optimizer={"lr": 0.02}).output
+    (reward := RewardModel(str(run))).start(RewardContext(device="cpu", system_prompt="Another."))
+    batch = Batch([Completion(Row("", pair["prompt"], {}), pair["chosen"]) for pair in job["data"]["eval"]])
+    assert reward.score(batch) == pytest.approx(held_out_rewards(run)[:, 0].tolist(), abs=1e-3)

@@ -7,6 +7,7 @@ from burnish.config.methods import METHODS
 from burnish.config.trl_arguments import arguments
 from burnish.config.trl_data import take_sources
 from burnish.config.trl_settings import Translation, take_settings
+from burnish.errors import InputError
 
 # Those scripts' own keys, beside the arguments of the trainers.
 _RENAMED = {
@@ -73,6 +74,13 @@ def translate(trl: dict[str, Any], name: str, method: str | None = None) -> Tran
 
 
 def _method(trl: dict[str, Any], name: str) -> str:
+    if others := trl.keys() & {"desirable_weight", "undesirable_weight", "center_rewards_coefficient"} or (
+        re.findall(r"(?<![a-z])(?:kto|gkd)(?![a-z])", name.rpartition("/")[2].lower())
+    ):
+        raise InputError(
+            f"This config has '{min(others)}', so it is not for GRPO, DPO or SFT, and only those are "
+            "translated. Start from a recipe that `burnish init` lists, or give --method."
+        )
     if trl.keys() & _GRPO_KEYS:
         return "grpo"
     if trl.get("loss_type") in METHODS["dpo"].losses:

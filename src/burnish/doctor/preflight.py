@@ -70,12 +70,10 @@ class Preflight:
     def lines(self) -> Iterator[Line]:
         yield "\nAn example, with the tokens that are trained on in [[double brackets]]:", "bold"
         yield self.example, "cyan"
-        facts = {}
-        if self.cut_off_share is not None and self.tied_share is not None:
-            facts = {
-                "cut off": f"{self.cut_off_share:.0%} of completions",
-                "tied": f"{self.tied_share:.0%} of groups",
-            }
+        shares = {"cut off": (self.cut_off_share, "completions"), "tied": (self.tied_share, "groups")}
+        facts = {
+            label: f"{share:.0%} of {what}" for label, (share, what) in shares.items() if share is not None
+        }
         for name, mean in self.rewards.items():
             facts[f"reward '{name}'"] = "no score" if mean is None else f"{mean:.3g} on average"
         facts["peak memory"] = f"{self.peak_memory_mb / 1024:.1f} GB"

@@ -48,8 +48,15 @@ def truncation(run: RunLog) -> Iterator[Finding]:
         f"{'Every completion was' if shown.mean == 1 else f'{shown.mean:.0%} of completions were'} cut "
         f"off{limit}."
     )
+    if run.method == "distill":
+        advice = f"The student learns nothing of what comes later, such as how to end. {_RAISE_CAP}."
     yield Finding(
-        "truncation", "critical" if recent > 0.9 else "warning", shown.span, _CUT_OFF, evidence, advice
+        "truncation",
+        "critical" if recent > 0.9 and run.method != "distill" else "warning",
+        shown.span,
+        _CUT_OFF,
+        evidence,
+        advice,
     )
 
 

@@ -33,6 +33,7 @@ _MAY_CHANGE = re.compile(
     r"|trackers|device|dtype|engine\..*|data\.(train|eval|max_eval_rows|encoding)(\..*)?"
     r"|task_reward|reward_timeout|callbacks(\..*)?"
     r"|rewards\.\d+\.(base_url|api_key_env|concurrency|timeout|retries|max_failures|cache)"
+    r"|teacher\.(base_url|api_key_env)"
     r"|rollouts\.(?!correction|max_importance).*"
     r"|environment\.(url|concurrency|timeout)"
 )

@@ -39,12 +39,9 @@ class Distill(Grpo):
         return self.collector if self._config.reward_weight else self._unscored()
 
     def _unscored(self) -> Collector:
-        """An environment is needed for its turns, and its rewards come along."""
-        parts, config = self.parts, self._config
-        if config.environment:
-            return self.collector
-        where = parts.rollouts, parts.template, parts.context_length
-        return collector(config, *where, RewardSuite([]), parts.reporter, parts.learner)
+        parts, where = self.parts, (self.parts.rollouts, self.parts.template, self.parts.context_length)
+        suite = RewardSuite([], self._config.environment)
+        return collector(self._config, *where, suite, parts.reporter, parts.learner)
 
     def _make_loss(self) -> Loss:
         loss = super()._make_loss()

@@ -1,5 +1,6 @@
 """The built-in `reward_model`. It needs torch, so it lives here and is imported only when it is named."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from pydantic import InstanceOf, validate_call
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from burnish.config.fields import Count, Location
+from burnish.config.prompting import prompting_of
 from burnish.config.stored import trained_weights
 from burnish.errors import InputError, describe, suggest
 from burnish.model.devices import UNFUSED_ATTENTION, choose_device, choose_dtype
 from burnish.model.loading.adapter_files import open_adapter
+from burnish.model.loading.quantization import QUANTIZATION_FILE
 from burnish.model.loading.score_head import SCORE_WEIGHT
 from burnish.model.loading.source import quiet
 from burnish.rewards.base import Batch, Completion, Failure, Reward, RewardContext, Score
@@ -33,7 +36,16 @@ class RewardModel(Reward):
         self._label, self._max_length, self._tokenizer = label, max_length, tokenizer
 
     def start(self, context: RewardContext) -> list[str]:
-        self._system_prompt = context.system_prompt
+        own = prompting_of(self._source) if self._source else {}
+        self._system_prompt = own.pop("data.system_prompt", context.system_prompt)
+        self._options = {
+            k.partition(".")[2]: v for k, v in own.items() if k.startswith("chat_template_kwargs.")
+        }
+        if (Path(self._source) / QUANTIZATION_FILE).is_file():
+            raise InputError(
+                f"The reward model '{self._source}' was trained on quantised weights. Merge it with "
+                "`burnish export`, and name the result."
+            )
         device = choose_device(context.device)  # among ranks, a bare "cuda" is this rank's own
         dtype = choose_dtype(context.dtype, device)
         if dtype == torch.float16 and context.dtype == "auto":  # no probe would see this model overflow
@@ -72,6 +84,8 @@ class RewardModel(Reward):
                 f"The reward model '{self._source}' lacks {missing[0]}, so its scores would be random. "
                 "Name a model that was trained for sequence classification."
             )
+        if self._loaded is None and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default one silently leaves soft-capping out
         self._model, labels = model.to(device).eval(), model.config.id2label
         self._index = next((index for index, name in labels.items() if name == self._label), None)
         if self._index is None and (len(labels) > 1 or self._label):
@@ -107,7 +121,7 @@ class RewardModel(Reward):
         )
         if tokenizer.chat_template:
             text = tokenizer.apply_chat_template(
-                [*row.conversation(self._system_prompt), *reply], tokenize=False
+                [*row.conversation(self._system_prompt), *reply], tokenize=False, **self._options
             )
             return dict(tokenizer(text, add_special_tokens=False, verbose=False))
         if tokenizer.sep_token:  # an encoder, which takes the two as a pair

@@ -48,7 +48,9 @@ def compare(
         ]
         work = _Work(
             _shared([model.prompts(table.questions) for model, table in zip(models, tables, strict=True)]),
-            _examples(models, tables) if config.rows != "prompts" or not config.scores_answers else [],
+            _examples(models, tables, config.writes_text)
+            if config.rows != "prompts" or not config.scores_answers
+            else [],
             samples if config.rows == "prompts" and config.scores_answers else 0,
             config.seed,
             # One state for both sides, so that a reward that changes during a run marks them alike.
@@ -114,13 +116,17 @@ def _shared(encoded: list[list[Any]]) -> list[list[Any]]:
     return [[item for item in items if item.row.place in places] for items in encoded]
 
 
-def _examples(models: Sequence[LocalModel | OllamaModel], tables: Sequence[EvalRows]) -> list[list[Any]]:
+def _examples(
+    models: Sequence[LocalModel | OllamaModel], tables: Sequence[EvalRows], is_per_token: bool
+) -> list[list[Any]]:
     """None unless every model gives log-probabilities, of the same tokens."""
     local = [model for model in models if isinstance(model, LocalModel)]
     if len(local) < len(models):
         return []
     examples = _shared([model.examples(list(table.rows)) for model, table in zip(local, tables, strict=True)])
-    return examples if examples[0] and local[0].vocabulary == local[-1].vocabulary else []
+    return (
+        examples if examples[0] and (not is_per_token or local[0].vocabulary == local[-1].vocabulary) else []
+    )
 
 
 def _measures(

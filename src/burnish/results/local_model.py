@@ -38,6 +38,7 @@ class LocalModel:
         config, source = subject.config, open_weights(subject)
         self._setup = setup = Setup(config, source, display, None if subject.run else rows)
         self._rewards, self._display, self._progress = rewards, display, progress
+        self._kind = config.method
         self._method: Method[Any, Any] | None = None
         device = choose_device(config.device)
         self._cache = AnswerCache(
@@ -58,7 +59,10 @@ class LocalModel:
 
     def score(self, examples: Sequence[SupervisedExample | Prompt]) -> list[dict[str, Any]]:
         """The method's own figures for each row. Those of a prompt depend on a teacher, and are not kept."""
-        keys = [None if isinstance(example, Prompt) else example.replies for example in examples]
+        keys = [
+            None if isinstance(each, Prompt) else (self._kind, each.replies, each.row.is_desirable)
+            for each in examples
+        ]
         samples: list[Any] = [key and self._cache.get(key) for key in keys]
         missing = [index for index, sample in enumerate(samples) if sample is None]
         self._progress.advance(len(samples) - len(missing), is_stored=True)

@@ -66,6 +66,12 @@ def plan_sweep(
                 f"With another '{moving[0]}', data.eval_split holds out other rows, so runs would train "
                 "on each other's. Put the held-out rows in a file of their own, as data.eval."
             )
+        of_the_kl = [key for key in settings if re.match("teacher|temperature|top_[kp]", key)]
+        if of_the_kl and own.rows == "prompts" and not own.scores_answers:
+            raise InputError(
+                f"With another '{of_the_kl[0]}', the KL is another measure, so it cannot rank these runs. "
+                "Set 'rewards', which score their answers."
+            )
         folder = Path(own.output if "output" in overrides else f"{own.output}-sweep")
         if (folder / "config.yaml").exists():
             raise InputError(f"{folder} holds a single run. Set output to another folder for the sweep.")
@@ -76,7 +82,7 @@ def plan_sweep(
             first = first.model_copy(update={"output": str(shared)})
             main = main.model_copy(update={"model": str(shared / FINAL)})
         trials.append(Trial(settings, Stages(first, main)))
-    if "model" in grid and not trials[0].stages.main.scores_answers:
+    if "model" in grid and (main := trials[0].stages.main).writes_text and not main.scores_answers:
         _require_one_vocabulary({(trial.stages.first or trial.stages.main).model for trial in trials})
     return trials
 

@@ -112,6 +112,7 @@ class RewardContext:
     max_new_tokens: int = 512
     device: str = "auto"
     dtype: str = "auto"
+    judge_odds: bool = True  # a run that began with a judge's written grades keeps to them
 
 
 class Reward(ABC):

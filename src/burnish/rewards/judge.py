@@ -73,7 +73,6 @@ class Judge(Reward):
         self._ranking = ranking_briefing(rubric, bool(reference))
         fields = ({"logprobs": None} if rank else {}) | (request or {})
         self._client = JudgeClient(model, base_url, fields, api_key_env, concurrency, timeout, retries, serve)
-        self._identity = self._client.options | ({"local": True} if local else {})
         self._model, self._is_local, self._cache_setting = model, local, cache
         self._local: Any = None
         self._unasked: dict[str, list[Message]] = {}  # for a local judge, which takes them all at once
@@ -96,7 +95,7 @@ class Judge(Reward):
             kind = load_function("burnish.training.local_judge", "LocalJudge")  # it imports torch
             self._local = kind(self._model, self._scale, context)
             return list(self._local.warnings)
-        self._client.start(self.name)
+        self._client.start(self.name, context.judge_odds)
         return []
 
     def begin(self, completion: Completion) -> None:
@@ -166,7 +165,7 @@ class Judge(Reward):
 
     def _submit(self, messages: list[Message], count: int, read: Read) -> str:
         """Ask, unless the same has been asked. Returns the case's key."""
-        key = _hash(self._identity | {"messages": messages})
+        key = _hash(self._client.options | ({"local": True} if self._local else {}) | {"messages": messages})
         if key not in self._asked and any(_entry(key, at) not in self._cache.scores for at in range(count)):
             if self._local:
                 self._unasked[key] = messages

@@ -48,10 +48,9 @@ class JudgeClient:
         retries: int,
         serve: bool,
     ) -> None:
-        odds = _LOGPROBS if request.get("logprobs", True) else {}
-        options = {"temperature": 0, **odds, **request, "model": model}
+        options = {"temperature": 0, **request, "model": model}
         self.options = {key: value for key, value in options.items() if value is not None}
-        self._fields = {key: value for key, value in self.options.items() if key != "model"}  # as sent
+        self._may_add_odds = bool(request.get("logprobs", True))
         self._needs_temperature, self._takes_logprobs = bool(request.get("temperature")), False
         self._url = base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
         self._server = local_judge(model) if serve else None
@@ -60,8 +59,12 @@ class JudgeClient:
         self._client: Any = None
         self._fatal: BurnishError | None = None
 
-    def start(self, name: str) -> None:
-        self.name = name
+    def start(self, name: str, wants_odds: bool) -> None:
+        self.name, self.options = (
+            name,
+            (_LOGPROBS if wants_odds and self._may_add_odds else {}) | self.options,
+        )
+        self._fields = {key: value for key, value in self.options.items() if key != "model"}  # as sent
         if not self._server and not self._key and self._url == _OPENAI:
             raise InputError(
                 f"The reward '{self.name}' has no key for OpenAI. Set {self._key_name} in the environment, "

@@ -66,7 +66,7 @@ def expected_score(score: float, tokens: Sequence[TokenOdds], scale: tuple[float
     """The mean of the grades that the judge might have written in the place of this score's, by their odds.
 
     That is for whole grades from 0 to 10. Where "10" is two tokens, a "1" that was not chosen may have begun
-    it, and is taken for whichever of the two is nearer to the grade that was written.
+    it, and is taken for whichever of the two is nearer to the other grades.
     """
     low, high = scale
     grade = round(low + score * (high - low), 6)
@@ -81,15 +81,14 @@ def expected_score(score: float, tokens: Sequence[TokenOdds], scale: tuple[float
         and not re.search(r"(\d\.?|/\s*|out of\s*)\Z", text[max(start - 20, 0) : start])
     ]
     labelled = [p for p in places if _LABEL.search(text[max(starts[p] - 30, 0) : starts[p]])]
-    if not places:
+    is_last = places and not re.search(r"\d", re.sub(_NUMBER, "", text[starts[places[-1]] :], count=1))
+    if not labelled and not is_last:
         return score
     others = tokens[(labelled or places)[-1]].others
-    is_ten = high == 10 and grade > 5 and "10" not in map(str.strip, others)
-    odds = [
-        (10 if is_ten and word == "1" else int(word), probability)
-        for token, probability in others.items()
-        if re.fullmatch(r"[0-9]|10", word := token.strip()) and probability > 0
-    ]
+    odds = [(int(t), p) for t, p in others.items() if re.fullmatch(r"\s*(?:[0-9]|10)\s*", t) and p > 0]
+    if high == 10 and grade != 1 and 10 not in dict(odds):
+        leaning = sum((value - 5.5) * probability for value, probability in odds if value != 1)
+        odds = [(10 if value == 1 and (grade == 10 or leaning > 0) else value, p) for value, p in odds]
     odds = [(value, probability) for value, probability in odds if low <= value <= high]
     total = sum(probability for _, probability in odds)
     return (sum(value * share for value, share in odds) / total - low) / (high - low) if odds else score

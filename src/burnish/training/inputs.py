@@ -11,6 +11,8 @@ from typing import Any
 from burnish.config.components import Component, built_in_name
 from burnish.config.methods import ADVANTAGE_ARGUMENTS, DistillConfig, KtoConfig
 from burnish.config.schema import Config
+from burnish.config.stored import stored_settings
+from burnish.config.yaml_files import RUN_KEY
 from burnish.data.earlier_files import earlier_files
 from burnish.data.feedback import imbalance
 from burnish.data.held_out import load_data, split
@@ -125,8 +127,10 @@ class RowCache:
 def start_rewards(config: Config, rewards: RewardSuite, folder: Path | None, reporter: Reporter) -> None:
     """They may keep files in `folder`."""
     data = config.data
+    stored = folder and stored_settings(folder)
+    odds = not stored or bool(stored[RUN_KEY].get("judge_odds"))
     context = RewardContext(
-        folder, data.system_prompt, bool(data.chat), config.max_new_tokens, config.device, config.dtype
+        folder, data.system_prompt, bool(data.chat), config.max_new_tokens, config.device, config.dtype, odds
     )
     for warning in rewards.start(context):
         reporter.warn(warning)

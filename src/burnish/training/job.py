@@ -258,6 +258,7 @@ class _Job:
             "own_tokenizer": self._has_own_tokenizer,
             OF_ROWS: shared_prompting(self._rows),
             **({} if self._reopened_at is None else {"reopened_at": self._reopened_at}),
+            **({"judge_odds": True} if folder.recorded.get("judge_odds", not folder.recorded) else {}),
             **facts,
         }
         if not folder.recorded:  # first, or a kill would leave files that nothing marks as a run's

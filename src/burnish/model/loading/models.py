@@ -25,6 +25,7 @@ from burnish.model.loading.quantized_reading import (
     reading_options,
 )
 from burnish.model.loading.score_head import (
+    SCORE_WEIGHT,
     add_score,
     has_score,
     is_reward_model,
@@ -72,6 +73,12 @@ def load_trained(source: Source, dtype: torch.dtype, dequantize: bool = False) -
 
 def load_base(source: Source, dtype: torch.dtype) -> Any:
     """The model without its adapter, in the class that the adapter was made on."""
+    has_head = SCORE_WEIGHT in source.stored.tensors if source.stored else is_reward_model(source.config)
+    if has_head and not source.has_score:
+        raise InputError(
+            f"{source.adapter or source.base} is a reward model, which scores text and writes none. Name a "
+            "language model."
+        )
     kind = source.stored.model_class(source.config) if source.stored else None
     is_other = kind not in (None, causal_class(source.config))
     kind = kind if is_other else None

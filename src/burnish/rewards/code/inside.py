@@ -41,19 +41,26 @@ def _test(program: str, tests: str, entry_point: str | None, names: dict[str, An
     names.update(_checked=lambda: made.append(None), _operand=_operand)
     exec(compiled, names)
     defined = {name: value for name, value in names.items() if before.get(name) is not value}
-    if entry_point and "check" in defined and not made:  # as in HumanEval
+    if entry_point and "check" in defined:  # as in HumanEval
         names["check"](names[entry_point])
     unittest = sys.modules.get("unittest")
     for name, value in defined.items():
-        if (
-            name.startswith("test")
-            and isinstance(value, types.FunctionType)
-            and not value.__code__.co_argcount
-        ):
-            value()
-        elif unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
+        if unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
             unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
+        elif isinstance(value, type) and name.startswith("Test"):
+            for method in vars(value):
+                _run(method, value() if method.startswith("test") else None)
+        elif isinstance(value, types.FunctionType):
+            _run(name, sys.modules["solution"])
     return len(made)
+
+
+def _run(name: str, owner: Any) -> None:
+    """One that needs arguments is a helper, which the tests call themselves."""
+    if not name.startswith("test") or not callable(test := getattr(owner, name)):
+        return
+    if test.__code__.co_argcount - len(test.__defaults__ or ()) == isinstance(test, types.MethodType):
+        test()
 
 
 def _operand(value: Any) -> Any:

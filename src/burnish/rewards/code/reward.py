@@ -19,7 +19,8 @@ from burnish.rewards.code.tests import Cases, read_tests, starter_code
 from burnish.rewards.reasoning import final_answer
 
 _FENCED = re.compile(r"^([ \t]*)```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
-_DEFINES = re.compile(r"^(async +def|def|class) ", re.MULTILINE)
+_DEFINES = re.compile(r"^(async +def|def|class) +(?!test|Test)", re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import [\w ,]+\n", re.MULTILINE)  # it must come first
 Job = tuple[str, str | Cases, str | None]  # the program, its tests, and the function that `check` is given
 
 
@@ -73,7 +74,9 @@ class Code(Reward):
         program = program_in(final_answer(completion.text, completion.delimiters), isinstance(tests, str))
         entry_point = str(row.columns.get("entry_point") or "") or None
         starter = starter_code(row.columns.get("prompt", row.prompt)) if isinstance(tests, str) else ""
-        return starter + program, tests, entry_point
+        if starter.endswith(":\n") and not program.lstrip("\n").startswith((" ", "\t")):
+            starter += " " * 40 + "pass\n"  # the program has the whole function
+        return "".join(_FUTURE.findall(program)) + starter + _FUTURE.sub("", program), tests, entry_point
 
     def _score(self, job: Job) -> Score:
         (program, tests, entry_point), token = job, secrets.token_hex()
@@ -98,6 +101,8 @@ class Code(Reward):
 
 def program_in(answer: str, wants_definitions: bool) -> str:
     """The last block of Python, or the whole answer. A later block may only show a call, or its output."""
+    if answer.count("```") == 1 and answer.lstrip("\n").startswith((" ", "\t")):  # a body, and its closing
+        return answer.partition("```")[0]
     fenced = [
         (language.lower(), textwrap.dedent(code) if indent else code)
         for indent, language, code in _FENCED.findall(answer)

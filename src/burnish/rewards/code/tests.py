@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,6 +28,8 @@ def read_tests(row: Row, column: str) -> str | Cases | None:
         return None
     try:
         tests = _watched(value) if isinstance(value, str) else _cases(value)
+    except _CannotRun as error:
+        raise InputError(f"{row.place}: '{column}' {error}.") from None
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{row.place}: '{column}' is not Python ({error}). Correct the tests.") from None
     if not tests:
@@ -39,11 +42,11 @@ def read_tests(row: Row, column: str) -> str | Cases | None:
 
 def starter_code(text: Any) -> str:
     """A prompt that is the start of a program, such as a function's signature and docstring, or else ""."""
+    code = text.rstrip("\n ") + "\n" if isinstance(text, str) else ""
     with suppress(SyntaxError, ValueError):
-        if isinstance(text, str) and any(
-            isinstance(node, ast.FunctionDef) for node in ast.walk(_parsed(text))
-        ):
-            return text.rstrip("\n") + "\n"
+        whole = code + " " * 40 + "pass" if code.endswith(":\n") else code
+        if any(isinstance(node, ast.FunctionDef) for node in ast.walk(_parsed(whole))):
+            return code
     return ""
 
 
@@ -63,6 +66,15 @@ def _cases(value: Any) -> Cases:
     return tuple((str(typed), str(printed)) for typed, printed in pairs) if is_text else ()
 
 
+class _CannotRun(Exception):
+    pass
+
+
+def _require_standard(module: str) -> None:
+    if module.partition(".")[0] not in {*sys.stdlib_module_names, "solution"}:
+        raise _CannotRun(f"imports {module}, and the sandbox has only the standard library. Do without it")
+
+
 class _Watch(ast.NodeTransformer):
     """Has each assertion counted, and each side of == looked at. unittest's assertions are calls."""
 
@@ -79,6 +91,20 @@ class _Watch(ast.NodeTransformer):
             return node
         node.args = [each if isinstance(each, ast.Starred) else _call("_operand", each) for each in node.args]
         return self._counted(node)
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        for alias in node.names:
+            _require_standard(alias.name)
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        _require_standard(node.module or ".")
+        return node
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+        if node.name.startswith("test"):
+            raise _CannotRun(f"has the async test {node.name}. Call it from a plain one, with asyncio.run")
+        return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
@@ -98,6 +124,7 @@ def _watched(tests: str) -> str:
     """Nothing, if they hold no assertion. This parses the user's tests, and never the model's code."""
     watch = _Watch()
     tree = watch.visit(_parsed(tests))
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("unittest.main(")]  # it exits
     return ast.unparse(tree) if watch.assertions else ""
 
 

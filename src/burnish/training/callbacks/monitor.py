@@ -90,7 +90,8 @@ class Monitor(Callback):
         has_signal = batch.has_signal or (self._is_own_loss and record["grad_norm"] > 0)
         self._streak("no-signal", not has_signal)
         self._streak("zero-gradient", has_signal and record["grad_norm"] == 0)
-        sampled = batch.rollouts.trajectories if batch.rollouts else ()
+        is_rewarded = "reward" in batch.metrics  # a teacher has something to say of any token
+        sampled = batch.rollouts.trajectories if batch.rollouts and is_rewarded else ()
         self._streak("cut-off", bool(sampled) and not any(each.finished for each in sampled))
 
     def _waste(self, limit: int) -> str | None:
