@@ -167,3 +167,11 @@ def test_the_logs_that_were_misread(shared, name, outcomes, codes):
     assert [each.outcome for each in found] == outcomes
     assert {f.code for f in found[-1].findings if f.severity != "info"} - {"no-progress"} == codes
     assert name != "collapse.csv" or "Go back to step 27 or before" in found[0].summary
+
+
+def test_steps_within_epochs_and_a_record_for_each_sample(read):  # noqa: F811
+    rows = [(epoch, step, 9 - epoch) for epoch in (1, 2) for step in (10, 20)]
+    (log,) = read(lines("Epoch:[{}/2]({}/20) loss:{} lr:0.1", rows))
+    assert log["loss"].steps.tolist() == [10, 20, 30, 40] and "max_steps" not in log.facts
+    (log,) = read(lines('{{"step": {0}, "reward": 1}}\n{{"step": {0}, "reward": 0}}', RISING))
+    assert log["reward"].values.tolist() == [0.5] * 30

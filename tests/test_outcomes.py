@@ -92,3 +92,24 @@ def test_advice_never_pulls_both_ways():
 def test_most_planted_faults_are_found_and_healthy_runs_are_left_alone():
     found, false = simulated_runs.measure(10, seed=0)
     assert [code for code, share in found.items() if share < 0.5] == [] and false.get("any", 0) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("columns", "outcome"),
+    [
+        ({"reward": [0.5, 0.7, 0.9, 0.91, 0.9, 0.02, 0.01]}, "collapsed"),
+        ({"reward": (0.2 + 0.6 * T + WOBBLE) * (T < 0.975)}, "collapsed"),
+        (
+            {"reward": GRPO["reward"], "eval_accuracy": np.where(np.arange(100) % 25, np.nan, 0.6 - 0.6 * T)},
+            "worse",
+        ),
+        ({"loss": 0.1 - T + WOBBLE}, "unknown"),
+        ({"loss": SFT["loss"], "kl": 0.1 * T}, "unknown"),
+        ({"reward": RISE, "format_reward": RISE, "countdown_reward": 0 * T}, "format-only"),
+        ({"accuracy": 12.5 * ONE}, "stuck"),
+        ({"reward": np.arange(100) % 13 == 0}, "stuck"),
+    ],
+)
+def test_it_is_not_wrongly_reassuring(columns, outcome):
+    found = diagnose(columns)
+    assert found.outcome == outcome and codes(found)

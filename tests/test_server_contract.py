@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -47,17 +47,24 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def url(python, model):
-    """Of a server as a user would start it."""
-    flags = ["--model", model, "--dtype", "float32", "--enforce-eager", "--enable-lora"]
+@contextmanager
+def serving(python, model, *flags):
+    """A server as a user would start it."""
+    flags = ["--model", model, "--dtype", "float32", "--enforce-eager", *flags]
     flags += [f"--{key.replace('_', '-')}={value}" for key, value in OPTIONS.items()]
     switches = ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_SERVER_DEV_MODE", "VLLM_NO_USAGE_STATS")
     environment = os.environ | dict.fromkeys(switches, "1") | {"VLLM_HOST_IP": "127.0.0.1"}
-    server = LocalServer(["vllm.entrypoints.openai.api_server", *flags], environment, "{}", python)
-    server.start()
-    yield server.url
-    server.close()
+    with closing(
+        LocalServer(["vllm.entrypoints.openai.api_server", *flags], environment, "{}", python)
+    ) as server:
+        server.start()
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def url(python, model):
+    with serving(python, model, "--enable-lora") as url:
+        yield url
 
 
 @pytest.fixture
@@ -69,10 +76,13 @@ def agrees(records):
     return all(record[GAP] < 1e-3 and record["grad_norm"] > 0 for record in records)
 
 
-def test_a_served_teacher_scores_as_a_local_one(model, url, tmp_path, read_log):
+def test_a_served_teacher_scores_as_a_local_one(python, model, tmp_path, read_log):
     job = jobs.job("distill", model, tmp_path / "run", steps=2, eval_every=None)
     student = burnish.train(jobs.job("sft", model, tmp_path / "sft"), optimizer={"lr": 0.1}).final
-    burnish.train(job, model=student, teacher={"model": model, "base_url": f"{url}/v1"})
+    with serving(
+        python, model
+    ) as url:  # with --enable-lora, the CPU build dies of scoring two prompts at once
+        burnish.train(job, model=student, teacher={"model": model, "base_url": f"{url}/v1"})
     burnish.train(job, model=student, teacher=model, output=tmp_path / "local")
     served, local = ([record["teacher_kl"] for record in read_log(run=run)] for run in ("run", "local"))
     assert served == pytest.approx(local, abs=1e-3) and abs(local[0]) > 0.01

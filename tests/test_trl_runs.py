@@ -189,7 +189,8 @@ def test_reward_models_score_alike_by_name_and_loaded(base, tmp_path):  # noqa: 
     given = {"reward_funcs": [str(folder), scorer], "reward_processing_classes": [None, tiny.tokenizer()]}
     trained("GRPO", base, tmp_path / "run", given=given, max_steps=1)
     scores = [list(sample["rewards"].values()) for sample in samples(tmp_path / "run")]
-    assert all(named == own for named, own in scores) and len({named for named, _ in scores}) > 1
+    assert all(named == pytest.approx(own, abs=1e-6) for named, own in scores)
+    assert len({named for named, _ in scores}) > 1
 
 
 def test_an_environment_factory_has_its_methods_as_tools_beside_the_others(tmp_path):

@@ -42,7 +42,8 @@ _WORDS: dict[str | None, dict[str, str]] = {
     | {"the reward 'overlong'": "the reward soft_overlong"},
     "axolotl": _TRL
     | {key: f"trl.{_TRL[key]}" for key in ("max_new_tokens", "group_size", "updates_per_rollout")}
-    | {"max_length": "sequence_len", "data.eval_split": "val_set_size", "beta": "the KL coefficient"},
+    | {"max_length": "sequence_len", "data.eval_split": "val_set_size", "beta": "trl.beta"}
+    | {"the loss dr_grpo": "trl.loss_type: dr_grpo"},
     "llama-factory": {
         "optimizer.lr": "learning_rate",
         "optimizer.max_grad_norm": "max_grad_norm",
@@ -56,7 +57,7 @@ _WORDS: dict[str | None, dict[str, str]] = {
         "optimizer.max_grad_norm": f"{_ACTOR}grad_clip",
         "max_new_tokens": "data.max_response_length",
         "group_size": "actor_rollout_ref.rollout.n",
-        "beta": f"{_ACTOR}kl_loss_coef",
+        "beta": f"{_ACTOR}kl_loss_coef (with use_kl_loss)",
         "updates_per_rollout": f"{_ACTOR}ppo_epochs",
         "data.eval_split": "data.val_files",
     },
@@ -65,10 +66,15 @@ _WORDS: dict[str | None, dict[str, str]] = {
         "max_new_tokens": "max_tokens",
         "max_length": "max_length",
         "group_size": "group_size",
-        "beta": "kl_penalty_coef",
+        "beta": "kl_penalty_coef or dpo_beta",
         "updates_per_rollout": "num_substeps",
     },
-    "prime-rl": {"optimizer.lr": "optim.lr", "group_size": "rollouts_per_example"},
+    "prime-rl": {
+        "optimizer.lr": "optim.lr",
+        "optimizer.max_grad_norm": "optim.max_norm",
+        "max_new_tokens": "max_completion_tokens",
+        "group_size": "group_size",
+    },
     "mlx-lm": {"optimizer.lr": "--learning-rate", "max_length": "--max-seq-length"},
     "torchtune": {
         "optimizer.lr": "optimizer.lr",

@@ -22,7 +22,23 @@ def sharp_fall(series: Series) -> Change | None:
         is_large = high - low > max(needed, 0.25 * abs(high), 0.25 * (high - values[: split // 4 + 1].mean()))
         if is_apart and is_large and (not best or high - low > -best.size):
             best = Change(high, low, needed, (int(series.steps[split - len(before)]), series.span[1]))
-    return best
+    return best or _last_records(series)
+
+
+def _last_records(series: Series) -> Change | None:
+    """The run may have been stopped as soon as it fell."""
+    for count in range(2, min(len(series) - 2, 4)):
+        before, after = series[:-count][-10:], series[-count:]
+        high, low = before.median, after.median
+        gap = before.values.min() - after.values.max()
+        if high - low > 0.6 * abs(high) and gap > (high - low) / 2 and (low >= 0 or len(before) >= 8):
+            return Change(high, low, 0, (before.span[0], series.span[1]))
+    return None
+
+
+def is_far_below(value: float, earlier: float) -> bool:
+    """For held-out scores that are too few to show their noise."""
+    return bool(earlier - value > max(0.2 * abs(earlier), 0.1))
 
 
 def last_good_step(series: Series, fall: Change) -> int:

@@ -17,7 +17,7 @@ from burnish.doctor.run_log import RunLog
 from burnish.errors import InputError
 from burnish.logs.display import Display
 from burnish.logs.log import Log
-from burnish.logs.reading.files import read_logs
+from burnish.logs.reading.files import known_metric, read_logs
 
 _PAUSE = 1.0  # seconds
 _RESTS = 10  # times as long as the last look took, so that a large log leaves the processor to its run
@@ -25,6 +25,7 @@ _RESTS = 10  # times as long as the last look took, so that a large log leaves t
 
 def follow(sources: Sequence[str], metrics: Mapping[str, str], display: Display) -> list[Log]:
     """Until every run or standard input has ended, or Ctrl-C is pressed. Returns the logs as they are."""
+    metrics = {known_metric(name): column for name, column in metrics.items()}
     news: dict[str, News] = defaultdict(News)
     seen, complaint = None, ""
     with _growing(sources) as (paths, is_open):
@@ -35,7 +36,7 @@ def follow(sources: Sequence[str], metrics: Mapping[str, str], display: Display)
                     logs = read_logs(paths, metrics) if state != seen else []
                 except InputError as error:
                     if not complaint:
-                        display.note(complaint := f"Waiting. {error}", "dim")
+                        display.note(complaint := f"Waiting. {'' if '-' in sources else error}", "dim")
                     logs = []
                 for log in logs:
                     for finding in news[log.name].among(apply_rules(RunLog(log, "during"))[0]):

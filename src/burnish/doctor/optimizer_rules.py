@@ -27,8 +27,7 @@ def non_finite(run: RunLog) -> Iterator[Finding]:
                 yield Finding("non-finite", "info", bad.span, name, evidence, advice)
             elif lasts:
                 advice = (
-                    "Go back to a checkpoint from before, with a lower optimizer.lr and bf16 or fp32 for "
-                    "fp16."
+                    "Go back to a checkpoint from before, lower optimizer.lr, and use bf16 or fp32 for fp16."
                 )
                 yield Finding("non-finite", "critical", bad.span, name, evidence, advice)
             else:
@@ -45,7 +44,7 @@ def non_finite(run: RunLog) -> Iterator[Finding]:
 def zero_gradient(run: RunLog) -> Iterator[Finding]:
     norm = run.need("grad_norm", 1 if run.stage == "before" else 3)
     if run.ties:  # `no-signal` speaks of those steps
-        norm = norm[~(run.ties[1].at(norm.steps) == 1)]
+        norm = norm[~(run.ties[1].at(norm.steps) >= 0.75)]
     is_zero = norm.values == 0
     if not is_zero.any():
         return

@@ -155,7 +155,7 @@ def entropy_blowup(run: RunLog) -> Iterator[Finding]:
             f"token{', and the reward falls' * has_fallen}."
         )
         advice = (
-            "Read some late samples. If they turn to noise, go back to an earlier checkpoint with a lower "
+            "Read some late samples. If they turn to noise, go back to an earlier checkpoint, and lower "
             "optimizer.lr."
         )
         yield Finding("entropy-blowup", severity, span, "entropy", evidence, advice)

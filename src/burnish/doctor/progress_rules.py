@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from burnish.doctor.falls import last_good_step, sharp_fall
+from burnish.doctor.falls import is_far_below, last_good_step, sharp_fall
 from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.run_log import SUSTAINED, NotChecked, RunLog, final_run
 from burnish.doctor.trend import MIN_RECORDS, Change, Trend
@@ -15,9 +15,12 @@ from burnish.logs.log import Series
 
 def no_measure(run: RunLog) -> Iterator[Finding]:
     log = run.log
-    if run.stage == "after" and not run.comparison and not any(map(log.metrics.get, (run.trained, run.lead))):
-        wanted = "reward" if run.sign > 0 else "loss or reward"
-        evidence = f"No column was recognised as a {wanted}, so nothing here says that the run went well."
+    if run.stage != "after" or "settings" in log.facts:
+        return
+    count, wanted = len(log.metrics.get(run.lead, ())), "reward" if run.sign > 0 else "loss or reward"
+    if count < 2:
+        fact = f"Only one record has a {wanted}" if count else f"No column was recognised as a {wanted}"
+        evidence = f"{fact}, so nothing here says that the run went well."
         advice = "If the log has one, name it, as in --metric reward=COLUMN or --metric loss=COLUMN."
         span = int(log.steps[0]), int(log.steps[-1])
         yield Finding("no-measure", "critical", span, run.trained, evidence, advice)
@@ -45,6 +48,13 @@ def no_progress(run: RunLog) -> Iterator[Finding]:
     log, metric = run.log, run.lead
     change, total = run.trend(metric).overall, log.facts.get("max_steps", 0)
     is_early = run.stage == "during" and log.steps[-1] < max(50, total / 2)
+    if (
+        run.sign < 0 < change.direction and metric == run.trained and not is_early
+    ):  # a reward's fall is a collapse
+        advice = (
+            "Lower optimizer.lr. If that is a policy's loss, name the reward with --metric reward=COLUMN."
+        )
+        yield Finding("no-progress", "warning", change.steps, metric, f"{metric} rises {change}.", advice)
     if is_early or change.direction or run.trend(metric).rise_and_fall()[run.sign < 0].direction == run.sign:
         return
     if run.comparison and run.comparison["verdict"] == "better":
@@ -87,25 +97,31 @@ def reward_collapse(run: RunLog) -> Iterator[Finding]:
         yield finding
         return
     names = [name for name in (run.trained, run.held_out) if name and len(run.log[name]) >= MIN_RECORDS]
+    if not names and run.stage != "before" and (fall := sharp_fall(series := run.log[run.trained])):
+        yield Finding(
+            "reward-collapse", "critical", *_since(series, fall, run.trained, _stays(run.trained, fall))
+        )
+        return
     for metric in names or [run.trained]:
         series, (rise, fall) = run.log[metric], run.trend(metric).rise_and_fall()
-        severity: Severity = "critical"
-        if fall.direction < 0 and -fall.size > rise.size / 4:
+        is_most, sharp = True, sharp_fall(series)
+        if fall.direction < 0 and -fall.size > (max(rise.size, -sharp.size) / 2 if sharp else rise.size / 4):
             gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
-            severity = "critical" if -fall.size > rise.size / 2 else "warning"
-            evidence = f"{metric} {gain}falls {fall}."
-        elif sharp := sharp_fall(series):
-            fall, evidence = (
-                sharp,
-                f"{metric} falls from {sharp.before:.3g} to {sharp.after:.3g}, and stays there.",
-            )
+            is_most, evidence = -fall.size > rise.size / 2, f"{metric} {gain}falls {fall}."
+        elif sharp:
+            fall, evidence = sharp, _stays(metric, sharp)
         elif (fall := run.trend(metric).overall).direction < 0:
             evidence = f"{metric} falls {fall}."
         else:
             continue
+        severity: Severity = "critical" if is_most and -fall.size > 0.1 * abs(fall.before) else "warning"
         if metric == run.trained or run.direction(run.trained) != 1:  # or `overfitting` speaks of it
             yield Finding("reward-collapse", severity, *_since(series, fall, metric, evidence))
         return
+
+
+def _stays(metric: str, fall: Change) -> str:
+    return f"{metric} falls from {fall.before:.3g} to {fall.after:.3g}, and stays there."
 
 
 def _since(series: Series, fall: Change, metric: str, evidence: str) -> tuple[tuple[int, int], str, str, str]:
@@ -175,13 +191,18 @@ def overfitting(run: RunLog) -> Iterator[Finding]:
             else "the log has no held-out metric"
         )
     metric, trained = run.held_out, run.need(run.trained, 2)
-    series = run.need(metric, 2 if run.sign < 0 else MIN_RECORDS)
+    series = run.need(metric, 2)
     best = series[series.values * run.sign == (series.values * run.sign).max()][:1]
     if run.sign < 0:
         has_turned = max(series.values[-2:].min(), series.values[-1] / 1.1) > 1.05 * best.values[0] > 0
         since = trained.steps > best.steps[0]
         still_gains = (
             since.any() and not since.all() and trained[since].tail(0.5).mean < trained[~since].tail(0.5).mean
+        )
+    elif len(series) < MIN_RECORDS:
+        has_turned, still_gains = (
+            is_far_below(series.values[-1], best.values[0]),
+            run.direction("reward") == 1,
         )
     else:
         rise, fall = run.trend(metric).rise_and_fall()

@@ -16,7 +16,9 @@ from burnish.logs.log import Log, Series
 
 Stage = Literal["before", "during", "after"]  # a pre-flight's few batches, a live run, or a log
 _TASK = re.compile(r"correct|accura|math|exact|success|answer|task|execution|solved|pass|(?<![a-z])acc", re.I)
-_FORM = re.compile(r"format|xml|tag|think|struct|length|count|(?<![a-z])int(?![a-z])|reasoning|style", re.I)
+_FORM = re.compile(
+    r"(?<![a-z])(format\w*|xml\w*|tags?|think\w*|structure|length|count|int|reasoning|style)(?![a-z])", re.I
+)
 SUSTAINED = 5  # records in a row
 
 
@@ -76,7 +78,8 @@ class RunLog:
     def method(self) -> str:
         """Whose rules apply. A method with none of its own gets GRPO's if its steps have a reward."""
         is_new = self.log.method not in ("grpo", "dpo", "sft", "kto", "reward", "unknown")
-        return "grpo" if is_new and self.log["reward"] else self.log.method
+        has_reward = self.log["reward"].values.any() or self.log.method == "ppo"
+        return "grpo" if is_new and has_reward else self.log.method
 
     @cached_property
     def sign(self) -> int:
@@ -87,7 +90,7 @@ class RunLog:
     def trained(self) -> str:
         """The metric that training drives."""
         if self.method != "grpo":
-            return "loss"
+            return "teacher_kl" if self.log["teacher_kl"] else "loss"
         parts = [f"rewards/{name}/mean" for name in self.log.rewards]
         stand_in = parts[0] if len(parts) == 1 and not self.log["accuracy"] else self.task
         return stand_in if stand_in and not self.log["reward"] else "reward"
@@ -95,8 +98,12 @@ class RunLog:
     @cached_property
     def task(self) -> str | None:
         """The training metric that, by its name, tells right answers from wrong."""
-        named = (name for name in self.log.rewards if _TASK.search(name) and not _FORM.search(name))
-        return next(filter(self.log.__getitem__, [*(f"rewards/{n}/mean" for n in named), "accuracy"]), None)
+        others = [name for name in self.log.rewards if not _FORM.search(name)]
+        named = list(filter(_TASK.search, others))
+        alone = [f"rewards/{others[0]}/mean"] if len(others) == 1 and self.forms else []
+        return next(
+            filter(self.log.__getitem__, [*(f"rewards/{n}/mean" for n in named), "accuracy", *alone]), None
+        )
 
     @cached_property
     def forms(self) -> list[str]:

@@ -97,12 +97,14 @@ def no_signal(run: RunLog) -> Iterator[Finding]:
         shown = stalled if stalled and tied.mean < 0.9 else tied
         span, is_all = shown.span, shown.mean >= 0.9
         what = "of groups" if metric == "frac_reward_zero_std" else "of records had only groups that"
+        since = f"From step {span[0]:,}, " * (len(shown) < len(tied))
         evidence = (
-            f"{shown.mean:.0%} {what} were tied: all their completions got one reward, and gave no gradient."
+            f"{since}{shown.mean:.0%} {what} were tied: all their completions got one reward, and gave "
+            "no gradient."
         )
     elif plateau:
         metric, span, is_all = run.trained, plateau.steps, True
-        evidence = f"{metric} stays at {plateau.level:.3g}, so the groups are tied, and give no gradient."
+        evidence = f"{metric} stays at {plateau.level:.3g}, so most groups are tied, and give no gradient."
     else:
         raise NotChecked("the log has no frac_reward_zero_std or reward_std")
     advice = (
@@ -168,6 +170,8 @@ def _why_dead(run: RunLog, name: str) -> str | None:
     mean, spread = run.log[f"rewards/{name}/mean"], run.log[f"rewards/{name}/std"]
     if not mean:
         return "never gave a score"
+    if len(mean) < min(len(run.log.steps) / 4, SUSTAINED):  # a figure from a summary
+        return None
     is_constant = mean.values.min() == mean.values.max()
     if tied := run.log[f"rewards/{name}/frac_zero_std"]:
         varies = tied.values < 1

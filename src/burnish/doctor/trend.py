@@ -5,7 +5,7 @@ autoregressive noise, and two stretches differ if their means are further apart 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Change:
     after: float
     margin: float  # half the width of the 99% interval
     steps: tuple[int, int]
+    is_apart: bool = False  # the two stretches are far from overlapping, whatever the interval says
 
     @property
     def size(self) -> float:
@@ -30,9 +31,12 @@ class Change:
     @property
     def direction(self) -> int:
         """1 or -1 if the interval lies to one side of no change, and otherwise 0."""
-        return (self.size > self.margin) - (self.size < -self.margin)
+        margin = 0 if self.is_apart else self.margin
+        return (self.size > margin) - (self.size < -margin)
 
     def __str__(self) -> str:
+        if self.is_apart:
+            return f"from {self.before:.3g} to {self.after:.3g}, with no overlap between those records"
         low, high = self.size - self.margin, self.size + self.margin
         return (
             f"from {self.before:.3g} to {self.after:.3g} (a change of {self.size:+.2g}, "
@@ -61,6 +65,10 @@ class Trend:
         end = slice(count - quarter, count)
         change = self._between(slice(0, quarter), end)
         early = self._between(slice(0, self._first_count), end, looks=4)
+        if not (early.direction or change.direction):  # a steep start or a leap has passed for noise
+            low, high = sorted((self._values[:quarter], self._values[end]), key=np.mean)
+            jump = float(np.median(np.abs(np.diff(self._values))))
+            return replace(change, is_apart=bool(high.min() - low.max() > 4 * jump > 0))
         return (
             early
             if early.direction and abs(early.size) > 1.5 * abs(change.size) * abs(change.direction)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish.doctor.falls import is_far_below
 from burnish.doctor.findings import Finding, Outcome
 from burnish.doctor.plateau import Plateau, find_plateau
 from burnish.doctor.run_log import NotChecked, RunLog
@@ -50,6 +51,8 @@ def _of_log(run: RunLog, findings: list[Finding]) -> Judged:
         return _tied(run, plateau, None) if plateau else _of_few_records(run, str(reason))
     facts = f"{_label(run.lead)} went {change}"
     caveat = _held_out(run, change) + "".join(words for code, words in _DOUBTS.items() if code in grave)
+    if "truncation" in grave and grave["truncation"].severity == "critical":
+        caveat += " But nearly every completion is cut off."
     if change.direction == -run.sign:
         return "worse", "worse", f"It got worse: {facts}."
     is_confirmed = run.lead == "eval_accuracy" and change.direction > 0
@@ -88,7 +91,8 @@ def _broken(run: RunLog, grave: dict[str, Finding]) -> Judged | None:
         opening = "It learned, and then collapsed" if has_learned else "It collapsed"
         return "worse", "collapsed", f"{opening}: {fall.evidence}{_way_back(run, fall)}"
     held_out = run.log[run.held_out or ""]
-    if "overfitting" in grave and run.sign < 0 and held_out.values[-1] > 1.05 * held_out.values[0]:
+    first, last = held_out.values[[0, -1]] if held_out else (0, 0)
+    if "overfitting" in grave and (last > 1.05 * first if run.sign < 0 else is_far_below(last, first)):
         return "worse", "worse", f"It got worse on held-out rows: {_clause(grave['overfitting'].evidence)}"
     return None
 
@@ -112,12 +116,14 @@ def _tied(run: RunLog, plateau: Plateau, change: Change | None) -> Judged:
     if plateau.is_solved:
         if not has_risen:
             return "unclear", "solved", f"The task was solved from the start, so it teaches nothing: {where}."
-        return "learned", "solved", f"It learned, and solved the task: {where}{rise}, with no more to gain."
+        is_sure = run.task or run.log["frac_groups_solved"]
+        doubt = "" if is_sure else " Nothing in the log is higher. If the reward can be, the run is stuck."
+        return "learned", "solved", f"It learned, and solved the task: {where}{rise}.{doubt}"
     below = f" The log shows that {plateau.top:.3g} is possible." if plateau.top is not None else ""
     is_half_way = plateau.level - start > (max(plateau.top or 1.0, 1.0) - start) / 2 and plateau.level > 0.5
     if has_risen and is_half_way:
         return "learned", "stuck", f"It learned, and then got stuck: {where}{rise}.{below}"
-    return "unclear", "stuck", f"It is stuck: {where}{rise}, with no completion better than another.{below}"
+    return "unclear", "stuck", f"It is stuck: {where}{rise}, with next to no signal to learn from.{below}"
 
 
 def _of_few_records(run: RunLog, reason: str) -> Judged:
@@ -127,12 +133,12 @@ def _of_few_records(run: RunLog, reason: str) -> Judged:
         return "unknown", "unknown", f"Whether it learned cannot be told: {reason}."
     first, last = series.values[[0, -1]].tolist()
     facts = f"{_label(run.lead)} went from {first:.3g} to {last:.3g} over only {len(series)} records"
-    is_steady = run.sign < 0 and len(series) > 2 and (np.diff(series.values) <= 0).all()
+    is_steady = run.sign < 0 and len(series) > 2 and (np.diff(series.values) <= 0.05 * (first - last)).all()
     if is_steady and 0 <= last < first * (0.75 if len(series) == 3 else 0.9):
         return (
             "learned",
             "learned",
-            f"It learned: {facts}, and never rose.{_held_out(run, Change(first, last, 0, series.span))}",
+            f"It learned: {facts}, steadily.{_held_out(run, Change(first, last, 0, series.span))}",
         )
     return "unknown", "unknown", f"Whether it learned cannot be told: {facts}, which noise could explain."
 

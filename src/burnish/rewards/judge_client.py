@@ -164,7 +164,7 @@ class JudgeClient:
             return Declined(f"the judge refused to grade: {brief(refusal)}")
         if ending == "length":  # its last number may be anything
             return Failure("the verdict was cut off at the request's max_tokens, which reasoning uses up too")
-        return read(text, token_odds(choice))
+        return read(text, token_odds(choice) if self.options.get("logprobs") else [])
 
     def _advice(self, error: Exception) -> str | None:
         """For the answers that no retry and no other completion will change."""

@@ -35,7 +35,7 @@ Chosen = Mapping[str, str]  # for a metric, the column that the user says it is 
 
 def read_logs(sources: Iterable[str | os.PathLike[str]], metrics: Chosen | None = None) -> list[Log]:
     """Every run in these files and folders, each under a name of its own. "-" is standard input."""
-    chosen = {_known(name): column for name, column in (metrics or {}).items()}
+    chosen = {known_metric(name): column for name, column in (metrics or {}).items()}
     logs: list[Log] = []
     charts: dict[Path, list[tuple[Path, Table]]] = defaultdict(list)
     for path in (Path(source).expanduser() for source in sources):
@@ -65,7 +65,7 @@ def read_logs(sources: Iterable[str | os.PathLike[str]], metrics: Chosen | None 
     return logs
 
 
-def _known(name: str) -> str:
+def known_metric(name: str) -> str:
     ours = "step" if name.strip().lower() == "step" else our_name(name)
     if ours not in known_names() and not ours.startswith("rewards/"):
         raise InputError(

@@ -25,8 +25,9 @@ _STEPS = [
         ),
     )
 ]
-_COUNTER = re.compile(
-    r"(?<![\w/.:])(?<!epoch )(?<!epoch: )(?<!epoch \[)(\d{1,12}+) ?/ ?(\d{1,12}+)(?![\w/.])", re.I
+_COUNTER = re.compile(r"(?<![\w/.:])(\d{1,12}+) ?/ ?(\d{1,12}+)(?![\w/.])")
+_EPOCH = re.compile(
+    r"(?<![\w/])ep(?:och)? ?[:=#]? {0,9}+[\[(]? {0,9}+(\d++(?:\.\d++)?+)(?: ?(?:/|of) ?(\d++))?", re.I
 )
 _WORD = r"[A-Za-z][\w/@.-]{0,150}+"
 _PAIR = re.compile(
@@ -40,7 +41,7 @@ _TWO_CELLS = re.compile(r"\s*+[|│┃]\s*+([^|│┃]{1,150}?) *+[|│┃]\s*+(
 _NOISE = re.compile(
     r"\A(?:(?:info|debug|success|warning|tokens|[gm]i?b|sec|m?s|\w++/(?:s|sec|it|sample)|and) )*+", re.I
 )
-_SPLIT = re.compile(r"\b(?:(train(?:ing)?)|eval(?:uation)?|val(?:id(?:ation)?)?|test)\b", re.I)
+_SPLIT = re.compile(r"\b(?:(train(?:ing)?)|eval(?:uat\w++)?|val(?:id(?:ation)?)?|test)\b", re.I)
 _HINT = re.compile(
     r"step|it|epoch|update|batch|round|loss|rew|entropy|acc|kl|nll|score|norm|len|lr|rate|/", re.I
 )
@@ -51,11 +52,17 @@ Record = dict[str, Any]
 
 def read_lines(text: str) -> Table | None:
     lines = [line for line in map(_read, text.split("\n")) if line]
-    numbered = [(rank, pairs) for rank, _, pairs in lines if rank is not None]
-    # A loop has one way to give its step. Other counts are of loading, evaluating or sampling.
-    votes = Counter(rank for rank, pairs in numbered if any(map(is_trained_metric, pairs)))
-    votes = votes or Counter(rank for rank, _ in numbered if rank < len(_STEPS))
-    best = min((rank for rank, count in votes.items() if count >= max(votes.values()) / 50), default=None)
+    # A loop has one way to give its step. Other counts are of loading, evaluating or sampling, or are part
+    # of what the model wrote, and those do not go on rising.
+    numbered = [(rank, step["step"], pairs) for rank, step, pairs in lines if rank is not None]
+    telling = {
+        (rank, step, pairs.get("epoch"))
+        for rank, step, pairs in numbered
+        if any(map(is_trained_metric, pairs))
+    }
+    telling = telling or {(rank, step, None) for rank, step, _ in numbered if rank < len(_STEPS)}
+    votes = Counter(rank for rank, *_ in telling)
+    best = min((rank for rank, count in votes.items() if count >= max(votes.values()) / 10), default=None)
     records = _by_step(lines, best) if best is not None else []
     if not any(is_metric(key) for record in records for key in record):
         counted = list(_in_order([pairs for _, _, pairs in lines if any(map(is_metric, pairs))]))
@@ -80,11 +87,14 @@ def _read(line: str) -> tuple[int | None, Record, Record] | None:
     if cells := _TWO_CELLS.fullmatch(line):
         line = f"{cells[1]}={cells[2]}" if " " not in cells[1] else f"{cells[1]}: {cells[2]}"
     rank, step, is_held_out = None, {}, False
+    if epoch := _EPOCH.search(line):
+        line = f"{line[: epoch.start()]} | {line[epoch.end() :]}"
     if found := step_in(line):
         rank, match = found
-        step = {"step": match[1].replace(",", "")} | ({"max_steps": match[2]} if match[2] else {})
+        is_total = match[2] and (not epoch or epoch[2] == "1")  # or it may be that of one epoch
+        step = {"step": match[1].replace(",", "")} | ({"max_steps": match[2]} if is_total else {})
         line = f"{line[: match.start()]} | {line[match.end() :]}"
-    pairs: Record = {}
+    pairs: Record = {"epoch": epoch[1]} if epoch else {}
     end = 0
     for match in _PAIR.finditer(line):
         for split in _SPLIT.finditer(line, end, match.start()):  # as in "[val] loss: 0.3"
@@ -94,8 +104,8 @@ def _read(line: str) -> tuple[int | None, Record, Record] | None:
             name = name.rpartition(" ")[2]
         if is_held_out and is_trained_metric(name) and not _SPLIT.match(name):
             name = f"eval_{name}"
-        if mark or "/" in name or is_read(our_name(name)):
-            pairs.setdefault("epoch" if name.lower() == "epoch" else name, match[3])
+        if mark or step or is_read(our_name(name)):
+            pairs.setdefault(name, match[3])
     return (rank, step, pairs) if step or pairs else None
 
 

@@ -25,9 +25,10 @@ _ALIASES = {
     "frac_reward_zero_std": "env/all/by_group/frac_mixed batch/effective_batch_size effective_batch_size/all",
     "frac_groups_solved": "env/all/by_group/frac_all_good batch/solve_all solve_all/all",
     "accuracy": "",
+    "teacher_kl": "",
     "value_loss": "critic/vf_loss loss/value_avg ppo/loss/value critic_loss vf_loss",
     "logps/chosen": "",
-    "kl": "actor/kl_loss actor/reward_kl_penalty kl_div kl_divergence",
+    "kl": "actor/kl_loss actor/reward_kl_penalty critic/kl kl_div kl_divergence",
     "beta": "actor/kl_coef",
     "entropy": "actor/entropy actor/entropy_loss policy/entropy_avg",
     "completions/mean_length": "completion_length mean_length response_length/mean response_length",
@@ -69,7 +70,7 @@ _BY_WORDS = {
         "accuracy": "acc, accuracy, correct, success rate, solve rate, pass rate, pass@1, exact match",
         "completions/mean_length": "len, length, completion len, completion length, completion tokens, "
         "response len, response length, resp len, gen len, decode len, ac tokens per turn",
-        "completions/clipped_ratio": "is truncated, truncated, frac truncated, truncation rate",
+        "completions/clipped_ratio": "is truncated, truncated, frac truncated, truncation, truncation rate",
         "rewards/chosen": "reward chosen",
         "rewards/rejected": "reward rejected",
         "rewards/margins": "reward margin, reward margins, reward gap",
@@ -143,6 +144,14 @@ _HELD_OUT_SCORE = re.compile(
 )
 _REWARD = re.compile(r"rewards/(.+?)(?:/(mean|std))?|(\w*reward\w*?)_(mean|std)", re.I)
 _PART = re.compile(r"env/all/(format)|reward/([\w-]+)(?:/mean)?|(format)(?:_ok|_rate|_acc|_score)?")
+_ENDINGS = {
+    "reward/mean": "reward",
+    "is_truncated/mean": "completions/clipped_ratio",
+    "solved_all": "frac_groups_solved",
+}
+_NESTED = re.compile(
+    rf"(?!rewards/|time)[^/]+/.+/({'|'.join(_ENDINGS)})"
+)  # below a group, an agent or a task
 _ALSO_READ = (
     "skipped_update", "code_changed", "length_baseline", "logratio_per_token/chosen", "episodes/mean_turns",
     "sampling/sampling_logp_difference/mean", "sampling/importance_sampling_ratio/mean",
@@ -166,8 +175,11 @@ def our_name(name: str) -> str:
     if match := _HELD_OUT.fullmatch(bare):
         return "eval_" + our_name(match[1])
     words = (
-        set(re.split(r"[/_. -]", re.sub(r"\(.*\)", "", key[:200]).replace("rewards", "reward"))) - _FILLERS
+        set(re.split(r"[/_. -]", re.sub(r"\(.{1,4}\)", "", key[:200]).replace("rewards", "reward")))
+        - _FILLERS
     )
+    if nested := _NESTED.fullmatch(key):
+        return _ENDINGS[nested[1]]
     match, is_listed = _REWARD.fullmatch(bare), key.startswith("rewards/")
     if not is_listed and (known := _BY_WORDS.get(frozenset(words - _HELD_OUT_WORDS))):
         return "eval_" * bool(words & _HELD_OUT_WORDS) + known
@@ -184,7 +196,7 @@ def trust(name: str) -> int:
     key = plain(name)
     if key == our_name(name).lower():
         return 0
-    return 1 + (key == "critic/rewards/mean") if key in _OURS else 3 + ("score" in key)
+    return 1 + (key == "critic/rewards/mean") if key in _OURS else 3 + bool(re.search("score|effective", key))
 
 
 def in_our_unit(name: str, values: Numbers) -> Numbers:
@@ -210,6 +222,7 @@ def is_metric(name: str) -> bool:
     if (
         ours in _NOT_MEASURES
         or ours.startswith("gpu_mem")
+        or plain(name) == "score"  # any classifier prints one
         or plain(name) in ("max_length", "min_length", "response_length")
     ):
         return False

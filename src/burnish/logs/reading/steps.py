@@ -60,6 +60,18 @@ def _step_values(table: Table, key: str) -> Numbers:
     return np.where((values >= 0) & (values < 2**53) & (values == values.round()), values, np.nan)
 
 
+def is_per_sample(series: Series) -> bool:
+    """Whether steps come several times in a row as a rule, as they do with a record for each completion."""
+    return len(series) >= 10 and bool((np.diff(series.steps) == 0).mean() > 0.4)
+
+
+def mean_by_step(series: Series) -> Series:
+    starts = np.flatnonzero(np.diff(series.steps, prepend=-1))
+    return Series(
+        series.steps[starts], np.add.reduceat(series.values, starts) / np.diff(starts, append=len(series))
+    )
+
+
 def latest(series: Series) -> Series:
     """A resume goes back some steps. What was logged beyond that point was lost with its weights."""
     steps = series.steps

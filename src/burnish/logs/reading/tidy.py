@@ -1,5 +1,6 @@
 """Tables to logs: known names, and one value per metric and step."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -21,13 +22,21 @@ from burnish.logs.reading.names import (
     trust,
 )
 from burnish.logs.reading.runs import split_runs
-from burnish.logs.reading.steps import find_steps, latest, step_column, trained_rows
+from burnish.logs.reading.steps import (
+    find_steps,
+    is_per_sample,
+    latest,
+    mean_by_step,
+    step_column,
+    trained_rows,
+)
 from burnish.logs.reading.table import Table
 from burnish.logs.reading.trainers import trainer_of
 
 Parsed = dict[str, tuple[Numbers, NDArray[np.bool_]]]  # each column's values, and which cells hold one
 
 _BOOKKEEPING = {*STEP_NAMES, *RUN_NAMES, "", "id", "log_id", "space_id", "unnamed:_0", "log_history"}
+_OF_RL = re.compile(r"^(actor|critic|val-core)/|(pg|policy|grpo|ppo)_loss|advantage|mismatch_kl")
 _OF_PROGRESS = ("loss", "reward", "eval_loss", "eval_reward", "eval_accuracy")
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
 
@@ -73,6 +82,9 @@ def _log(table: Table, name: str) -> Log:
             labels[key] = {step: str(cell) for step, cell, is_kept in texts if is_kept}
         elif not given.any() or (given := given & ~is_summary).any():
             series = Series(steps[given], in_our_unit(key, values[given]))
+            if is_per_sample(series):
+                series, note = mean_by_step(series), "Each step has several records, so their mean is taken."
+                notes += [note] * (note not in notes)
             metrics[ours] = latest(series)
             if series and is_read(ours) and (ours != key or our_name(key) == key):
                 columns[ours] = written.get(key, key)
@@ -93,7 +105,7 @@ def _log(table: Table, name: str) -> Log:
     ][:3]
     unused = [written.get(key, key) for key in names if written.get(key, key) not in columns.values()]
     facts.setdefault("trainer", trainer_of(table))
-    method = _method(metrics, list(parsed))
+    method = _method(metrics, list(parsed), "loss" in written)
     return Log(name, method, all_steps, metrics, labels, facts, notes, columns=columns, unused=unused)
 
 
@@ -125,7 +137,8 @@ def _names(parsed: Parsed, is_llama_factory: bool) -> dict[str, str]:
         rivals["rewards/accuracies" if is_llama_factory and key == "accuracy" else our_name(key)].append(key)
     names: dict[str, str] = {}
     for ours, keys in rivals.items():
-        owner = min(keys, key=lambda key: (not parsed[key][1].any(), trust(key)))
+        most = max(parsed[key][1].sum() for key in keys)
+        owner = min(keys, key=lambda key: (parsed[key][1].sum() <= most / 4, trust(key)))
         repeats = {
             key
             for key in keys
@@ -147,7 +160,8 @@ def _summaries(parsed: Parsed, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
     return is_summary
 
 
-def _method(metrics: dict[str, Series], keys: list[str]) -> str:
+def _method(metrics: dict[str, Series], keys: list[str], trusts_loss: bool) -> str:
+    """A policy's loss says nothing of progress, so any sign of RL counts, even in a log with no reward."""
     names = {name.removeprefix("eval_") for name, series in metrics.items() if len(series)}
     if names & {"rewards/margins", "rewards/accuracies", "rewards/chosen", "logps/chosen"}:
         return "dpo"
@@ -155,9 +169,17 @@ def _method(metrics: dict[str, Series], keys: list[str]) -> str:
         return "reward"
     if "value_loss" in metrics and metrics["value_loss"].values.any():
         return "ppo"
-    hints = () if "loss" in names else ("kl", "accuracy")
-    signs = ("reward", "completions/", "frac_reward_zero_std", "clip_ratio", *hints)
-    is_verl = any(key.startswith(("actor/", "critic/", "val-core/")) for key in keys)
-    if is_verl or any(name.startswith(signs) for name in names):
+    if "teacher_kl" in names:
+        return "distill"
+    signs = (
+        "reward",
+        "completions/",
+        "frac_reward_zero_std",
+        "clip_ratio",
+        *["accuracy"] * ("loss" not in names),
+    )
+    is_negative = "loss" in metrics and (metrics["loss"].values < 0).any()
+    is_hinted = "kl" in names or is_negative or any(_OF_RL.search(plain(key)) for key in keys)
+    if any(name.startswith(signs) for name in names) or (is_hinted and not trusts_loss):
         return "grpo"
     return "sft" if "loss" in names else "unknown"

@@ -9,7 +9,7 @@ _MARKS = {
     "burnish": r"skipped_update",
     "verl": r"(actor|critic|val-core)/.+",
     "tinker": r"env/all/.+|train_mean_nll|progress/done_frac",
-    "prime-rl": r"(batch/)?solve_none(/all)?|progress/ckpt_step|mismatch_kl(/mean)?|seq\._length",
+    "prime-rl": r"(.+/)?solved?_none(/all)?|progress/ckpt_step|mismatch_kl(/.+)?|seq\._length",
     "llama-factory": r"current_steps",
     "ms-swift": r"global_step/max_steps",
     "axolotl": r"memory/max_(mem_)?(active|allocated).*",
