@@ -19,7 +19,7 @@ from burnish.logs.reading.table import Table, columns_of
 from burnish.logs.reading.tidy import tidy
 
 
-class DoctorCallback(TrainerCallback):
+class DoctorCallback(TrainerCallback):  # type: ignore[misc]
     """Warns as the run goes. At its end, prints the verdict and writes report.html to the output folder.
 
     The verdict is then also in `diagnosis`. It never stops a run, or changes it.
