@@ -186,7 +186,8 @@ UNTIED = {"model.embed_tokens.weight": torch.ones(320, 32), "lm_head.weight": to
     ("change", "message"),
     [
         (lambda t: {k.replace("layers", "blocks"): v for k, v in t.items()}, r"no place .* model\.blocks\.0"),
-        (stored_too("score.weight", torch.ones(1, 32)), r"no place .* score\.weight"),
+        (stored_too("value.weight", torch.ones(1, 32)), r"no place .* value\.weight"),
+        (stored_too("score.weight", torch.ones(1, 32)), "is a reward model"),
         (lambda t: {k: v for k, v in t.items() if ".1." not in k}, r"lacks 4 .*layers\.1\.self_attn"),
         (lambda t: {}, "lacks 8 "),
         (lambda t: t | UNTIED, "differs from the weight that the model ties"),

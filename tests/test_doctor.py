@@ -202,7 +202,7 @@ def test_a_policy_that_breaks_in_its_first_steps_is_blamed_on_the_rate():
     result = diagnose(
         {"reward": [0.28, 0.11, 0.2, 0.1] + [0] * 6, "entropy": entropy, "learning_rate": [0.02] * 10}
     )
-    assert (result.verdict, codes(result)) == ("worse", {"reward-collapse", "entropy-blowup"})
+    assert (result.verdict, codes(result)) == ("worse", {"reward-collapse", "entropy-blowup", "no-signal"})
     assert "the rate of 0.02 is far too high" in result.findings[0].advice
 
 
