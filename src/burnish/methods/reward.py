@@ -17,7 +17,7 @@ from burnish.data.template import Template
 from burnish.learner.objective import Loss, Objective, Outputs
 from burnish.losses.reward import bradley_terry
 from burnish.methods.base import Evaluation, Measures, Method, Parts, Samples, TrainingBatch
-from burnish.methods.intervals import found, mean_of, wins
+from burnish.methods.intervals import found, mean_of, per_prompt, share_against_chance, wins
 from burnish.rewards.base import TrainerState
 
 Pairs = Sequence[SupervisedExample]
@@ -62,6 +62,8 @@ class RewardModelling(Method[RewardModelConfig, SupervisedExample]):
             "accuracy over the length baseline": mean_of(keys, baseline, wins(margins[-1]), is_share=True),
             "margin": mean_of(keys, *(own.tolist() for own in margins)),
         }
+        if len(sides) == 2 and not margins[0].any():  # a new head ties on every pair
+            measures["accuracy"] = share_against_chance(per_prompt(keys, wins(margins[1])))
         return found(measures), [f"The length baseline always picks the {pick} reply. A tie is half right."]
 
 
