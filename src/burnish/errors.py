@@ -27,6 +27,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(names)}." if names else "There are none."
 
 
+def require_plain_key(key: str, variable: str) -> None:
+    """Any other could not go in a request's header."""
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} holds characters that no key has. Set it again.")
+
+
 def method_name(method: str) -> str:
     return {"distill": "Distillation", "reward": "Reward modelling"}.get(method, method.upper())
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from burnish.background import event_loop
 from burnish.config.methods import TeacherConfig
 from burnish.core.sequences import Trajectory
-from burnish.errors import InputError, RunFailed
+from burnish.errors import InputError, RunFailed, require_plain_key
 from burnish.learner.token_learner import TokenLearner
 from burnish.model.loading.source import Source
 from burnish.rewards.judge_api import connect
@@ -65,8 +65,7 @@ class ServedTeacher:
 
     def __init__(self, settings: TeacherConfig, student: Source) -> None:
         self._settings, self._key = settings, os.environ.get(settings.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{settings.api_key_env} holds characters that no key has. Set it again.")
+        require_plain_key(self._key, settings.api_key_env)
         tokenizer = student.tokenizer
         ids = sorted({*range(0, len(tokenizer), len(tokenizer) // 500 + 1), *tokenizer.added_tokens_decoder})
         text = tokenizer.decode(ids) + " 1234 words, naïvely\n\n  spaced."

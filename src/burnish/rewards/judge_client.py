@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from burnish.background import event_loop
-from burnish.errors import BurnishError, InputError, brief
+from burnish.errors import BurnishError, InputError, brief, require_plain_key
 from burnish.rewards.base import Failure
 from burnish.rewards.judge_api import (
     Declined,
@@ -70,8 +70,7 @@ class JudgeClient:
                 f"The reward '{self.name}' has no key for OpenAI. Set {self._key_name} in the environment, "
                 "or give it the base_url of another server."
             )
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{self._key_name} holds characters that no key has. Set it again.")
+        require_plain_key(self._key, self._key_name)
         try:
             _ = urlsplit(self._url).port
         except ValueError:

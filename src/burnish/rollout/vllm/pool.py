@@ -12,7 +12,7 @@ from typing import Any
 
 from burnish.background import event_loop
 from burnish.config.rollouts import RolloutsConfig
-from burnish.errors import InputError, RunFailed
+from burnish.errors import RunFailed, require_plain_key
 from burnish.local_server import LocalServer
 from burnish.rollout.vllm.server import Published, Server, Turn, Unavailable
 
@@ -26,8 +26,7 @@ class Pool:
     ) -> None:
         """`own` makes a server with a key, for settings that name none."""
         key = os.environ.get(settings.api_key_env, "").strip() if settings.base_url else secrets.token_hex()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{settings.api_key_env} holds characters that no key has. Set it again.")
+        require_plain_key(key, settings.api_key_env)
         self._process = None if settings.base_url else own(key)
         urls = [self._process.url] if self._process else settings.base_url
         slots = min(settings.concurrency, max(_sockets(settings.concurrency * len(urls)) // len(urls), 1))
