@@ -39,7 +39,8 @@ static void fill_panel(const Layer *l, const float *x, const float *narrow, floa
             else if (l->bias) t.start = l->bias + column;
             if (input + depth == l->inputs)
                 t.extra = (Factors){narrow + row * l->rank, l->up + column * l->rank, l->rank, l->rank};
-            fill_tile(l->is_bf16 ? bf16_tile : fp32_tile, t, least(ROWS, last - row), columns);
+            UNROLLED for (int r = 0; r < ROWS; r++) __builtin_prefetch(place + r * l->outputs, 1);
+            fill_tile(l->is_bf16 ? bf16_tile : fp32_tile, &t, least(ROWS, last - row), columns);
         }
     }
 }

@@ -72,7 +72,7 @@ static void add_block(Block b, Block extra, const float *bias, float *y, long wi
             if (b.input) t.start = place, t.start_stride = width;
             else if (bias) t.start = bias + b.output + column;
             UNROLLED for (int r = ROWS; r < 2 * ROWS; r++) __builtin_prefetch(place + r * width, 1, 2);
-            fill_tile(kernel, t, least(ROWS, last - row), least(COLUMNS, b.outputs - column));
+            fill_tile(kernel, &t, least(ROWS, last - row), least(COLUMNS, b.outputs - column));
         }
 }
 

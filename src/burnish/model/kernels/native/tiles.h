@@ -65,12 +65,12 @@ typedef void Kernel(const Tile *t, long rows);
             if (rows == height) multiply(t, height, wide, is_bf16, fetches); \
     }
 
-/* A matrix's last panel may have fewer `columns`. */
-static inline void fill_tile(Kernel *kernel, Tile t, long rows, long columns) {
-    if (columns == COLUMNS) return kernel(&t, rows);
+/* A matrix's last panel may have fewer `columns`. A copy of `t` would wait for the last tile's stores. */
+static inline void fill_tile(Kernel *kernel, const Tile *t, long rows, long columns) {
+    if (columns == COLUMNS) return kernel(t, rows);
     float whole[ROWS][COLUMNS] = {0};
-    for (long r = 0; r < rows && t.start; r++)
-        memcpy(whole[r], t.start + r * t.start_stride, columns * sizeof(float));
-    kernel(&(Tile){t.main, t.extra, *whole, *whole, COLUMNS, COLUMNS, t.ahead, t.pace}, rows);
-    for (long r = 0; r < rows; r++) memcpy(t.y + r * t.y_stride, whole[r], columns * sizeof(float));
+    for (long r = 0; r < rows && t->start; r++)
+        memcpy(whole[r], t->start + r * t->start_stride, columns * sizeof(float));
+    kernel(&(Tile){t->main, t->extra, *whole, *whole, COLUMNS, COLUMNS, t->ahead, t->pace}, rows);
+    for (long r = 0; r < rows; r++) memcpy(t->y + r * t->y_stride, whole[r], columns * sizeof(float));
 }
