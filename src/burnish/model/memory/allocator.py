@@ -20,10 +20,14 @@ def keep_freed_memory() -> None:
     _set(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-@contextmanager
-def returning_freed_memory() -> Iterator[None]:
+def return_freed_memory() -> None:
     """For work that keeps small tensors among large temporary ones, whose holes the heap would never fill."""
     _set(_M_MMAP_THRESHOLD, 128 << 10)
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    return_freed_memory()
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model.engines.base import TokenScores
-from burnish.model.memory.allocator import returning_freed_memory
+from burnish.model.memory.allocator import return_freed_memory
 from burnish.model.memory.hollow import is_hollow
 from burnish.model.private_torch import without_forward_hooks
 from burnish.ranks import Ranks
@@ -68,15 +68,13 @@ class Shards:
         replicated = {weight for weight in model.parameters() if has_lora and not is_hollow(weight)}
         for weight in replicated:
             weight.data = weight.data.to(device)
-        with returning_freed_memory():
-            for module in self._modules:
-                for weight in module.parameters():
-                    if not is_sharded(weight) and is_hollow(
-                        weight
-                    ):  # FSDP takes the rows from a whole tensor
-                        weight.data = torch.empty(weight.shape, dtype=weight.dtype)
-                        weight.data[own_rows(len(weight), ranks)] = vars(weight).pop("own_rows")
-                fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=replicated)
+        return_freed_memory()  # or the holes that gathered layers leave add up to the whole model
+        for module in self._modules:
+            for weight in module.parameters():
+                if not is_sharded(weight) and is_hollow(weight):  # FSDP takes the rows from a whole tensor
+                    weight.data = torch.empty(weight.shape, dtype=weight.dtype)
+                    weight.data[own_rows(len(weight), ranks)] = vars(weight).pop("own_rows")
+            fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=replicated)
 
     def run(self, work: Callable[[], TokenScores]) -> TokenScores:
         """One forward pass. All ranks must make one at once, and then all or none go backward."""
