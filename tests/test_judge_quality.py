@@ -1,6 +1,7 @@
 """A judge's probabilities and rankings, a local judge, and what `burnish check` finds out about one."""
 
 import math
+from unittest.mock import patch
 
 import jobs
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from test_judge import grade, mock  # noqa: F401
 
 import burnish
+from burnish.model.engines.fast import FastEngine
 from burnish.recipes import word_problems
 from burnish.rewards.rankings import read_ranking
 from burnish.rewards.verdicts import briefing, case
@@ -107,6 +109,16 @@ def test_a_local_judge_gives_the_mean_grade_of_the_plain_model(chatty_folder):
         odds[1] -= odds[10]
         assert found == pytest.approx((odds @ torch.arange(11.0).double() / odds.sum() / 10).item(), abs=1e-4)
     assert "longer than the judge's context" in scores.by_reward["judge"][2].reason
+
+
+def test_a_local_judge_reads_a_long_rubric_once(chatty_folder):
+    judge = {"use": "judge", "model": chatty_folder(), "rubric": "Be fair. " * 100, "local": True}
+    answers = [f"It is {number}." for number in range(8)]
+    with patch.object(FastEngine, "hidden", autospec=True, side_effect=FastEngine.hidden) as hidden:
+        scores, metrics = grade([judge], answers)
+    computed = sum(len(call.args[1]) for call in hidden.call_args_list)
+    assert computed < metrics["rewards/judge/prompt_tokens"] / 2
+    assert scores.totals[-1] == pytest.approx(grade([judge], answers[-1:])[0].totals[0], abs=1e-5)
 
 
 def test_a_run_with_a_local_judge_resumes_exactly(chatty_folder, tmp_path, read_log):

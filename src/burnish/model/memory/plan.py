@@ -80,9 +80,14 @@ class MemoryPlan:
 
     @property
     def longest_prefix(self) -> int:
-        """A shared prefix may take as much memory as half a micro-batch."""
-        per_token = max(self.footprint.prefix, 1)  # a model may have no attention
-        return int(self.budget.tokens_per_pass / 2 * self.footprint.activations / per_token)
+        """A shared prefix may take as much memory as half a micro-batch.
+
+        A model that does not train, such as a judge, keeps no activations. It has the sampler's room.
+        """
+        needs, budget = self.footprint, self.budget
+        room = budget.tokens_per_pass / 2 * needs.activations
+        room = room if needs.trained else budget.paged_tokens * needs.cache
+        return int(room / max(needs.prefix, 1))  # a model may have no attention
 
     def holding(self, tokens: int, depth: int, sequences: int = 1) -> AbstractContextManager[None]:
         """A forward pass over so many tokens fits in here. `depth` is its longest sequence."""
