@@ -367,3 +367,15 @@ def test_the_doctor_reads_a_pipe_and_imports_nothing_heavy():
     assert run["findings"][0].keys() >= {"code", "severity", "steps", "evidence", "advice"}
     assert not any(name in result.stderr for name in ("torch", "burnish.config", "plotly", "pyarrow"))
     assert subprocess.run([*command, "info"], input=CSV, capture_output=True, text=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Step,Training Loss,Validation Loss\n10,2,2.1\n20,1.5,1.6\n30,1.2,nan\n",
+        "step,loss,eval_loss\n10,2,\n15,1.8,1.9\n20,1.5,\n30,1.2,nan\n",
+    ],
+)
+def test_a_last_held_out_loss_of_nan_is_no_gap(read, text):
+    (log,) = read(text)
+    assert log.metrics["eval_loss"].span[1] == 30 > log["eval_loss"].span[1]

@@ -116,11 +116,19 @@ def _without_padding(parsed: Parsed) -> Parsed:
     totals = [key for key in parsed if plain(key) in _TOTALS]
     has = [np.any([np.isfinite(parsed[key][0]) for key in keys], 0) for keys in (trained, held_out, totals)]
     is_other = (has[1] | has[2]) & ~has[0]
-    gaps = dict.fromkeys(parsed, is_other) | dict.fromkeys(held_out, (has[0] | has[2]) & ~has[1])
+    gaps = dict.fromkeys(parsed, is_other)
+    for key in held_out:
+        gaps[key] = (has[0] & _is_padded(parsed[key][1], has[0] & has[1], has[0]) | has[2]) & ~has[1]
     gaps |= dict.fromkeys(
         totals + [key for key in trained if plain(key) == "train_loss"] * bool(totals), np.True_
     )
     return {key: (values, given & ~(gaps[key] & np.isnan(values))) for key, (values, given) in parsed.items()}
+
+
+def _is_padded(given: NDArray[np.bool_], has_both: NDArray[np.bool_], is_trained: NDArray[np.bool_]) -> bool:
+    """Not if it leaves cells empty, or if every row was evaluated until the values turned to NaN."""
+    evaluated = int(np.sum(has_both))
+    return bool(np.all(given | ~is_trained) and not (evaluated > 1 and has_both[:evaluated].all()))
 
 
 def _max_steps(table: Table, stated: object, column: Series | None) -> float | None:
