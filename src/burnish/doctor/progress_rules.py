@@ -93,31 +93,38 @@ def no_progress(run: RunLog) -> Iterator[Finding]:
 
 
 def reward_collapse(run: RunLog) -> Iterator[Finding]:
-    if run.stage != "before" and (finding := _flat_on_the_floor(run)):
+    if run.stage == "before":
+        raise NotChecked("nothing has been trained")
+    if finding := _flat_on_the_floor(run):
         yield finding
         return
     names = [name for name in (run.trained, run.held_out) if name and len(run.log[name]) >= MIN_RECORDS]
-    if not names and run.stage != "before" and (fall := sharp_fall(series := run.log[run.trained])):
+    if not names and (fall := sharp_fall(series := run.log[run.trained])):
         yield Finding(
             "reward-collapse", "critical", *_since(series, fall, run.trained, _stays(run.trained, fall))
         )
         return
-    for metric in names or [run.trained]:
-        series, (rise, fall) = run.log[metric], run.trend(metric).rise_and_fall()
-        is_most, sharp = True, sharp_fall(series)
-        if fall.direction < 0 and -fall.size > (max(rise.size, -sharp.size) / 2 if sharp else rise.size / 4):
-            gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
-            is_most, evidence = -fall.size > rise.size / 2, f"{metric} {gain}falls {fall}."
-        elif sharp:
-            fall, evidence = sharp, _stays(metric, sharp)
-        elif (fall := run.trend(metric).overall).direction < 0:
-            evidence = f"{metric} falls {fall}."
-        else:
-            continue
-        severity: Severity = "critical" if is_most and -fall.size > 0.1 * abs(fall.before) else "warning"
-        if metric == run.trained or run.direction(run.trained) != 1:  # or `overfitting` speaks of it
-            yield Finding("reward-collapse", severity, *_since(series, fall, metric, evidence))
-        return
+    finding = next(filter(None, (_collapse_of(run, name) for name in names or [run.trained])), None)
+    # `overfitting` speaks of a held-out score that falls while the training one rises.
+    if finding and (finding.metric == run.trained or run.direction(run.trained) != 1):
+        yield finding
+
+
+def _collapse_of(run: RunLog, metric: str) -> Finding | None:
+    """A fall from a peak, a sudden one or a steady one. It is critical if most of the gain is lost."""
+    series, (rise, fall) = run.log[metric], run.trend(metric).rise_and_fall()
+    is_most, sharp = True, sharp_fall(series)
+    if fall.direction < 0 and -fall.size > (max(rise.size, -sharp.size) / 2 if sharp else rise.size / 4):
+        gain = f"rises from {rise.before:.3g}, and then " * (rise.direction > 0)
+        is_most, evidence = -fall.size > rise.size / 2, f"{metric} {gain}falls {fall}."
+    elif sharp:
+        fall, evidence = sharp, _stays(metric, sharp)
+    elif (fall := run.trend(metric).overall).direction < 0:
+        evidence = f"{metric} falls {fall}."
+    else:
+        return None
+    severity: Severity = "critical" if is_most and -fall.size > 0.1 * abs(fall.before) else "warning"
+    return Finding("reward-collapse", severity, *_since(series, fall, metric, evidence))
 
 
 def _stays(metric: str, fall: Change) -> str:

@@ -14,6 +14,7 @@ from burnish.data.rows import Rows
 from burnish.data.tally import Reporter
 from burnish.doctor.fit import CLOSE, Fit
 from burnish.model.devices import choose_device, choose_dtype
+from burnish.model.kernels.native.library import library
 from burnish.model.loading.quantization import require_lora, stored_format
 from burnish.model.loading.source import Source, open_source, quiet
 from burnish.model.memory.budget import PROMPT_SHARE
@@ -173,8 +174,8 @@ def _notes(answer: _Answer, main: Config, source: Source, device: torch.device) 
         yield f"On their way to the GPU, the weights take {weights / 2**30:.1f} GB of the host's memory."
     if main.device == "auto" and device.type != "cuda":
         yield f"This machine's device is {device.type}. To ask about a GPU, add device=cuda."
-    if device.type == "cpu":
-        yield "On a CPU, the peak can rise well above this in a long run, as the heap fragments."
+    if device.type == "cpu" and not (config.engine.fast and config.engine.kernels and library()):
+        yield "Without the C kernels, the peak can rise well above this in a long run, as the heap fragments."
     if config.method != main.method:
         yield "These figures are for sft_first, which needs more than the run after it."
     if config.environment:
