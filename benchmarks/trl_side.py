@@ -18,13 +18,11 @@ from transformers import AutoTokenizer, TrainerCallback
 from workloads import (
     ALPHA,
     DPO_LR,
-    EXAMPLES,
     FINISH_WEIGHT,
     GROUP,
     LR,
     MARKS,
     MAX_LENGTH,
-    PAIRS,
     RANK,
     Step,
     Workload,
@@ -86,44 +84,34 @@ def in_burnishs_order(rows: list[dict[str, Any]], seed: int) -> Dataset:
     )
 
 
+def supervised(
+    kind: str, rows: list[dict[str, Any]], workload: Workload, seed: int, output: Path, **settings: Any
+) -> tuple[Any, StepClock]:
+    """A trainer for one epoch of `rows`, and its clock."""
+    keep_freed_memory()
+    trl, clock = importlib.import_module(workload.library), StepClock()
+    settings |= common(workload, seed, output, len(rows) // workload.steps)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=workload.model,
+        train_dataset=in_burnishs_order(rows, seed),
+        peft_config=adapter(workload, "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"),
+        callbacks=[clock],
+        args=getattr(trl, f"{kind}Config")(**settings, train_sampling_strategy="sequential"),
+    )
+    return trainer, clock
+
+
 def sft(workload: Workload, seed: int, output: Path) -> list[Step]:
     """A micro-batch is packed into one sequence."""
-    keep_freed_memory()
-    trl = importlib.import_module(workload.library)
-    clock = StepClock()
-    trl.SFTTrainer(
-        model=workload.model,
-        train_dataset=in_burnishs_order(examples(workload.steps), seed),
-        peft_config=adapter(workload),
-        callbacks=[clock],
-        args=trl.SFTConfig(
-            **common(workload, seed, output, EXAMPLES),
-            learning_rate=LR,
-            max_length=None,
-            padding_free=workload.trl_micro_batch > 1,
-            train_sampling_strategy="sequential",
-        ),
-    ).train()
+    settings = {"learning_rate": LR, "max_length": None, "padding_free": workload.trl_micro_batch > 1}
+    trainer, clock = supervised("SFT", examples(workload.steps), workload, seed, output, **settings)
+    trainer.train()
     return clock.steps
 
 
 def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
-    keep_freed_memory()
-    trl = importlib.import_module(workload.library)
-    clock = StepClock()
-    trainer = trl.DPOTrainer(
-        model=workload.model,
-        train_dataset=in_burnishs_order(preference_pairs(workload.steps), seed),
-        peft_config=adapter(workload),
-        callbacks=[clock],
-        args=trl.DPOConfig(
-            **common(workload, seed, output, PAIRS),
-            beta=workload.beta,
-            learning_rate=DPO_LR,
-            max_length=MAX_LENGTH,
-            train_sampling_strategy="sequential",
-        ),
-    )
+    settings = {"beta": workload.beta, "learning_rate": DPO_LR, "max_length": MAX_LENGTH}
+    trainer, clock = supervised("DPO", preference_pairs(workload.steps), workload, seed, output, **settings)
 
     def tick(sign: int) -> Any:
         """A forward pass without gradients is the reference's."""
@@ -139,21 +127,11 @@ def dpo(workload: Workload, seed: int, output: Path) -> list[Step]:
 
 
 def reward(workload: Workload, seed: int, output: Path) -> list[Step]:
-    keep_freed_memory()
-    trl = importlib.import_module(workload.library)
-    clock = StepClock()
-    trl.RewardTrainer(
-        model=workload.model,
-        train_dataset=in_burnishs_order(preference_pairs(workload.steps), seed),
-        peft_config=adapter(workload, "SEQ_CLS"),
-        callbacks=[clock],
-        args=trl.RewardConfig(
-            **common(workload, seed, output, PAIRS),
-            learning_rate=LR,
-            max_length=MAX_LENGTH,
-            train_sampling_strategy="sequential",
-        ),
-    ).train()
+    pairs = preference_pairs(workload.steps)
+    trainer, clock = supervised(
+        "Reward", pairs, workload, seed, output, learning_rate=LR, max_length=MAX_LENGTH
+    )
+    trainer.train()
     return clock.steps
 
 
