@@ -102,6 +102,14 @@ def test_ranks_lower_the_loss_scale_together(spread, tmp_path, name):
     assert found[0]["overflow_retries"] > found[2]["overflow_retries"]  # the resumed ranks had the scale
 
 
+def test_shards_are_not_gathered_for_answers_that_are_only_shown(spread):
+    before = {
+        name: json.loads((spread[0] / name / "eval.json").read_text())["before"]
+        for name in ("dpo", "dpo-sharded")
+    }
+    assert "answers" in before["dpo"] and "answers" not in before["dpo-sharded"]
+
+
 def test_only_the_first_rank_speaks_and_shards_are_what_is_saved(spread):
     folder, configs, shown = spread
     assert shown.count("step 4/4") == len(configs) and "sharded over 2 ranks" in shown

@@ -44,7 +44,7 @@ class HeldOut:
         Measuring leaves the state of `plugins` as it was, or it would change what is trained.
         """
         self._path, self.rows, self._questions, self._display = run / "eval.json", rows, questions, display
-        self._plugins = plugins
+        self._plugins, self._is_scored = plugins, bool(scoring)
         self.data = fingerprint(encoded.row for encoded in rows)
         if scoring:
             self.data += hashlib.sha256(to_json(scoring).encode()).hexdigest()[:8]
@@ -66,9 +66,11 @@ class HeldOut:
         """`when` is "before" or "after". Nothing is written until `save`."""
         time = f"after step {state.global_step}" if state.global_step else "before training"
         self._display.note(f"Evaluating on {len(self.rows):,} held-out rows {time}.", "dim")
+        # Answers that are only shown are not worth a whole copy of sharded weights on each rank.
+        is_answered = self._questions and (self._is_scored or not method.parts.learner.policy.is_sharded)
         with self._plugins.preserved():
             result = method.evaluate(self.rows, state)
-            answers = method.answer(self._questions, state) if self._questions else Evaluation({}, [])
+            answers = method.answer(self._questions, state) if is_answered else Evaluation({}, [])
         for warning in result.warnings + answers.warnings:
             self._display.warn(warning)
         metrics = result.metrics | answers.metrics

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGEST_KEPT = 32 << 20  # the largest threshold that glibc accepts
+_options = {_M_MMAP_THRESHOLD: _LARGEST_KEPT}  # as they were last set
 
 
 def keep_freed_memory() -> None:
@@ -27,13 +28,15 @@ def return_freed_memory() -> None:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
+    earlier = _options[_M_MMAP_THRESHOLD]
     return_freed_memory()
     try:
         yield
     finally:
-        _set(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
+        _set(_M_MMAP_THRESHOLD, earlier)
 
 
 def _set(option: int, value: int) -> None:
+    _options[option] = value
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(option, value)
