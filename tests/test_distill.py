@@ -80,6 +80,19 @@ def test_it_learns_from_unlabelled_rows_and_is_checked_evaluated_and_diagnosed(j
     assert (diagnosis.method, diagnosis.verdict) == ("distill", "learned")
 
 
+def test_the_teachers_term_shows_in_the_clip_ratio(job, read_log):
+    burnish.train(job, updates_per_rollout=2, clip_low=0.001, steps=2, eval_every=None)
+    first, second = (record["clip_ratio/region_mean"] for record in read_log())
+    assert first == 0 < second
+
+
+def test_tied_rewards_are_no_lack_of_signal_beside_a_teacher(job):
+    run = burnish.train(job, rewards=["exact"], reward_weight=1, group_size=2, steps=6, eval_every=None)
+    (diagnosis,) = burnish.diagnose(run.output)
+    assert "no-signal" not in [finding.code for finding in diagnosis.findings]
+    assert diagnosis.no_signal_share == 0
+
+
 def test_rewards_add_their_weight_times_grpos_gradient(job, tmp_path, read_log):
     job |= {"rewards": [jobs.vowels], "group_size": 4, "steps": 1, "eval_every": None}
     burnish.train(job, teacher=job["model"], reward_weight=0.5)

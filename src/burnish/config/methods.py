@@ -38,6 +38,10 @@ class GrpoConfig(Config):
         Shown("kl", "kl", ".2g"),
         Shown("held-out", "eval_reward", ".3f"),
     )
+    without_rewards: ClassVar[str] = (
+        "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set method: sft or "
+        "method: dpo"
+    )
 
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
@@ -79,10 +83,7 @@ class GrpoConfig(Config):
         check_choice(self.advantage, ADVANTAGES, "there is no advantage")
         may_reward = self.rewards or (self.environment and self.environment.may_reward)
         if self.trains_on_rewards and not may_reward:
-            raise ValueError(
-                "GRPO needs 'rewards', for example rewards: [math]. To train on written replies, set "
-                "method: sft or method: dpo"
-            )
+            raise ValueError(self.without_rewards)
         updates = "'updates_per_rollout'" + " x 'minibatches'" * (self.minibatches > 1)
         for key in ("steps", "eval_every"):
             if (getattr(self, key) or 0) % self.updates_per_batch:
@@ -150,6 +151,7 @@ class DistillConfig(GrpoConfig):
         *GrpoConfig.shown,
         Shown("held-out KL", "eval_loss", ".3f"),
     )
+    without_rewards = "'reward_weight' needs 'rewards', for example rewards: [math]. Add some, or remove it"
 
     teacher: TeacherConfig
     reward_weight: NonNegative = 0.0

@@ -147,7 +147,9 @@ class RunLog:
 
     @cached_property
     def learns_from_ties(self) -> bool:
-        """Whether the user's own loss or advantage gave a gradient each time that all groups were tied."""
+        """Whether a teacher, or the user's own loss or advantage, gave a gradient when all groups tied."""
+        if self.log["teacher_kl"]:
+            return True
         if not self.ties or not (self.has_own("loss") or self.has_own("advantage")):
             return False
         norms = self.log["grad_norm"].at(self.ties[1][self.ties[1].values == 1].steps)

@@ -85,7 +85,9 @@ def no_signal(run: RunLog) -> Iterator[Finding]:
     if run.log.method == "ppo":
         raise NotChecked("PPO has no groups to be tied")
     if run.learns_from_ties:
-        raise NotChecked("the run's own loss or advantage gives a gradient where rewards are tied")
+        raise NotChecked(
+            "a teacher, or the run's own loss or advantage, gives a gradient where rewards are tied"
+        )
     plateau = find_plateau(run)
     if run.ties:
         metric, tied = run.ties

@@ -102,5 +102,9 @@ class Distill(Grpo):
         return [scores for part in ranks.gather(lambda: self._teacher.score(own)) for scores in part]
 
     def _metrics(self, outputs: Outputs) -> Metrics:
-        gaps = outputs.arguments["logprobs"] - outputs.arguments["teacher_logprobs"]
+        given = outputs.arguments
+        gaps = given["logprobs"] - given["teacher_logprobs"]
+        if not self._config.reward_weight:  # then only the KL's term can be clipped
+            advantage = given["teacher_logprobs"] - given["old_logprobs"]
+            outputs = replace(outputs, arguments=given | {"advantage": advantage, "ratio": "token"})
         return super()._metrics(outputs) | {"teacher_kl": gaps.mean().item() if len(gaps) else None}
