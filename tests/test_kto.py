@@ -79,7 +79,8 @@ def test_a_resume_is_exact(job, tmp_path):
 
 
 def test_a_loss_of_the_users_own_gives_a_value_a_row(job, tmp_path, read_log):
-    def own(completion, ref_completion, desirable, beta):
+    def own(completion, ref_completion, desirable, beta, **others):
+        assert "kl" not in others  # it was not estimated
         return (beta * (completion - ref_completion) * (1 - 2 * desirable)).sigmoid()
 
     burnish.train(job, loss=own)

@@ -30,6 +30,7 @@ class Kto(SupervisedMethod[KtoConfig]):
         super().__init__(config, parts)
         terms, settings = [self._plugin("loss", LOSSES)], self._loss_settings()
         self.loss = Loss(terms, settings, metrics=self._metrics, stats=True, is_per_reply=True)
+        terms[0].withheld = {"kl"}  # it is estimated only for a loss that names it
         self._longest = min(config.max_length, parts.context_length or config.max_length)
         self._learner.policy.weights.freeze_reference()
 
