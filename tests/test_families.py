@@ -6,6 +6,7 @@ from itertools import cycle
 import families
 import jobs
 import pytest
+import tiny
 import torch
 import walks
 import yaml
@@ -58,3 +59,11 @@ def test_an_adapter_trains_resumes_exactly_and_exports(family_folder, tmp_path, 
     )
     trained = load_trained(open_source(str(run / "final")), torch.float32)(input_ids=ids).logits
     assert (exported - trained).abs().max() < 1e-3 < (start - trained).abs().max() / 10
+
+
+def test_llama_4_trains_on_the_plain_path(tmp_path, capsys, read_log):
+    shape = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 8}
+    folder = tiny.save_model(tmp_path / "model", "llama4_text", **shape)
+    burnish.train(jobs.job("grpo", folder, tmp_path / "run", steps=1, eval_every=None))
+    assert "plain, slower path" in " ".join("".join(capsys.readouterr()).split())
+    assert read_log()[0]["grad_norm"] > 0
