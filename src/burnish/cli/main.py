@@ -85,7 +85,7 @@ def root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Post-train language models with GRPO, DPO, KTO and SFT, fast, and find out whether it worked."""
+    """Post-train language models with GRPO, DPO, SFT and more, fast, and find out whether it worked."""
 
 
 @app.command()

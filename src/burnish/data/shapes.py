@@ -203,7 +203,7 @@ class Reading(PromptCells):
         if pair is None:
             raise InputError(
                 f"{self.place} has no pair of replies: its columns are {', '.join(self.columns) or 'none'}. "
-                "DPO needs 'chosen' and 'rejected'. Name yours with data.columns.chosen=NAME and "
+                "A pair needs 'chosen' and 'rejected'. Name yours with data.columns.chosen=NAME and "
                 "data.columns.rejected=NAME, or use method=sft."
             )
         prompt, replies = read_pair(self, pair)
