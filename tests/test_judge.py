@@ -297,10 +297,20 @@ def test_bad_options_are_found_before_the_model_loads(mock, settings, options, m
 
 
 def test_a_real_server_gives_verdicts():
-    judge = tiny.load_config("grpo-judge-small").rewards[0]
-    scores, metrics = grade([judge.model_dump()], ["It is 4.", "It is 9."])
+    cases = [("2 + 3?", "It is 5.", 1), ("4 * 2?", "It is 6.", 0), ("9 - 2?", "So", 0), ("3 * 4?", "12", 1)]
+    judge = {
+        "use": "judge",
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "serve": True,
+        "concurrency": 1,
+        "request": {"max_tokens": 8},
+        "scale": [0, 1],
+        "rubric": "1 if the response is right, and otherwise 0.",
+        "examples": [dict(zip(("prompt", "response", "score"), case, strict=True)) for case in cases],
+    }
+    scores, metrics = grade([judge], ["It is 4.", "It is 9."])
     assert all(0 <= score <= 1 for score in scores.totals)
-    assert metrics[f"rewards/{judge.name}/prompt_tokens"] > 200
+    assert metrics["rewards/judge/prompt_tokens"] > 200
 
 
 def test_the_judge_sees_the_system_prompt_and_no_message_shows_a_password(mock, settings, monkeypatch):

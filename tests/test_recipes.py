@@ -41,8 +41,8 @@ def test_a_small_recipe_writes_every_column_of_its_reference_log(name, shared, c
     config = load_config(f"{name}-small")
     overrides |= {"sft_first.steps": 1} if config.sft_first else {}
     if name == "grpo-judge":  # test_judge.py has the server
-        overrides["rewards.0"] = {"use": lambda completion: len(completion), "name": config.rewards[0].name}
-        overrides = {"rewards": [overrides.pop("rewards.0")]} | overrides
+        reward = {"use": lambda completion: len(completion), "name": config.rewards[0].name}
+        overrides |= {"rewards": [reward], "task_reward": None}
     run = burnish.train(f"{name}-small", **overrides).output
     ours = json.loads((run / "metrics.jsonl").read_text())
 
