@@ -40,7 +40,8 @@ class Progress:
     def _words(self) -> str:
         done = min(self._done, self._total)  # work that ran out of memory is counted again
         pace = (time.monotonic() - self._began) / max(self._computed, 1)
-        left = f", time left {duration(pace * (self._total - done))}" if self._computed else ""
+        is_known = self._computed >= min(self._total / 20, 64)  # the first of a batch waits for all of it
+        left = f", time left {duration(pace * (self._total - done))}" if self._computed and is_known else ""
         return f"{done:,}/{self._total:,} {self._unit}{left}"
 
 
