@@ -128,7 +128,13 @@ class StandIn:
         choice = {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}
         choice["finish_reason"] = "stop" if tokens[-1] in stops else "length"
         if "prompt_logprobs" in body:
-            given = [{token: {"logprob": raw[place, token].item()}} for place, token in enumerate(prompt[1:])]
+            given = [
+                {
+                    each: {"logprob": row[each].item()}
+                    for each in (token, *row.topk(body["prompt_logprobs"])[1].tolist())
+                }
+                for token, row in zip(prompt[1:], raw, strict=False)
+            ]
             choice["prompt_logprobs"] = [None, *given]
         return {"choices": [choice]}
 

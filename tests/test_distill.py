@@ -13,7 +13,7 @@ import burnish
 from burnish import InputError, RunFailed
 from burnish.config.schema import LearnerConfig
 from burnish.core.sequences import Trajectory
-from burnish.losses.grpo import reverse_kl
+from burnish.losses.distill import forward_kl, reverse_kl
 from burnish.methods.teachers import LocalTeacher
 from burnish.model.loading.source import open_source
 from burnish.recipes import word_problems
@@ -51,15 +51,39 @@ def test_the_teacher_scores_sampled_tokens_as_transformers_does(job, teacher):
     drawn = [Trajectory((7, 8, 9), tokens, [0.0] * len(tokens)) for tokens in ([20, 21], [], [20, 30, 31])]
     drawn[2].observations = {1: (50, 51)}
     model = transformers.AutoModelForCausalLM.from_pretrained(source.base)
-    for own, scores in zip(drawn, local.score(drawn), strict=True):
+    for own, marks in zip(drawn, local.score(drawn), strict=True):
         ids = own.sequence.ids
-        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-        assert scores == pytest.approx(
-            [logprobs[p - 1, ids[p]].item() for p in own.sequence.trained], abs=1e-4
-        )
+        logprobs = model(torch.tensor([ids])).logits[0].detach().log_softmax(-1)
+        for place, mark in zip(own.sequence.trained, marks, strict=True):
+            row = logprobs[place - 1]
+            assert mark == pytest.approx(
+                (row[ids[place]].item(), row.max().item(), row.argmax().item()), abs=1e-4
+            )
+
+
+def test_the_forward_kl_is_that_of_two_outcomes():
+    own, theirs = torch.tensor([1e-4, 0.3, 0.9]), torch.tensor([0.95, 0.3, 0.2])
+    exact = torch.distributions.kl_divergence(*map(torch.distributions.Bernoulli, (theirs, own)))
+    torch.testing.assert_close(forward_kl(own.log(), theirs.log()), exact)
+    certain = torch.zeros(1, requires_grad=True)
+    assert torch.autograd.grad(forward_kl(certain, torch.tensor([-1.0])), certain)[0].isfinite()
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"lora": None, "temperature": 0.7, "top_k": 9, "entropy_bonus": 0.1}]
+)
+def test_the_forward_kl_has_the_plain_paths_gradient(job, tmp_path, read_log, changes):
+    job |= changes | {"forward_weight": 1, "group_size": 2, "steps": 2, "eval_every": None}
+    burnish.train(job, engine={"tokens_per_pass": 40})
+    burnish.train(job, engine={"fast": False}, output=tmp_path / "plain")
+    fast, plain = (
+        [r[key] for r in read_log(run=run) for key in ("loss", "grad_norm")] for run in ("run", "plain")
+    )
+    assert fast == pytest.approx(plain, rel=1e-3) and min(plain[1::2]) > 0
 
 
 def test_a_copy_of_the_student_teaches_nothing(job, read_log):
+    job["forward_weight"] = 0.5
     burnish.train(job, teacher=job["model"], temperature=0.7, top_k=5, group_size=2, steps=1, eval_every=None)
     (record,) = read_log()
     assert abs(record["teacher_kl"]) < 1e-5 and record["grad_norm"] < 1e-4
@@ -103,7 +127,8 @@ def test_rewards_add_their_weight_times_grpos_gradient(job, tmp_path, read_log):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"rollouts": {"max_staleness": 1}, "minibatches": 3, "eval_every": 3}]
+    "changes",
+    [{}, {"rollouts": {"max_staleness": 1}, "minibatches": 3, "eval_every": 3, "forward_weight": 0.5}],
 )
 def test_a_resume_is_exact(job, tmp_path, changes):
     job |= changes | {"steps": 6}

@@ -77,14 +77,16 @@ def agrees(records):
 
 
 def test_a_served_teacher_scores_as_a_local_one(python, model, tmp_path, read_log):
-    job = jobs.job("distill", model, tmp_path / "run", steps=2, eval_every=None)
+    job = jobs.job("distill", model, tmp_path / "run", steps=2, eval_every=None, forward_weight=0.5)
     student = burnish.train(jobs.job("sft", model, tmp_path / "sft"), optimizer={"lr": 0.1}).final
     with serving(
         python, model
     ) as url:  # with --enable-lora, the CPU build dies of scoring two prompts at once
         burnish.train(job, model=student, teacher={"model": model, "base_url": f"{url}/v1"})
     burnish.train(job, model=student, teacher=model, output=tmp_path / "local")
-    served, local = ([record["teacher_kl"] for record in read_log(run=run)] for run in ("run", "local"))
+    served, local = (
+        [r[key] for r in read_log(run=run) for key in ("teacher_kl", "loss")] for run in ("run", "local")
+    )
     assert served == pytest.approx(local, abs=1e-3) and abs(local[0]) > 0.01
 
 

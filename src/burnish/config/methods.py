@@ -14,6 +14,7 @@ from burnish.config.schema import TASK_KEYS, Config, Shown
 
 ADVANTAGES = ("grpo", "rloo")
 ADVANTAGE_ARGUMENTS = ("rewards", "lengths", "batch_rewards")
+TEACHER_ARGUMENTS = ("top_logprobs", "teacher_logprobs", "teacher_top_logprobs")
 _SHOWN_LENGTH = 96  # tokens of an answer that no reward scores
 
 
@@ -143,7 +144,7 @@ class TeacherConfig(Section):
 
 class DistillConfig(GrpoConfig):
     implementation = "burnish.methods.distill:Distill"
-    loss_arguments = (*GrpoConfig.loss_arguments, "teacher_logprobs")
+    loss_arguments = (*GrpoConfig.loss_arguments, *TEACHER_ARGUMENTS)
     learning_rates = (2e-4, 1e-5)
     main_metrics = ("teacher_kl",)
     shown = (
@@ -154,6 +155,7 @@ class DistillConfig(GrpoConfig):
     without_rewards = "'reward_weight' needs 'rewards', for example rewards: [math]. Add some, or remove it"
 
     teacher: TeacherConfig
+    forward_weight: Annotated[Number, Field(ge=0, le=1)] = 0.0
     reward_weight: NonNegative = 0.0
     prompts_per_step: Count = 16
     group_size: Count = 1

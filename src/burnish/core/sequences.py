@@ -1,7 +1,7 @@
 """Token sequences, written or sampled. A group, a pair, an example and an episode are all made of these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ class TokenSequence:
     """Rising positions in `ids`, from 1. These tokens get a log-probability."""
     candidates: Sequence[NDArray[np.int32]] | None = None
     """Under top-k or top-p, the ids that each trained token was drawn from. It is scored among the same."""
+    top_ids: Sequence[int] | None = None
+    """A teacher's likeliest token in the place of each trained one. It can be scored too."""
 
     @property
     def context(self) -> Ids:
@@ -30,7 +32,7 @@ class TokenSequence:
 
     def after(self, count: int) -> "TokenSequence":
         """Without its first tokens."""
-        return TokenSequence(self.ids[count:], [place - count for place in self.trained], self.candidates)
+        return replace(self, ids=self.ids[count:], trained=[place - count for place in self.trained])
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Trajectory:
     """Over the whole vocabulary, summed over the tokens."""
     observations: dict[int, Ids] = field(default_factory=dict)
     """What an environment said, by how many sampled tokens came before."""
+    top_ids: list[int] = field(default_factory=list, repr=False)
+    """In distillation, the teacher's likeliest token in the place of each sampled one."""
 
     @property
     def length(self) -> int:
@@ -86,7 +90,7 @@ class Trajectory:
             ids += self.observations.get(count, ())
             trained.append(len(ids))
             ids.append(token)
-        return TokenSequence(tuple(ids), trained, self.candidates or None)
+        return TokenSequence(tuple(ids), trained, self.candidates or None, self.top_ids or None)
 
 
 def shared_length(a: Ids, b: Ids) -> int:

@@ -40,7 +40,7 @@ class Loss:
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(self.stats, self.declares("entropy"))
+        return Wanted(self.stats, self.declares("entropy"), self.declares("top_logprobs"))
 
 
 class Objective:
@@ -60,7 +60,7 @@ class Objective:
 
         The loss is given copies, so its gradient can be checked before it reaches the model.
         """
-        names = ("logprobs", "entropy") if self._loss.wanted.entropy_gradient else ("logprobs",)
+        names = self._loss.wanted.differentiable
         outputs = [getattr(scores.tokens, name) for name in names]
         leaves = [output.detach().requires_grad_() for output in outputs]
         tokens = scores.tokens._replace(**dict(zip(names, leaves, strict=True)))
@@ -103,9 +103,9 @@ class Objective:
             own = {"completion": scores.sums(logprobs)[:, 0], "completion_length": lengths[:, 0]}
         else:
             places = torch.tensor(scores.items, dtype=torch.long, device=logprobs.device)
-            own = {"logprobs": logprobs, "sequence_ids": scores.by_token(places)}
-            if self._loss.wanted.entropy_gradient:  # one that is there only for the metrics has no gradient
-                own["entropy"] = scores.tokens.entropy
+            # An entropy that is there only for the metrics has no gradient, so it is not offered.
+            own = {name: getattr(scores.tokens, name) for name in self._loss.wanted.differentiable}
+            own["sequence_ids"] = scores.by_token(places)
         return {**self._loss.settings, **given, **own}
 
     def _spread(self, values: list[Any], scores: Scores) -> Tensor:

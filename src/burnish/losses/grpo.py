@@ -78,19 +78,6 @@ def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, bet
     return beta * (gap.expm1() - gap) * bounded_exp(logprobs - old_logprobs)
 
 
-def reverse_kl(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    teacher_logprobs: Tensor,
-    sequence_ids: Tensor,
-    clip_low: float,
-    clip_high: float,
-) -> Tensor:
-    """On-policy, its value and its gradient are unbiased for KL(student || teacher) at each token."""
-    advantage = teacher_logprobs - old_logprobs
-    return clipped(logprobs, old_logprobs, advantage, sequence_ids, "token", clip_low, clip_high)
-
-
 def entropy_term(entropy: Tensor, entropy_bonus: float) -> Tensor:
     return -entropy_bonus * entropy
 

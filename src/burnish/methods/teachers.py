@@ -4,13 +4,16 @@ import asyncio
 import math
 import os
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
 
 from burnish.background import event_loop
 from burnish.config.methods import TeacherConfig
 from burnish.core.sequences import Trajectory
 from burnish.errors import InputError, RunFailed, require_plain_key
 from burnish.learner.token_learner import TokenLearner
+from burnish.model.engines.base import Wanted
 from burnish.model.loading.source import Source
 from burnish.rewards.judge_api import connect
 
@@ -19,11 +22,18 @@ _SAME_FAMILY = "Choose a teacher of the student's family, or train by SFT on wha
 _CONCURRENCY, _SECONDS, _RETRIES = 64, 600, 6
 
 
+class Mark(NamedTuple):
+    """What a teacher says of one sampled token."""
+
+    logprob: float
+    top_logprob: float  # of its own likeliest token in that place
+    top_id: int
+
+
 class Teacher(Protocol):
     fingerprint: str  # of its weights, where they are in a folder
 
-    def score(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
-        """A log-probability for each sampled token."""
+    def score(self, trajectories: Sequence[Trajectory]) -> list[list[Mark]]: ...
 
 
 class LocalTeacher:
@@ -39,7 +49,7 @@ class LocalTeacher:
             )
         self._vocabulary, self.fingerprint, self._model = source.vocabulary, source.fingerprint(), load()
 
-    def score(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
+    def score(self, trajectories: Sequence[Trajectory]) -> list[list[Mark]]:
         for sequence in (each.sequence for each in trajectories if each.tokens):
             if self._longest and len(sequence.context) > self._longest:
                 raise InputError(
@@ -53,11 +63,16 @@ class LocalTeacher:
                 )
         if not trajectories:
             return []
-        scores = self._model.score(trajectories)
+        scores = self._model.score(trajectories, Wanted(top=True))
         if not scores.tokens.logprobs.isfinite().all():
             raise RunFailed(f"The teacher {self._name} gives outputs that are not finite. Try dtype=float32.")
-        by_item = dict(zip(scores.items, scores.by_item(scores.tokens.logprobs), strict=True))
-        return [by_item[item].tolist() if item in by_item else [] for item in range(len(trajectories))]
+        fields = scores.tokens.logprobs, scores.tokens.top_logprobs, scores.tokens.top_ids
+        rows = scores.by_item(torch.stack([field for field in fields if field is not None], 1))
+        marks = {
+            item: [Mark(own, top, int(token)) for own, top, token in part.tolist()]
+            for item, part in zip(scores.items, rows, strict=True)
+        }
+        return [marks.get(item, []) for item in range(len(trajectories))]
 
 
 class ServedTeacher:
@@ -77,16 +92,20 @@ class ServedTeacher:
                 f"The teacher at {settings.base_url} has another tokenizer than the student. {_SAME_FAMILY}"
             )
 
-    def score(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
-        def read(body: dict[str, Any], reply: Any) -> list[float]:
-            pairs = zip(body["prompt"][1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
-            values = [float(given[str(token)]["logprob"]) for token, given in pairs]
-            if not all(map(math.isfinite, values)):
+    def score(self, trajectories: Sequence[Trajectory]) -> list[list[Mark]]:
+        def mark(token: int, given: dict[str, Any]) -> Mark:
+            values = {int(key): float(value["logprob"]) for key, value in given.items()}
+            if not all(map(math.isfinite, values.values())):
                 raise ValueError("its log-probabilities are not finite")
-            return values
+            top = max(values, key=values.__getitem__)
+            return Mark(values[token], values[top], top)
+
+        def read(body: dict[str, Any], reply: Any) -> list[Mark]:
+            pairs = zip(body["prompt"][1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
+            return [mark(*pair) for pair in pairs]
 
         prompts = list(dict.fromkeys(each.sequence.ids for each in trajectories if each.tokens))
-        bodies = [{"prompt": ids, "max_tokens": 1, "temperature": 1, "prompt_logprobs": 0} for ids in prompts]
+        bodies = [{"prompt": ids, "max_tokens": 1, "temperature": 1, "prompt_logprobs": 1} for ids in prompts]
         known = dict(zip(prompts, self._ask("/v1/completions", bodies, read), strict=True))
         sequences = (each.sequence for each in trajectories)
         return [[known[each.ids][place - 1] for place in each.trained] for each in sequences]

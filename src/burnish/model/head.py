@@ -30,10 +30,12 @@ class Targets:
     temperature: float
     candidates: Candidates | None
     wanted: Wanted
+    top_ids: Tensor | None = None
 
     def __getitem__(self, rows: slice) -> "Targets":
-        return Targets(
-            self.ids[rows], self.temperature, self.candidates and self.candidates[rows], self.wanted
+        top_ids = None if self.top_ids is None else self.top_ids[rows]
+        return replace(
+            self, ids=self.ids[rows], candidates=self.candidates and self.candidates[rows], top_ids=top_ids
         )
 
 
@@ -79,6 +81,8 @@ class Head:
         values = [chosen[:, 0]]
         if mean_logit is not None:
             values += [entropy_of(logprobs), mean_logit, is_likeliest(logprobs, chosen[:, 0])]
+        if targets.wanted.top:
+            values += top_scores(logprobs, targets.top_ids)
         if not slope:
             return values, []
 
@@ -87,11 +91,14 @@ class Head:
             falling = falling if cap_slope is None else falling.mul_(cap_slope)
             return torch.mul(falling, -self._scale / targets.temperature / self.slope_unit(targets), out=out)
 
-        of_entropy = []
+        others = []
         if targets.wanted.entropy_gradient:  # p (log p + H), where an impossible token gives 0 * -inf
-            falling = (logprobs + values[1][:, None]).mul_(logprobs.exp()).nan_to_num_(0)
-            of_entropy = [by_raw(falling, falling).to(raw.dtype)]
-        return values, [by_raw(logprobs.exp_().scatter_(1, ids, chosen.expm1()), raw), *of_entropy]
+            others.append((logprobs + values[1][:, None]).mul_(logprobs.exp()).nan_to_num_(0))
+        if targets.wanted.top:
+            top, top_ids = (value[:, None] for value in values[-2:])
+            others.append(logprobs.exp().scatter_(1, top_ids.long(), top.expm1()))
+        others = [by_raw(falling, falling).to(raw.dtype) for falling in others]
+        return values, [by_raw(logprobs.exp_().scatter_(1, ids, chosen.expm1()), raw), *others]
 
     def slope_unit(self, targets: Targets) -> float:
         return self._scale / targets.temperature / _HALF_SLOPE if self.dtype == torch.float16 else 1.0
@@ -131,6 +138,12 @@ def is_likeliest(logprobs: Tensor, chosen: Tensor) -> Tensor:
     return (chosen >= logprobs.amax(-1)).float()
 
 
+def top_scores(logprobs: Tensor, ids: Tensor | None) -> list[Tensor]:
+    """The last two fields of `TokenScores`."""
+    ids = logprobs.argmax(-1) if ids is None else ids
+    return [logprobs.gather(1, ids[:, None])[:, 0], ids.float()]
+
+
 class _Scores(torch.autograd.Function):
     """With a frozen head, each row's gradient by its hidden state is taken while its logits are at hand.
 
@@ -151,25 +164,23 @@ class _Scores(torch.autograd.Function):
         ctx.slices = [
             slice(start, start + head.chunk_rows) for start in range(0, len(hidden), head.chunk_rows)
         ]
-        differentiable, matrix = 1 + targets.wanted.entropy_gradient, weight.to(head.dtype)
-        jacobians = [
-            torch.empty_like(hidden) for _ in range(differentiable * (wants_grad and not ctx.trains))
-        ]
-        fields = len(TokenScores._fields) if targets.wanted.any else 1
-        outputs = [hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(fields)]
+        differentiable, matrix = targets.wanted.differentiable, weight.to(head.dtype)
+        jacobians = [torch.empty_like(hidden) for _ in differentiable if wants_grad and not ctx.trains]
+        outputs = {name: hidden.new_empty(len(hidden), dtype=torch.float32) for name in targets.wanted.fields}
         for rows in ctx.slices:
             values, slopes = head.chunk(_raw(head, hidden[rows], matrix), targets[rows], bool(jacobians))
-            for output, value in zip(outputs, values, strict=True):
+            for output, value in zip(outputs.values(), values, strict=True):
                 output[rows] = value
             for jacobian, slope in zip(jacobians, slopes, strict=True):
                 jacobian[rows] = head.linear.matmul.linear(slope, matrix.T, None)
         ctx.save_for_backward(*([hidden] if ctx.trains else jacobians))
-        ctx.mark_non_differentiable(*outputs[differentiable:])
-        return tuple(outputs)
+        ctx.mark_non_differentiable(*(outputs[name] for name in outputs if name not in differentiable))
+        return tuple(outputs.values())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grads = tuple(grad * ctx.head.slope_unit(ctx.targets) for grad in grads)
+        wanted, unit = ctx.targets.wanted, ctx.head.slope_unit(ctx.targets)
+        grads = tuple(grads[wanted.fields.index(name)] * unit for name in wanted.differentiable)
         if not ctx.trains:
             parts = [
                 jacobian * grad[:, None] for jacobian, grad in zip(ctx.saved_tensors, grads, strict=False)
@@ -180,7 +191,7 @@ class _Scores(torch.autograd.Function):
         matrix = layer.weight.to(hidden.dtype)
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(matrix, dtype=torch.float32)
         grad_bias = None if layer.base.bias is None else grad_weight.new_zeros(len(matrix))
-        targets = replace(ctx.targets, wanted=Wanted(entropy_gradient=ctx.targets.wanted.entropy_gradient))
+        targets = replace(ctx.targets, wanted=wanted._replace(stats=False))
         for rows in ctx.slices:
             _, slopes = head.chunk(_raw(head, hidden[rows], matrix), targets[rows], True)
             parts = [slope.mul_(grad[rows, None]) for slope, grad in zip(slopes, grads, strict=False)]

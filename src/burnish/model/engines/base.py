@@ -19,10 +19,20 @@ class Wanted(NamedTuple):
 
     stats: bool = False  # the entropy, the mean logit and whether the token is the likeliest
     entropy_gradient: bool = False  # the same, and the entropy is differentiable
+    top: bool = False  # the stats, and a second token's score: of `top_ids` if given, or else the likeliest
 
     @property
     def any(self) -> bool:
-        return self.stats or self.entropy_gradient
+        return any(self)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """Those of `TokenScores` that are filled."""
+        return TokenScores._fields[: 6 if self.top else 4 if self.any else 1]
+
+    @property
+    def differentiable(self) -> list[str]:
+        return ["logprobs", *["entropy"] * self.entropy_gradient, *["top_logprobs"] * self.top]
 
 
 LOGPROBS_ONLY = Wanted()
@@ -35,6 +45,8 @@ class TokenScores(NamedTuple):
     entropy: Tensor | None = None
     mean_logit: Tensor | None = None
     is_likeliest: Tensor | None = None
+    top_logprobs: Tensor | None = None
+    top_ids: Tensor | None = None  # ids are under 2^24, so fp32 holds them
 
 
 class Decoder(Protocol):

@@ -119,19 +119,22 @@ class FastEngine:
     ) -> TokenScores:
         (tree, hidden), start = self._forward(sequences), self._prefix.tokens
         # A token is predicted at the node before it. Sequences that agree so far share that row of the head.
-        rows: dict[tuple[int, int, bytes], int] = {}
+        rows: dict[tuple[int, int, int, bytes], int] = {}
         candidates: list[Any] = []
         order = []
         for sequence, path in zip(sequences, tree.paths, strict=True):
             nodes = (path - start).tolist()
             for index, position in enumerate(sequence.trained):
                 among = sequence.candidates[index : index + 1] if sequence.candidates else []
-                edge = nodes[position - 1], sequence.ids[position], b"".join(ids.tobytes() for ids in among)
+                top = sequence.top_ids[index] if sequence.top_ids else 0
+                edge = nodes[position - 1], sequence.ids[position], top, b"".join(map(bytes, among))
                 if edge not in rows:
                     candidates += among
                 order.append(rows.setdefault(edge, len(rows)))
-        sources, ids = torch.tensor([edge[:2] for edge in rows], device=self.device).T
-        targets = Targets(ids, temperature, candidates or None, wanted)
+        sources, ids, tops = torch.tensor([edge[:3] for edge in rows], device=self.device).T
+        targets = Targets(
+            ids, temperature, candidates or None, wanted, tops if sequences[0].top_ids else None
+        )
         scores = self.head.score(hidden.index_select(0, sources), targets)
         # Unlike indexing, index_select sums the gradients of repeated rows in a fixed order on a CPU.
         places = torch.tensor(order, device=self.device)

@@ -16,7 +16,7 @@ from transformers import Cache
 
 from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import LOGPROBS_ONLY, TokenScores, Wanted, autocast
-from burnish.model.head import entropy_of, is_likeliest, log_distribution
+from burnish.model.head import entropy_of, is_likeliest, log_distribution, top_scores
 from burnish.model.loading.score_head import rewards_of, scored_place
 
 
@@ -81,7 +81,9 @@ class PlainEngine:
         if not wanted.any:
             return [chosen]
         entropy = entropy_of(logprobs if wanted.entropy_gradient else logprobs.detach())
-        return [chosen, entropy, logits.detach().mean(-1), is_likeliest(logprobs, chosen)]
+        stats = [chosen, entropy, logits.detach().mean(-1), is_likeliest(logprobs, chosen)]
+        top_ids = ids.new_tensor(sequence.top_ids) if sequence.top_ids else None
+        return stats + top_scores(logprobs, top_ids) if wanted.top else stats
 
 
 @dataclass(frozen=True)
