@@ -62,7 +62,10 @@ class RewardModelling(Method[RewardModelConfig, SupervisedExample]):
             "accuracy over the length baseline": mean_of(keys, baseline, wins(margins[-1]), is_share=True),
             "margin": mean_of(keys, *(own.tolist() for own in margins)),
         }
-        if len(sides) == 2 and not margins[0].any():  # a new head ties on every pair
+        if len(sides) == 1:  # with no column for the baseline, the value is the difference
+            leads = np.subtract(wins(margins[0]), baseline).tolist()
+            measures["accuracy over the length baseline"] = mean_of(keys, leads)
+        elif not margins[0].any():  # a new head ties on every pair
             measures["accuracy"] = share_against_chance(per_prompt(keys, wins(margins[1])))
         return found(measures), [f"The length baseline always picks the {pick} reply. A tie is half right."]
 
