@@ -116,6 +116,8 @@ def test_it_is_checked_evaluated_and_diagnosed_and_writes_no_text(job, tmp_path)
     over_length = compared.measures["accuracy over the length baseline"]
     assert compared.verdict == "better" and over_length.direction == 1
     assert over_length.before == pytest.approx(result.after["length_baseline"])
+    alone = burnish.evaluate(job | {"model": str(result.final)}, output=tmp_path / "alone")
+    assert alone.measures["accuracy over the length baseline"].after == pytest.approx(over_length.change)
     (diagnosis,) = burnish.diagnose(result.output)
     assert (diagnosis.method, diagnosis.verdict) == ("reward", "learned")
     with pytest.raises(InputError, match="is a reward model"):
