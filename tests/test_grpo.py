@@ -56,7 +56,7 @@ def test_the_losses_that_a_config_may_name_are_those_that_exist(method):
     assert entry.losses[0] == entry.model_fields["loss"].default
     extra_terms_and_helpers = {
         grpo.kl_penalty, grpo.entropy_term, grpo.log_ratio, grpo.bounded_exp, dpo.sft, dpo.rivals,
-        grpo.importance_ratio, grpo.reverse_kl,
+        grpo.importance_ratio,
     }  # fmt: skip
     module = {"grpo": grpo, "dpo": dpo, "sft": sft, "kto": kto, "distill": grpo, "reward": reward}[method]
     assert set(provided.values()) == public_functions(module) - extra_terms_and_helpers

@@ -196,9 +196,9 @@ def test_the_statistics_are_those_of_the_models_own_logits_and_come_only_when_as
     logits = policy.model(torch.tensor([ids])).logits[0]
     entropy = torch.distributions.Categorical(logits=logits / 0.7).entropy()
 
-    assert policy.score(sequences, 0.7, LOGPROBS_ONLY)[1:] == (None, None, None)
+    assert policy.score(sequences, 0.7, LOGPROBS_ONLY)[1:] == (None,) * 5
     scores = policy.score(sequences, 0.7, Wanted(stats=True))
-    assert not any(field.requires_grad for field in scores[1:])
+    assert not any(field.requires_grad for field in scores[1:4])
     torch.testing.assert_close(scores.entropy, entropy)
     torch.testing.assert_close(scores.mean_logit, logits.mean(-1))
     assert scores.is_likeliest.tolist() == (logits.argmax(-1) == torch.tensor(sequences[0].ids[1:])).tolist()
