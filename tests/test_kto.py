@@ -86,6 +86,7 @@ def test_a_loss_of_the_users_own_gives_a_value_a_row(job, tmp_path, read_log):
     burnish.train(job, loss=own)
     burnish.train(job, loss="apo_zero_unpaired", output=tmp_path / "built-in")
     assert [r["loss"] for r in read_log()] == pytest.approx([r["loss"] for r in read_log(run="built-in")])
+    burnish.train(job, loss=lambda completion, kl, **_: completion - kl, steps=1, output=tmp_path / "both")
     with pytest.raises(InputError, match="one value a row"):
         burnish.train(job, loss=lambda completion: completion.mean(), output=tmp_path / "wrong")
 

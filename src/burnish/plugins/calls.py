@@ -53,7 +53,7 @@ class Plugin:
         self.parameters &= set(offered)
 
     def __call__(self, offered: Mapping[str, Any]) -> Any:
-        wanted = offered.keys() - self.withheld if self.takes_all else self.parameters
+        wanted = self.parameters | (offered.keys() - self.withheld if self.takes_all else set())
         arguments = {name: value for name, value in offered.items() if name in wanted}
         try:
             return self.function(**arguments | self.options)
