@@ -161,17 +161,31 @@ def test_the_samplers_copy_joins_products_and_leaves_nothing_behind(model_folder
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
-def test_in_bf16_the_copy_changes_no_number(model_folder, lora):
-    """With LoRA, a CPU makes no copy."""
+def test_in_bf16_without_the_kernels_the_copy_changes_no_number(model_folder, lora):
+    """With LoRA, no copy is made."""
     with_copy, without = (
         sample(
-            tiny.policy(model_folder(), lora, torch.bfloat16, sampler_copy=copy),
+            tiny.policy(model_folder(), lora, torch.bfloat16, sampler_copy=copy, kernels=False),
             requests(),
             Sampling(1, STOPS),
         )
         for copy in (True, False)
     )
     torch.testing.assert_close(drawn(with_copy), drawn(without), atol=0 if lora else 0.02, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss", "qwen3_5_text"])
+def test_in_bf16_the_kernels_sample_from_the_model_that_trains(family_folder, name, lora):
+    policy = tiny.policy(family_folder(name), lora, torch.bfloat16, sampler_copy=True)
+    if not policy.fast.kernels:
+        pytest.skip("it needs the C kernels")
+    policy.warn, engine = pytest.fail, BuiltInEngine(policy)
+    before = engine.submit(requests(), Sampling(8, STOPS))
+    tiny.jolt(policy.weights.parameters.values(), 0.1, seed=5)
+    after = engine.submit(requests(), Sampling(8, STOPS))
+    stale, fresh = ((drawn(each) - rescored(policy, each)).abs().mean() for each in (before, after))
+    assert policy.memory.budget.sampler_copy and fresh < 0.05 and stale > 5 * fresh
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])

@@ -227,20 +227,27 @@ class FastEngine:
 
     def copy_bytes(self, device: torch.device) -> int:
         """What `sampler_copy` takes at most, or 0 for none."""
-        has_adapter = any(linear.adapter for linear in self._linears)
-        if self._dtype != torch.float32 and has_adapter and device.type != "cuda":  # it only saves launches
-            return 0
         if any(linear.quantized for linear in self._linears):  # it would take what quantising has saved
             return 0
         weights = [layer.weight for layer in (*self._linears, self.head.linear)]
-        if self._dtype == torch.float32 and device.type == "cpu":  # only the C kernels pack experts
-            weights += [weight for layer in self.experts for weight in layer.matrices()]
+        if self._packs:
+            experts = [weight for layer in self.experts for weight in layer.matrices()]
+            return sum(weight.nbytes for weight in (*weights, *experts))
+        has_adapter = any(linear.adapter for linear in self._linears)
+        if self._dtype != torch.float32 and has_adapter and device.type != "cuda":  # it only saves launches
+            return 0
         return self._dtype.itemsize * sum(weight.numel() for weight in weights)
 
+    @property
+    def _packs(self) -> bool:
+        """Whether the C kernels multiply for the sampler. They read no fp16."""
+        return bool(self.kernels) and self._dtype != torch.float16
+
     def sampler_copy(self) -> SamplerCopy | PackedCopy:
-        if self.kernels and self._dtype == torch.float32:
+        if self.kernels and self._packs:
             whole = WholeLayers(self._body, self._norms, self.kernels)
-            return PackedCopy([*self._linears, self.head.linear], self.kernels, self.experts, whole)
+            linears = [*self._linears, self.head.linear]
+            return PackedCopy(linears, self.kernels, self.experts, whole, self._dtype)
         with self.active(), torch.inference_mode(False):  # or changes to a tensor are not counted
             groups = find_groups(self._linears, partial(self.score, [SMALLEST], 1.0))
         return SamplerCopy([*groups, [self.head.linear]], self._dtype)

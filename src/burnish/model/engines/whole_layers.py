@@ -1,7 +1,7 @@
 """On a CPU, a decode step takes one call for each layer that is built like Llama's, Mistral's or Qwen's.
 
 Between products that stream the weights through the caches, a layer's Python runs cold, and takes a
-quarter of the step. The call runs the same kernels in the same order, so no bit changes.
+quarter of the step. The call runs the same kernels in the same order, so in fp32 no bit changes.
 """
 
 import ctypes
@@ -91,9 +91,10 @@ class _WholeLayer:
         layout, fields, tokens = options.get("layout"), self._fields, x.shape[1]
         if rest or not isinstance(layout, PagedLayout):
             return self._own(x, *rest, **options)
-        x, cos, sin = map(readable, (x, *options["position_embeddings"]))
+        cos, sin = map(readable, options["position_embeddings"])
         if not cos.shape == sin.shape == (1, tokens, fields.dim):  # only part of each head is rotated
             return self._own(x, **options)
+        x, dtype = readable(x), x.dtype
         assert x.shape == (1, len(layout.positions), fields.hidden)
         part, mask, attention = tokens * self._widest, options.get("attention_mask"), self._layer.self_attn
         y, work = torch.empty_like(x), x.new_empty(5 * part)
@@ -107,4 +108,4 @@ class _WholeLayer:
         self._kernel(
             ctypes.addressof(fields), ctypes.addressof(step), *addresses, part, tokens, layout.threads
         )
-        return y
+        return y.to(dtype)

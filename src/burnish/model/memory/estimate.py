@@ -52,7 +52,7 @@ class Estimate:
         self.plan = MemoryPlan(needs, model.layers, device, settings)
         self.plan.fit_within(memory - OVERHEAD[device.type] - self._frozen - needs.trained, sampled_tokens)
         self._copy = needs.sampler_copy * bool(work.groups or work.questions) * self.plan.budget.sampler_copy
-        self._kept_copy = self._copy * needs.kept_copy * (device.type == "cpu")
+        self._kept_copy = self._copy * needs.kept_copy
 
     def training(self) -> Parts:
         model, needs, work = self._model, self._needs, self._work

@@ -23,7 +23,7 @@ def measure_footprint(
     has_lora = isinstance(model, peft.PeftModel)
     fast = engine if isinstance(engine, FastEngine) else None
     cache, state = fast.past_bytes() if fast else (cache_bytes(model.config, dtype), 0)
-    has_kernel = fast and fast.kernels and dtype == torch.float32 and not _needs_torch_attention(model)
+    has_kernel = fast and fast.kernels and not _needs_torch_attention(model)
     fast = fast if shards == 1 else None
     whole = (shards > 1) * dtype.itemsize * sum(parameter.numel() for parameter in trained)
     with engine.active():
@@ -35,7 +35,7 @@ def measure_footprint(
         prefix=cache * (1 + 8 / dtype.itemsize),
         trained=sum(parameter.nbytes for parameter in trained) // (1 if has_lora else shards),
         sampler_copy=fast.copy_bytes(device) if fast else 0,
-        kept_copy=0.5 * (has_lora and dtype == torch.float32),
+        kept_copy=2 / dtype.itemsize * (has_lora and device.type == "cpu"),
         merged_experts=merged_bytes(model, fast.experts if fast else ()),
         gathered_to_sample=whole,
         gathered_to_train=3 * whole * (not engine.shares_prefixes),

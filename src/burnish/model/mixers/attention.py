@@ -131,13 +131,8 @@ class TreeLayout:
                 torch.cat([known.key.to(key.dtype), key], 1),
                 torch.cat([known.value.to(value.dtype), value], 1),
             )
-        if (
-            self._kernel
-            and query.dtype == torch.float32
-            and scoring.softcap is None
-            and scoring.sinks is None
-        ):
-            return self._kernel(query, key, value, scoring.scale, scoring.window)
+        if self._kernel and scoring.softcap is None and scoring.sinks is None:
+            return self._kernel(query, key, value, scoring.scale, scoring.window).to(value.dtype)
         # Tokens first, as the projections wrote them: gathers and splits then move whole rows.
         query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # [tokens, kv heads, sharers, dim]
         key, value = key.transpose(0, 1), value.transpose(0, 1)

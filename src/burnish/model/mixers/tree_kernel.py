@@ -28,7 +28,7 @@ class TreeKernel:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """[heads, queries, dim] and twice [kv heads, nodes, dim], to [queries, heads, dim]. All are fp32."""
+        """[heads, queries, dim] and twice [kv heads, nodes, dim], to [queries, heads, dim] in fp32."""
         assert query.shape[1] <= key.shape[1] == value.shape[1] == len(self.nodes[0])
         window, scale = min(window or 0, key.shape[1]), scale or query.shape[-1] ** -0.5
         padded = map(self._padded, (query.transpose(0, 1), key, value))

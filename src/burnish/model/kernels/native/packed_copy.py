@@ -29,13 +29,14 @@ class PackedLinear:
     kernel: Any
     layer: _Layer
     held: object  # keeps the tensors alive whose addresses are in `layer`
+    dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         x, (*rows, inputs) = readable(x), x.shape
         assert inputs == self.layer.inputs
         y, count = empty((*rows, self.layer.outputs)), x.numel() // inputs
         self.kernel(ctypes.addressof(self.layer), x.data_ptr(), y.data_ptr(), count, torch.get_num_threads())
-        return y
+        return y.to(self.dtype)
 
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -53,9 +54,12 @@ class PackedCopy:
         kernels: ctypes.CDLL,
         experts: Sequence[Experts] = (),
         joined: Callable[[Forwards], Forwards] = lambda _: {},
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`joined` makes forward functions for whole layers out of those of their linear ones."""
-        self._kernels, self._joined = kernels, joined
+        """`joined` makes forward functions for whole layers out of those of their linear ones. Products are
+        computed in fp32, and given to the model in its `dtype`.
+        """
+        self._kernels, self._joined, self._dtype = kernels, joined, dtype
         self._lanes = c_int.in_dll(kernels, "lanes").value
         self._columns = c_int.in_dll(kernels, "panel_columns").value
         self._kept = [(linear, self._in_bf16(linear.weight)) for linear in linears]
@@ -86,7 +90,7 @@ class PackedCopy:
         tensors = weight, bias, down, up
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         layer = _Layer(*addresses, inputs, outputs, rank, int(kept is not None))
-        return PackedLinear(self._kernels.linear, layer, tensors)
+        return PackedLinear(self._kernels.linear, layer, tensors, self._dtype)
 
     def _expert_products(self, experts: Experts, kept: list[Tensor | None]) -> Callable[..., Tensor]:
         """Their LoRA is never merged, which would take a product for each expert."""
@@ -95,7 +99,7 @@ class PackedCopy:
             weight = readable(_panels(matrices, self._columns)) if panels is None else panels
             _, outputs, inputs = matrices.shape
             layer = _Layer(weight.data_ptr(), None, None, None, inputs, outputs, 0, int(panels is not None))
-            product = partial(_grouped_linear, self._kernels.grouped_linear, layer, weight)
+            product = partial(_grouped_linear, self._kernels.grouped_linear, layer, weight, self._dtype)
             projections.append(replace(projection, product=product))
         return partial(experts.compute, projections)
 
@@ -107,10 +111,12 @@ def _panels(weight: Tensor, columns: int) -> Tensor:
     return torch.unflatten(weight, -2, (-1, columns)).mT
 
 
-def _grouped_linear(kernel: Any, layer: _Layer, panels: Tensor, x: Tensor, routes: Routes) -> Tensor:
+def _grouped_linear(
+    kernel: Any, layer: _Layer, panels: Tensor, dtype: torch.dtype, x: Tensor, routes: Routes
+) -> Tensor:
     x = readable(x)
     assert x.shape == (len(routes.order), layer.inputs) and len(routes.ends) == len(panels)
     y = empty((len(x), layer.outputs))
     addresses = ctypes.addressof(layer), x.data_ptr(), y.data_ptr(), routes.ends.data_ptr()
     kernel(*addresses, len(panels), torch.get_num_threads())
-    return y
+    return y.to(dtype)
