@@ -188,6 +188,16 @@ def test_in_bf16_the_kernels_sample_from_the_model_that_trains(family_folder, na
     assert policy.memory.budget.sampler_copy and fresh < 0.05 and stale > 5 * fresh
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_budget_counts_the_pages_as_they_are_held(tmp_path, dtype):
+    policy = tiny.policy(tiny.save_model(tmp_path, "llama", head_dim=32), dtype=dtype)
+    if not policy.fast.kernels:
+        pytest.skip("it needs the C kernels")
+    with torch.inference_mode():
+        (decoder := policy.fast.decoder()).prefill([tuple(range(5, 37))])
+    assert sum(page.nbytes for page in decoder.cache.pages) == 32 * policy.memory.footprint.cache
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
 def test_the_copy_for_a_gpu_adds_a_16_bit_adapter_as_the_learner_does(model_folder, kind):
     """The weights cancel, so the output is the adapter's part, which merging would have rounded away."""
@@ -261,6 +271,24 @@ def test_prompts_that_join_a_running_batch_get_the_tokens_that_they_would_get_at
         for rows in (64, 9)
     )
     assert [t.tokens for t in found] == [t.tokens for t in expected]
+    assert (drawn(found) - drawn(expected)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "lfm2", "mamba2"])
+def test_prompts_that_share_nothing_join_a_running_batch(family_folder, monkeypatch, name):
+    asked = [
+        Request(tuple(range(row, row + 1 + row % 19)), (row, n)) for row in range(57, 69) for n in (0, 1)
+    ]
+    sampling, policy = Sampling(9, STOPS), tiny.policy(family_folder(name), lora=False, decode_rows=5)
+    if not policy.fast.kernels:
+        pytest.skip("it needs the C kernels")
+    expected = sample(tiny.policy(family_folder(name), lora=False, fast=False), asked, sampling)
+    engine, decoders, make = BuiltInEngine(policy), [], policy.fast.decoder
+    monkeypatch.setattr(policy.fast, "decoder", lambda *spare: decoders.append(1) or make(*spare))
+    engine.prepare()
+    decoders.clear()
+    found = engine.submit(asked, sampling)
+    assert [t.tokens for t in found] == [t.tokens for t in expected] and len(decoders) == 1
     assert (drawn(found) - drawn(expected)).abs().max() < 1e-4
 
 

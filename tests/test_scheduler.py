@@ -41,6 +41,11 @@ def test_a_row_that_ends_is_replaced_at_once_and_the_system_prompt_is_not_read_a
     assert steps == [([0, 1], 0), ([0, 2], 11), ([0, 2], 2), ([0, 3], 11), ([0], 1)]
 
 
+def test_so_it_is_when_the_prompts_share_nothing():
+    _, steps = run([Request((200 + n,) * 10) for n in range(4)], Limits(2, 999, 999, refill=0), [5, 1, 2, 1])
+    assert steps == [([0, 1], 0), ([0, 2], 11), ([0, 2], 2), ([0, 3], 11), ([0], 1)]
+
+
 def test_without_pages_batches_take_turns_and_each_prompt_counts_whole():
     _, steps = run(asked(4, group=2), Limits(64, 120, 120, siblings=8), [1, 1, 1, 2] * 2)
     assert [rows for rows, _ in steps] == [[0, 1, 2, 3], [3], [4, 5, 6, 7], [7]]

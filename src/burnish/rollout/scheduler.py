@@ -44,8 +44,9 @@ class Scheduler:
         self.trajectories = [Trajectory(ids, version=version, temperature=temperature) for ids in prompts]
         groups = (list(rows) for _, rows in groupby(range(len(prompts)), prompts.__getitem__))
         self._queue = deque(piece for group in groups for piece in _cut(group, limits.rows))
-        self._root: Ids = ()  # later prompts join as its children
-        if prompts and limits.refill < 1:
+        self._refills = limits.refill < 1
+        self._root: Ids = ()  # later prompts join as its children. It may be empty
+        if prompts and self._refills:
             shared, shortest = shared_length(min(prompts), max(prompts)), min(map(len, prompts))
             self._root = prompts[0][: min(shared, shortest - 1)]  # each must have a token left to read
         self.live: dict[int, int] = {}
@@ -64,7 +65,7 @@ class Scheduler:
                 self._branches |= dict.fromkeys(rows, len(prompts))
                 prompts.append(self._requests[rows[0]].prompt)
         self.live = dict(self._branches)
-        if self._root and self._queue:
+        if self._refills and self._queue:
             self._branches[_ROOT] = len(prompts)
             prompts.append(self._root)
         return prompts
@@ -100,7 +101,7 @@ class Scheduler:
         children: dict[tuple[int, Ids], int] = {}
         self._branches = {
             row: children.setdefault((self._branches[row], runs.get(row, ())), len(children))
-            for row in (*runs, *self._waiting, *[_ROOT] * bool(self._root and self._queue))
+            for row in (*runs, *self._waiting, *[_ROOT] * bool(self._refills and self._queue))
         }
         self.live = {row: self._branches[row] for row in runs}
         return ([parent for parent, _ in children], [run for _, run in children]) if runs else None
@@ -122,7 +123,7 @@ class Scheduler:
                 self._end(row)
 
     def _refill(self) -> None:
-        if self._root and len(self._groups) <= (1 - self._limits.refill) * self._limits.rows:
+        if self._refills and len(self._groups) <= (1 - self._limits.refill) * self._limits.rows:
             for row in (row for group in self._admitted(shares_prefixes=False) for row in group):
                 self._branches[row] = self._branches[_ROOT]
                 self._runs[row] = self._requests[row].prompt[len(self._root) :]

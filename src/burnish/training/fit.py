@@ -176,6 +176,8 @@ def _notes(answer: _Answer, main: Config, source: Source, device: torch.device) 
         yield f"This machine's device is {device.type}. To ask about a GPU, add device=cuda."
     if device.type == "cpu" and not (config.engine.fast and config.engine.kernels and library()):
         yield "Without the C kernels, the peak can rise well above this in a long run, as the heap fragments."
+    elif device.type == "cpu" and config.dtype not in ("auto", "float32"):
+        yield "In 16 bits on a CPU, the peak can rise above this in a long run, as the heap fragments."
     if config.method != main.method:
         yield "These figures are for sft_first, which needs more than the run after it."
     if config.environment:

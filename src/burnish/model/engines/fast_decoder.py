@@ -1,6 +1,7 @@
 """The fast path's `Decoder`, over whichever caches the model and the device call for."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
@@ -28,8 +29,13 @@ class FastDecoder:
         self._engine, self._spare_pages = engine, spare_pages
 
     def prefill(self, prompts: Sequence[Ids]) -> Tensor:
-        tree, steady = pack(prompts), self._engine.graphs is not None
+        """With a paged cache, the last prompt may be empty. It gets no logits, and others can start there."""
+        tree, steady = pack([ids for ids in prompts if ids]), self._engine.graphs is not None
         hidden, (_, states, carried) = self._engine.read_tree(tree)
+        ends = hidden[[int(path[-1]) for path in tree.paths]]
+        if not prompts[-1]:
+            tree = replace(tree, paths=[*tree.paths, tree.paths[0][:0]])
+            carried = {layer: torch.cat([own, torch.zeros_like(own[:1])]) for layer, own in carried.items()}
         self._carried = StateCache(carried, len(prompts), self._engine.device, steady)
         self.cache: KVCache | PagedCache | PooledCache | None = None
         if states and self._engine.uses_triton:
@@ -37,7 +43,7 @@ class FastDecoder:
         elif states:
             kernels = self._engine.kernels
             self.cache = PagedCache(tree, states, kernels) if kernels else KVCache(tree, states, steady)
-        return self._engine.head.logits(hidden[[int(path[-1]) for path in tree.paths]])
+        return self._engine.head.logits(ends)
 
     def decode(self, parents: Sequence[int], runs: Sequence[Ids]) -> Tensor:
         if max(map(len, runs)) == 1:

@@ -23,14 +23,15 @@ def measure_footprint(
     has_lora = isinstance(model, peft.PeftModel)
     fast = engine if isinstance(engine, FastEngine) else None
     cache, state = fast.past_bytes() if fast else (cache_bytes(model.config, dtype), 0)
-    has_kernel = fast and fast.kernels and not _needs_torch_attention(model)
+    is_paged = fast and fast.kernels
+    has_kernel = is_paged and not _needs_torch_attention(model)
     fast = fast if shards == 1 else None
     whole = (shards > 1) * dtype.itemsize * sum(parameter.numel() for parameter in trained)
     with engine.active():
         activations = activation_bytes(partial(engine.score, temperature=1.0))
     return Footprint(
         activations=activations + state / CHUNK,
-        cache=cache,
+        cache=cache * 4 // dtype.itemsize if is_paged else cache,  # the C kernel's pages are in fp32
         attended=0 if has_kernel else cache * key_copies(model.config, device),
         prefix=cache * (1 + 8 / dtype.itemsize),
         trained=sum(parameter.nbytes for parameter in trained) // (1 if has_lora else shards),

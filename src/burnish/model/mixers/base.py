@@ -26,7 +26,7 @@ class Mixer(Protocol):
     """One layer's inputs for a flat run of tokens, and the way that it mixes them."""
 
     def empty(self) -> Tensor:
-        """One row of states, from before any token."""
+        """One row of states from before any token, which is all zeros."""
 
     def over(self, forest: Forest, states: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens' outputs, and the states at the forest's ends if it has any. Both are differentiable."""
