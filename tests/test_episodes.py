@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from stand_in import StandIn
 
 import burnish
 from burnish import InputError, RunFailed
@@ -301,6 +302,23 @@ def test_an_environment_that_keeps_failing_stops_the_run(episodic, tmp_path):
         burnish.train(episodic, output=tmp_path / "other")
 
 
+def test_episodes_that_failed_ahead_of_training_are_played_again_on_a_resume(episodic, read_log):
+    episodes, most = [], 8
+
+    class Tiring(Counting):
+        def reset(self, seed):
+            episodes.append(seed)
+            assert len(episodes) <= most, "tired"
+            return "Go."
+
+    episodic |= {"environment": Tiring, "data": {"eval": None}, "steps": 7, "rollouts": {"max_staleness": 3}}
+    with pytest.raises(RunFailed, match="The environment failed"):
+        burnish.train(episodic)
+    most = 999
+    burnish.train(episodic)
+    assert [record["episodes/failures"] for record in read_log()] == [0, 8, 8, 0, 0, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
@@ -369,6 +387,16 @@ def test_a_model_that_was_taught_to_call_a_tool_gets_its_result(settings, read_l
     settings |= {"model": tmp_path / "run-sft/final", "sft_first": None, "environment": Calculator}
     burnish.train(settings, output=tmp_path / "trl")
     assert read_log(run="trl")[0]["rewards/environment/mean"] == 1
+
+    server = StandIn(str(settings["model"]), is_raw=False)
+    try:
+        rollouts = {"engine": "vllm", "base_url": server.url, "max_staleness": 1}
+        burnish.train(
+            settings, output=tmp_path / "served", rollouts=rollouts, steps=2, optimizer={"lr": 1e-6}
+        )
+    finally:
+        server.stop()
+    assert [record["rewards/environment/mean"] for record in read_log(run="served")] == [1, 1]
 
 
 def test_any_column_or_setting_reaches_the_class_and_none_is_not_zero(episodic, read_log):

@@ -99,6 +99,12 @@ def test_each_step_is_drawn_by_a_fixed_version(job, tmp_path, read_log):
     assert [s["prompt"] for s in samples] == [s["prompt"] for s in read_log("samples.jsonl", "fresh")]
 
 
+def test_a_resume_with_a_lower_limit_trains_on_nothing_older(job, read_log):
+    burnish.train(job, steps=3, rollouts={"max_staleness": 3})
+    burnish.train(job, steps=6, rollouts={"max_staleness": 1})
+    assert [record["sampling/staleness"] for record in read_log()] == [0, 1, 2, 0, 1, 1]
+
+
 def test_a_batch_is_scored_while_an_earlier_one_is_trained_on(job):
     trained, seen = [threading.Event() for _ in range(4)], []
 

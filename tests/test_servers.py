@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import signal
 import threading
 import time
 
@@ -14,11 +15,15 @@ import transformers
 from processes import torchrun
 from safetensors.torch import load_file, save_file
 from stand_in import Refusal, StandIn
+from test_off_policy import Counting
 
 import burnish
 from burnish.config.load import load_config
 from burnish.errors import InputError, RunFailed
+from burnish.learner.token_learner import TokenLearner
+from burnish.methods import look_ahead
 from burnish.rollout.vllm.launch import _flag, _visible
+from burnish.training import interrupts
 
 
 @pytest.fixture
@@ -104,6 +109,49 @@ def test_a_server_that_comes_back_is_waited_for(serve, train, read_log):
 
     train([server], callbacks=[Outage()], lora=None)
     assert all(record["sampling/sampling_logp_difference/max"] < 1e-4 for record in read_log())
+
+
+def test_two_brief_faults_far_apart_do_not_use_up_the_patience(serve, train, read_log):
+    """One request meets both, and others are answered in between."""
+    seeds, refusals = [], []
+
+    def before(path, body):
+        if is_training(path, body):
+            seeds.append(body["seed"])
+            if body["seed"] == seeds[0] and len(refusals) < 2:
+                refusals.append(refuse)
+                refuse()
+
+    rollouts = {"patience": 0.05, "concurrency": 1}  # a server that fails is left out for 0.2 s
+    servers = [serve(before=before), serve(before=before)]
+    train(servers, rollouts=rollouts, steps=1)
+    assert len(refusals) == 2 and len(read_log()) == 1
+
+
+def test_a_signal_does_not_wait_for_a_server_that_hangs(serve, train, tmp_path, monkeypatch):
+    """A reward with a state is waited for after each step."""
+    monkeypatch.setattr(interrupts, "_GRACE_SECONDS", 0.1)
+    over, waited = threading.Event(), []
+
+    def hang():
+        threading.Timer(0, lambda: stepped.wait(60) and signal.raise_signal(signal.SIGINT)).start()
+        waited.append(over.wait(60))
+
+    stepped, step = threading.Event(), TokenLearner.step
+    monkeypatch.setattr(TokenLearner, "step", lambda *given: stepped.set() or step(*given))
+    monkeypatch.setattr(look_ahead, "_SECONDS_TO_SAVE", 0.1)
+    server = serve(before=at_requests({23}, hang))  # the last of the second batch
+    with pytest.raises(KeyboardInterrupt):
+        train([server], rollouts={"max_staleness": 1}, rewards=[Counting()], eval_every=None)
+    assert not waited and (tmp_path / "run/checkpoint-1").is_dir()
+    over.set()
+
+
+def test_a_student_learns_from_what_a_server_draws_ahead(serve, model_folder, tmp_path, read_log):
+    job = jobs.job("distill", model_folder(), tmp_path / "run", teacher=model_folder("gemma2"))
+    burnish.train(job, rollouts={"engine": "vllm", "base_url": serve().url, "max_staleness": 1})
+    assert [record["sampling/staleness"] for record in read_log()] == [0, 1, 1, 1]
+    assert all(record["grad_norm"] > 0 for record in read_log())
 
 
 def test_groups_are_spread_and_an_episode_stays(serve, train, chatty_folder):

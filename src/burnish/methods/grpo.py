@@ -41,7 +41,8 @@ class Grpo(Method[GrpoConfig, Prompt]):
         super().__init__(config, parts)
         self.batches_ahead = config.rollouts.max_staleness
         self._sampler = self._training_collector()
-        self._ahead = LookAhead(self._sampler, parts.rollouts, parts.learner)
+        lag = self.batches_ahead * config.updates_per_batch
+        self._ahead = LookAhead(self._sampler, parts.rollouts, parts.learner, lag)
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
         self._rates = PassRates(config.group_size, config.seed) if config.adaptive_sampling else None
         if self.loss.declares("ref_logprobs"):
@@ -192,10 +193,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
 
     def save_begun(self, checkpoint: Path) -> None:
         if self.batches_ahead:
-            step = self._learner.version
-            self._ahead.save(
-                checkpoint, range(step, step + self.batches_ahead * self._config.updates_per_batch)
-            )
+            self._ahead.save(checkpoint)
 
     def close(self) -> None:
         self._ahead.close()

@@ -38,8 +38,9 @@ class _Begun:
 class LookAhead:
     """A batch is known by the number of steps that come before it."""
 
-    def __init__(self, collector: Collector, engine: RolloutEngine, learner: TokenLearner) -> None:
-        self._collector, self._engine, self._learner = collector, engine, learner
+    def __init__(self, collector: Collector, engine: RolloutEngine, learner: TokenLearner, lag: int) -> None:
+        """A batch is drawn at most `lag` steps before it is trained on."""
+        self._collector, self._engine, self._learner, self._lag = collector, engine, learner, lag
         self._sampling, self._scoring = Lane("sampling"), Lane("scoring")
         self._begun: dict[int, _Begun] = {}
         self._stored: dict[int, list[Any]] = {}  # each rank's share, from a checkpoint
@@ -57,6 +58,8 @@ class LookAhead:
         stored = self._stored.get(step, [])
         if collector.rewards.environment and any(share["scores"] is None for share in stored):
             stored = []  # rewards may want an episode's environment, which cannot be stored
+        if any(share["version"] < step - self._lag for share in stored):  # max_staleness has been lowered
+            stored = []
         version, drawn = self._restore(order) if stored else self._draw(order)
 
         def score() -> Share:
@@ -82,15 +85,19 @@ class LookAhead:
         while wait(futures, 0.1).not_done and not gives_up():
             pass
 
-    def save(self, checkpoint: Path, steps: range) -> None:
-        """This rank's share of the batches at these `steps`, as far as each has come."""
+    def save(self, checkpoint: Path) -> None:
+        """This rank's share of the batches that earlier weights began, as far as each has come."""
         deadline = time.monotonic() + _SECONDS_TO_SAVE
         self.settle(lambda: time.monotonic() > deadline)
-        rank = self._collector.ranks.rank
+        rank, steps = (
+            self._collector.ranks.rank,
+            range(self._learner.version, self._learner.version + self._lag),
+        )
         shares = {step: [] if rank else stored for step, stored in self._stored.items()}
         for step, begun in self._begun.items():
             scored = _result(begun.scored)
-            if share := scored if scored and not _has_broken_reward(scored) else _result(begun.drawn):
+            share = scored if scored and not _has_broken_reward(scored) else _result(begun.drawn)
+            if share and not _has_broken_environment(share):
                 shares[step] = [stored_share(share) | {"version": begun.version}]
         content = {step: stored for step, stored in shares.items() if step in steps}
         (checkpoint / _FILE.format(rank)).write_text(to_json(content))
@@ -146,6 +153,12 @@ def _has_broken_reward(share: Share) -> bool:
         > len(scores) / 2
         for scores in (share.scores or {}).values()
     )
+
+
+def _has_broken_environment(share: Share) -> bool:
+    """Then the batch is drawn again."""
+    completions = share.batch.completions
+    return sum(bool(each.episode and each.episode.failure) for each in completions) > len(completions) / 2
 
 
 def _result(future: Future[Share] | None) -> Share | None:

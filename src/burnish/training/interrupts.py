@@ -1,7 +1,9 @@
 """Lets Ctrl-C and SIGTERM wait until the run is at a point where it can be saved."""
 
+import math
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ _USUAL: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+_GRACE_SECONDS = 15  # Slurm and Kubernetes kill after 30 by default
 
 
 class Interrupts:
@@ -23,6 +26,7 @@ class Interrupts:
         self.is_held = False
         self._ranks = ranks
         self._received: list[int] = []
+        self._due = math.inf
         # A handler of the caller's own stays, and only the main thread may set one.
         is_main = threading.current_thread() is threading.main_thread()
         self._ours = [
@@ -43,6 +47,10 @@ class Interrupts:
     def is_pending(self) -> bool:
         return bool(self._received)
 
+    def is_overdue(self) -> bool:
+        """Whether a signal has waited so long that a kill may come before the checkpoint."""
+        return time.monotonic() > self._due
+
     def hold(self) -> None:
         self.is_held = True
 
@@ -59,5 +67,6 @@ class Interrupts:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         is_first, insists = not self._received, number == signal.SIGINT and number in self._received
         self._received.append(number)
+        self._due = min(self._due, time.monotonic() + _GRACE_SECONDS)
         if insists or (is_first and not self.is_held and self._ranks.is_apart):
             raise KeyboardInterrupt

@@ -33,7 +33,7 @@ class Pool:
         settings = settings.model_copy(update={"concurrency": slots})
         self.servers = [Server(url, key, settings, warn, self._process) for url in urls]
         self.turns = itertools.count()  # of the groups, which go round the servers
-        self._patience, self._gave_up = settings.patience, ""
+        self._patience, self._gave_up, self._answered = settings.patience, "", 0
         self._asked: set[Future[tuple[Turn, int]]] = set()
 
     def start(self) -> None:
@@ -59,7 +59,7 @@ class Pool:
             self._process.close()
 
     async def _sample(self, weights: Published, options: dict[str, Any], home: int) -> tuple[Turn, int]:
-        servers, tried, deadline = self.servers, set[int](), None
+        servers, tried, deadline, answered = self.servers, set[int](), 0.0, -1
         while not self._gave_up:
             ready = [place for place, server in enumerate(servers) if not server.is_out]
             if not ready:
@@ -70,10 +70,13 @@ class Pool:
             ready = [place for place in ready if place not in tried] or ready
             place = home % len(servers) if home % len(servers) in ready else ready[home % len(ready)]
             try:
-                return await servers[place].sample(weights, options), place
+                turn = await servers[place].sample(weights, options)
+                self._answered += 1
+                return turn, place
             except Unavailable:
+                if answered != self._answered:  # a server has worked since this request last failed
+                    tried, deadline, answered = set(), time.monotonic() + self._patience, self._answered
                 tried.add(place)
-                deadline = deadline or time.monotonic() + self._patience
             is_hopeless = all(server.is_out or place in tried for place, server in enumerate(servers))
             if is_hopeless and time.monotonic() >= deadline:
                 faults = " ".join(f"{server.url}: {server.fault}." for server in servers[:4])

@@ -188,7 +188,7 @@ class Server:
             async with asyncio.timeout(seconds):
                 reply = await self._client.request("POST" if body else "GET", path, json=body or None)
         except TimeoutError:
-            if self._process and self._verified:  # it may hang, so it is started again
+            if self._process and self._has_worked:  # it may hang, so it is started again
                 self._process.close()
             raise Unavailable(f"it did not answer within {seconds:g} s") from None
         except httpx2.HTTPError as error:

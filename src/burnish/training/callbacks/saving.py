@@ -22,7 +22,7 @@ class StatefulRewards(Callback):
         self._method = method
 
     def on_step(self, run: Run, record: Record) -> None:
-        self._method.settle()
+        self._method.settle(run.interrupts.is_overdue)
 
 
 class Saver(Callback):
