@@ -13,7 +13,7 @@ from burnish.recipes import word_problems
 TARGET, HELD_OUT = 0.7, 50
 
 
-def rows(hard_share: float) -> list[dict[str, str]]:
+def rows(count: int, hard_share: float) -> list[dict[str, str]]:
     """The quickstart's problems. Most get numbers of five digits, which the model can seldom work with."""
     rng, made = random.Random(0), []
     for problem in word_problems.problems(1000, held_out=False):
@@ -23,7 +23,7 @@ def rows(hard_share: float) -> list[dict[str, str]]:
             question = re.sub(r"\d", "{}", question).format(*numbers)
             answer = word_problems.OPERATIONS[problem.sign](*numbers)
         made.append({"question": question, "answer": str(answer)})
-    return made
+    return made[:count]
 
 
 class UntilGood:
@@ -33,12 +33,12 @@ class UntilGood:
             run.stop()
 
 
-def train(is_adaptive: bool, seed: int, steps: int, hard_share: float) -> list[dict[str, Any]]:
+def train(is_adaptive: bool, seed: int, steps: int, problems: list[dict[str, str]]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         burnish.train(
             {},
             model="HuggingFaceTB/SmolLM2-135M-Instruct",
-            data={"train": rows(hard_share), "eval": word_problems.held_out()[:HELD_OUT]},
+            data={"train": problems, "eval": word_problems.held_out()[:HELD_OUT]},
             rewards=[word_problems.correct],
             adaptive_sampling=is_adaptive,
             prompts_per_step=8,
@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=60, help="after which a run is given up")
     parser.add_argument("--hard", type=float, default=0.85, help="the share of problems out of reach")
+    parser.add_argument("--rows", type=int, default=1000, help="with few, a run takes several epochs")
     options, ratios = parser.parse_args(), []
     print(
         "| Seed | Adaptive | Steps | Seconds | Tied groups | Accuracy, every 4 steps |\n" + "|---" * 6 + "|"
@@ -67,7 +68,7 @@ def main() -> None:
     for seed in options.seeds:
         seconds = []
         for is_adaptive in (False, True):
-            history = train(is_adaptive, seed, options.steps, options.hard)
+            history = train(is_adaptive, seed, options.steps, rows(options.rows, options.hard))
             seconds.append(sum(record["step_time"] for record in history))
             tied = fmean(record["frac_reward_zero_std"] for record in history)
             curve = " ".join(f"{record['eval_reward']:.2f}" for record in history if "eval_reward" in record)
