@@ -48,6 +48,13 @@ def test_more_groups_differ_for_fewer_samples_and_the_logged_reward_does_not_ris
     assert reward["run"] == pytest.approx(reward["even"], abs=0.025)
 
 
+def test_a_lone_prompt_that_can_be_solved_is_not_trained_on_at_every_step(sparse, read_log):
+    rows = [{"prompt": f"Task {n}", "kind": "shut" if n else "open"} for n in range(64)]
+    burnish.train(sparse, data={"train": rows})
+    steps = {each["step"] for each in read_log("samples.jsonl") if each["prompt"] == "Task 0"}
+    assert 4 <= len(steps) <= 8  # in each of two epochs, its own turn and up to three more
+
+
 def test_a_loss_finds_each_group_in_its_usual_place(sparse, read_log):
     seen = []
 

@@ -27,6 +27,7 @@ _PRIOR_COMPLETIONS = 2  # what the other prompts' mean counts for
 _KEPT = 0.5  # of a prompt's counts at its next visit, since the policy has moved on
 _KEPT_OF_NEW = 0.98  # of the new prompts' counts, at the next new one
 _UNLIKELY = 0.15  # a group with a lower chance of differing stops at half its size
+_MOST_RETURNS = 3  # between a prompt's own turns. One that came back at every step would be learned by heart
 
 
 class Slot(NamedTuple):
@@ -35,6 +36,7 @@ class Slot(NamedTuple):
     prompt: Prompt
     size: int
     is_fixed: bool = True  # nothing that was measured has chosen its prompt
+    is_return: bool = False  # its prompt has taken another's place
 
 
 @dataclass
@@ -43,9 +45,10 @@ class _Counts:
 
     prompts: dict[str, tuple[float, float]] = field(default_factory=dict)
     new: tuple[float, float] = (1.0, 2.0)
+    returns: dict[str, int] = field(default_factory=dict)  # of each prompt, since its own last turn
     # The latest batch is added only when the next begins, since a resume may have to sample it again.
     latest_batch: int = -1
-    latest: list[tuple[str, int, int]] = field(default_factory=list)
+    latest: list[tuple[str, int, int, bool]] = field(default_factory=list)
 
 
 class PassRates:
@@ -59,7 +62,11 @@ class PassRates:
         """
         self._add_latest(batch)
         keys, rng = self._register(rows), np.random.default_rng([self._seed, batch, 0, 6])
-        rivals = [key for key, (odd, _) in self._counts.prompts.items() if odd and key not in keys]
+        rivals = [
+            key
+            for key, (odd, _) in self._counts.prompts.items()
+            if odd and key not in keys and self._counts.returns[key] < _MOST_RETURNS
+        ]
         chances, prompts = np.array([self._chance(key) for key in rivals]), list(rows)
         open_places = rng.permutation(len(rows))[: len(rows) // 2].tolist()
         for place in open_places:
@@ -70,7 +77,12 @@ class PassRates:
                     prompts[place] = self._prompts[keys[place]]
         half = max(math.ceil(self._size / 2), 2)
         return [
-            Slot(prompt, half if self._chance(key) < _UNLIKELY else self._size, place not in open_places)
+            Slot(
+                prompt,
+                half if self._chance(key) < _UNLIKELY else self._size,
+                place not in open_places,
+                prompt is not rows[place],
+            )
             for place, (prompt, key) in enumerate(zip(prompts, keys, strict=True))
         ]
 
@@ -78,7 +90,7 @@ class PassRates:
         groups = scored_groups(rollouts.scores.totals, rollouts.sizes)
         self._counts.latest_batch = batch
         self._counts.latest = [
-            (_key(slot.prompt), _odd(group.values()), len(group))
+            (_key(slot.prompt), _odd(group.values()), len(group), slot.is_return)
             for slot, group in zip(slots, groups, strict=True)
             if len(group) > 1
         ]
@@ -89,7 +101,7 @@ class PassRates:
     def load(self, checkpoint: Path, batches: Iterable[Sequence[Prompt]]) -> None:
         """`batches` are the run's rows from its start."""
         self._counts = _Counts(**read_json(checkpoint / _FILE))
-        missing = {*self._counts.prompts, *(key for key, _, _ in self._counts.latest)}
+        missing = {*self._counts.prompts, *(key for key, *_ in self._counts.latest)}
         for rows in batches:
             missing.difference_update(self._register(rows))
             if not missing:
@@ -104,7 +116,8 @@ class PassRates:
 
     def _add_latest(self, batch: int) -> None:
         counts = self._counts
-        for key, odd, scored in counts.latest if counts.latest_batch < batch else ():
+        for key, odd, scored, is_return in counts.latest if counts.latest_batch < batch else ():
+            counts.returns[key] = counts.returns[key] + 1 if is_return else 0
             if key not in counts.prompts:
                 counts.new = _KEPT_OF_NEW * counts.new[0] + odd, _KEPT_OF_NEW * counts.new[1] + scored
             earlier = counts.prompts.get(key, (0, 0))
