@@ -39,9 +39,10 @@ lint: install
 
 # Many tests start Burnish anew, and PYTHONDONTWRITEBYTECODE would have each compile it.
 # Left to itself, xdist runs the files with few tests last, and those are the slowest.
+# Some tests wait for servers and timeouts, so three workers keep two cores busy.
 pytest: install browser sandbox
 	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # Runs exports in llama.cpp and Ollama. They are taken from PATH, or else installed with micromamba.
 # Each gets a folder of its own: in a shared one, Ollama loads llama.cpp's libggml and crashes.
