@@ -73,16 +73,15 @@ def test_the_advantages_that_a_config_may_name_are_those_that_exist():
 
 def advantages_of(rewards, group_size, name="grpo", scale="group"):
     function, lengths = Plugin("advantage", ADVANTAGES[name], is_built_in=True), [1] * len(rewards)
-    sizes = [group_size] * (len(rewards) // group_size)
-    return advantages.compute_advantages(function, rewards, lengths, sizes, {"scale_rewards": scale})
+    return advantages.compute_advantages(function, rewards, lengths, group_size, {"scale_rewards": scale})
 
 
 def test_an_unscored_completion_stays_out_of_the_mean_and_spread():
     assert advantages_of([-1, -1, None, -1], 4) == [0, 0, 0, 0]
     rewards, scaled = [0, None, 2, None, None, 5], 1 / (2**0.5 + 1e-4)
     assert advantages_of(rewards, 3) == pytest.approx([-scaled, 0, scaled, 0, 0, 0])
-    assert advantages.mean_spread(rewards, [3, 3]) == pytest.approx(2**0.5)
-    assert advantages.tied_share(rewards, [3, 3]) == 0.5
+    assert advantages.mean_spread(rewards, 3) == pytest.approx(2**0.5)
+    assert advantages.tied_share(rewards, 3) == 0.5
 
 
 def test_rloo_compares_each_reward_with_the_mean_of_the_others():
@@ -90,13 +89,13 @@ def test_rloo_compares_each_reward_with_the_mean_of_the_others():
 
 
 def test_reward_std_is_the_mean_spread_within_groups():
-    assert advantages.mean_spread([0.54, 0.54, 0.54, -1, 9, 9, 9, 9], [4, 4]) == pytest.approx(0.77 / 2)
+    assert advantages.mean_spread([0.54, 0.54, 0.54, -1, 9, 9, 9, 9], 4) == pytest.approx(0.77 / 2)
 
 
 @pytest.mark.parametrize("name", ADVANTAGES)
 def test_rewards_that_differ_by_rounding_are_tied(name):
     rewards = [0.1 + 0.2, 0.3]
-    assert (advantages_of(rewards, 2, name), advantages.tied_share(rewards, [2])) == ([0, 0], 1)
+    assert (advantages_of(rewards, 2, name), advantages.tied_share(rewards, 2)) == ([0, 0], 1)
 
 
 class Step:

@@ -24,11 +24,6 @@ EPISODES = {
 CASES = {  # method, architecture, and settings. A small budget gives ranks unequal numbers of micro-batches
     "grpo": ("grpo", "llama", {"updates_per_rollout": 2}),
     "grpo-idle": ("grpo", "llama", SPARSE),
-    "grpo-adaptive": (
-        "grpo",
-        "llama",
-        SPARSE | {"adaptive_sampling": True, "prompts_per_step": 5, "group_size": 4},
-    ),
     "grpo-episodes": ("grpo", "chatty", EPISODES),
     "dpo": ("dpo", "llama", {}),
     "sft-quantised": ("sft", "llama", {"quantize": "nf4"}),

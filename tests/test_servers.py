@@ -260,7 +260,6 @@ def test_the_key_comes_from_the_environment_and_reaches_no_file(serve, train, mo
         ),
         ({"rollouts": {"engine": "vllm"}, "top_p": 0.9}, "would be biased"),
         ({"rollouts": {"engine": "vllm"}, "lora": {"tokens": ["a"]}}, "cannot load an adapter"),
-        ({"rollouts": {"max_staleness": 1}, "adaptive_sampling": True}, "Keep one"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, changes, message):

@@ -46,7 +46,6 @@ class GrpoConfig(Config):
 
     prompts_per_step: Count = 4
     group_size: Annotated[Integer, Field(ge=2)] = 8
-    adaptive_sampling: bool = False
     temperature: Positive = 1.0
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[Integer, Field(ge=0)] = 0
@@ -65,11 +64,6 @@ class GrpoConfig(Config):
 
     @model_validator(mode="after")
     def _can_sample(self) -> Self:
-        if self.rollouts.max_staleness and self.adaptive_sampling:
-            raise ValueError(
-                "'adaptive_sampling' chooses prompts by the latest scores, which 'rollouts.max_staleness' "
-                "does not wait for. Keep one"
-            )
         if self.servers and (self.top_k or self.top_p < 1):
             raise ValueError(
                 "vLLM does not say which tokens 'top_k' and 'top_p' left, so the gradient would be biased. "
@@ -94,10 +88,6 @@ class GrpoConfig(Config):
                 )
         if (size := self.prompts_per_step * self.group_size) % self.minibatches:
             raise ValueError(f"'minibatches' should divide the {size} completions of a rollout")
-        if self.adaptive_sampling and self.prompts_per_step < 2:
-            raise ValueError(
-                "'adaptive_sampling' chooses half of a step's prompts. Set prompts_per_step=2 or more"
-            )
         if self.top_k == 1:
             raise ValueError("'top_k' of 1 makes every completion of a group the same. Use 0 (off) or more")
         if built_in_name(self.loss) == "cispo" and self.resolved()["clip_high"] < 1:
@@ -164,8 +154,6 @@ class DistillConfig(GrpoConfig):
     def _can_distill(self) -> Self:
         if self.reward_weight and self.group_size < 2:
             raise ValueError("rewards teach by comparing a prompt's completions. Set group_size=4 or more")
-        if self.adaptive_sampling and not self.reward_weight:
-            raise ValueError("'adaptive_sampling' goes by the rewards. Remove it, or set 'reward_weight'")
         if self.teacher.base_url and (self.sampling != (1, 0, 1) or self.teacher.quantize):
             raise ValueError(
                 "a server scores with its own weights and its whole distribution. Remove 'temperature', "

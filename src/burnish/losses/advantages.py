@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import Any
 
 from burnish.errors import InputError, brief
@@ -36,19 +35,19 @@ def is_tied(rewards: Sequence[float]) -> bool:
     return len(rewards) < 2 or statistics.stdev(rewards) <= _TIE
 
 
-def scored_groups(rewards: Rewards, sizes: Sequence[int]) -> list[dict[int, float]]:
+def scored_groups(rewards: Rewards, group_size: int) -> list[dict[int, float]]:
     """Each group's rewards by their place in the batch, without the completions that have none."""
-    places = (range(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+    places = (range(start, start + group_size) for start in range(0, len(rewards), group_size))
     return [{i: reward for i in group if (reward := rewards[i]) is not None} for group in places]
 
 
-def tied_share(rewards: Rewards, sizes: Sequence[int]) -> float:
-    return statistics.fmean(is_tied(list(group.values())) for group in scored_groups(rewards, sizes))
+def tied_share(rewards: Rewards, group_size: int) -> float:
+    return statistics.fmean(is_tied(list(group.values())) for group in scored_groups(rewards, group_size))
 
 
-def mean_spread(rewards: Rewards, sizes: Sequence[int]) -> float | None:
+def mean_spread(rewards: Rewards, group_size: int) -> float | None:
     """The mean over groups of the standard deviation within each."""
-    spreads = [statistics.stdev(g.values()) for g in scored_groups(rewards, sizes) if len(g) > 1]
+    spreads = [statistics.stdev(g.values()) for g in scored_groups(rewards, group_size) if len(g) > 1]
     return statistics.fmean(spreads) if spreads else None
 
 
@@ -56,12 +55,12 @@ def compute_advantages(
     function: Plugin,
     rewards: Rewards,
     lengths: Sequence[int],
-    sizes: Sequence[int],
+    group_size: int,
     settings: Mapping[str, Any],
 ) -> list[float]:
     """An unscored completion gets 0 and is hidden from the function. So is a group with one score."""
     advantages = [0.0] * len(rewards)
-    for group in scored_groups(rewards, sizes):
+    for group in scored_groups(rewards, group_size):
         if len(group) > 1:
             offered = {
                 "rewards": list(group.values()),

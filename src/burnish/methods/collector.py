@@ -21,11 +21,11 @@ from burnish.rewards.suite import RewardSuite
 
 @dataclass(frozen=True)
 class Order:
-    """What to sample: one rollout per prompt, in groups of these sizes."""
+    """What to sample: one rollout per prompt, group after group."""
 
     prompts: Sequence[Prompt]
     seeds: Sequence[Seeds]
-    sizes: Sequence[int]
+    group_size: int
     state: TrainerState
     sampling: Sampling
 
@@ -63,26 +63,25 @@ class Collector:
         self,
         prompts: Sequence[Prompt],
         seeds: Sequence[Seeds],
-        sizes: Sequence[int],
+        group_size: int,
         state: TrainerState,
         sampling: Sampling | None = None,
     ) -> ScoredRollouts:
         """One rollout per prompt. Each rank takes some whole groups, and then all have all of them."""
-        order = Order(prompts, seeds, sizes, state, sampling or self.sampling)
+        order = Order(prompts, seeds, group_size, state, sampling or self.sampling)
         with self._engine.serving():
             shares = self.ranks.gather(lambda: self.measure(self.draw(order, self.rewards.begin)))
-        return self.join(shares, sizes, self._learner.version if self._learner else None)
+        return self.join(shares, group_size, self._learner.version if self._learner else None)
 
-    def own_part(self, sizes: Sequence[int]) -> slice:
+    def own_part(self, order: Order) -> slice:
         """The rollouts that this rank samples and scores."""
-        groups = self.ranks.share(len(sizes))
         if self._engine.is_remote:
-            groups = slice(0, 0 if self.ranks.rank else len(sizes))
-        return slice(sum(sizes[: groups.start]), sum(sizes[: groups.stop]))
+            return slice(0, 0 if self.ranks.rank else len(order.prompts))
+        return self.ranks.share(len(order.prompts), order.group_size)
 
     def draw(self, order: Order, on_end: Callable[[Completion], None] = lambda _: None) -> Share:
         """`on_end` hears of each completion as it ends, so that a judge works while the rest are sampled."""
-        own, clock = self.own_part(order.sizes), Stopwatch(lambda: None)  # it ends with numbers on the host
+        own, clock = self.own_part(order), Stopwatch(lambda: None)  # it ends with numbers on the host
         with clock.phase("sample"):
             sample = partial(self._sample, order.prompts[own], order.seeds[own], order.sampling, on_end)
             rollouts = with_retries(self._engine, len(order.prompts[own]), sample)
@@ -102,7 +101,7 @@ class Collector:
         completions = [replace(c, row=replace(c.row, columns={})) for c in share.batch.completions]
         return replace(share, batch=replace(share.batch, completions=completions))
 
-    def join(self, shares: Sequence[Share], sizes: Sequence[int], version: int | None) -> ScoredRollouts:
+    def join(self, shares: Sequence[Share], group_size: int, version: int | None) -> ScoredRollouts:
         """`version` is that of the weights which were to draw them."""
         whole = joined_shares(shares)
         versions = {trajectory.version for trajectory in whole.trajectories if trajectory.tokens}
@@ -111,7 +110,7 @@ class Collector:
         if self._learner:
             self._learner.adopt(whole.trajectories)
         scores = self.rewards.combine(whole.batch.completions, whole.scores)
-        return ScoredRollouts(whole.trajectories, whole.batch, scores, sizes, whole.seconds)
+        return ScoredRollouts(whole.trajectories, whole.batch, scores, group_size, whole.seconds)
 
     def greedy(
         self, prompts: Sequence[Prompt], state: TrainerState, max_new_tokens: int | None = None
@@ -121,7 +120,7 @@ class Collector:
             cap = min(cap, self.context_length - max(len(prompt.ids) for prompt in prompts))
         sampling = replace(self.sampling, max_new_tokens=cap, temperature=0, top_k=0, top_p=1)
         seeds = [(_task_seed(prompt), (0,)) for prompt in prompts]
-        return self.collect(prompts, seeds, [1] * len(prompts), state, sampling)
+        return self.collect(prompts, seeds, 1, state, sampling)
 
     def sampled(
         self, prompts: Sequence[Prompt], count: int, seed: int, state: TrainerState
@@ -129,7 +128,7 @@ class Collector:
         """`count` samples of each prompt, from streams that training never uses."""
         repeated = [prompt for prompt in prompts for _ in range(count)]
         seeds = [(_task_seed(prompt), (seed, 0, index, 2)) for index, prompt in enumerate(repeated)]
-        return self.collect(repeated, seeds, [count] * len(prompts), state)
+        return self.collect(repeated, seeds, count, state)
 
     def _sample(
         self,

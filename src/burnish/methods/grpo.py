@@ -23,7 +23,6 @@ from burnish.methods.base import Evaluation, Method, Parts, TrainingBatch, promp
 from burnish.methods.collector import Collector, Order
 from burnish.methods.importance import Importance
 from burnish.methods.look_ahead import LookAhead
-from burnish.methods.pass_rates import PassRates, Slot, unbiased_metrics
 from burnish.rewards.base import TrainerState
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -44,7 +43,6 @@ class Grpo(Method[GrpoConfig, Prompt]):
         lag = self.batches_ahead * config.updates_per_batch
         self._ahead = LookAhead(self._sampler, parts.rollouts, parts.learner, lag)
         self._advantage, self.loss = self._plugin("advantage", ADVANTAGES), self._make_loss()
-        self._rates = PassRates(config.group_size, config.seed) if config.adaptive_sampling else None
         if self.loss.declares("ref_logprobs"):
             self._learner.policy.weights.freeze_reference()
 
@@ -94,7 +92,7 @@ class Grpo(Method[GrpoConfig, Prompt]):
 
     def begin(self, rows: Sequence[Prompt], state: TrainerState) -> None:
         if self.batches_ahead:
-            self._ahead.begin(self._order([Slot(row, self._config.group_size) for row in rows], state)[0])
+            self._ahead.begin(self._order(rows, state))
         elif self.parts.rollouts.is_remote:
             with self.parts.rollouts.serving():  # it writes the weights
                 pass
@@ -105,47 +103,34 @@ class Grpo(Method[GrpoConfig, Prompt]):
     def forget_scores(self) -> None:
         self._ahead.forget_scores()
 
-    def _order(self, slots: Sequence[Slot], state: TrainerState) -> tuple[Order, list[int]]:
-        """Also each completion's place in a batch of whole groups."""
+    def _order(self, rows: Sequence[Prompt], state: TrainerState) -> Order:
         config, size = self._config, self._config.group_size
-        number, sizes = state.global_step // config.updates_per_batch, [slot.size for slot in slots]
-        places = [group * size + member for group, count in enumerate(sizes) for member in range(count)]
+        number, places = state.global_step // config.updates_per_batch, range(len(rows) * size)
         # The last numbers keep these streams apart from each other, and from the one that shuffles the data.
-        tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(slots)).tolist()
+        tasks = np.random.default_rng([config.seed, number, 0, 4]).integers(2**31, size=len(rows)).tolist()
         seeds = [(tasks[place // size], (config.seed, number, place, 1)) for place in places]
-        prompts = [slots[place // size].prompt for place in places]
-        return Order(prompts, seeds, sizes, state, self.collector.sampling), places
+        return Order([rows[place // size] for place in places], seeds, size, state, self.collector.sampling)
 
     def collect(self, rows: Sequence[Prompt], state: TrainerState) -> TrainingBatch:
-        config, size = self._config, self._config.group_size
-        number = state.global_step // config.updates_per_batch
-        slots = self._rates.choose(rows, number) if self._rates else [Slot(row, size) for row in rows]
-        order, places = self._order(slots, state)
+        config, size, order = self._config, self._config.group_size, self._order(rows, state)
         if state.global_step in self._ahead:
             rollouts = self._ahead.take(order)
         else:
-            rollouts = self._sampler.collect(order.prompts, order.seeds, order.sizes, state)
+            rollouts = self._sampler.collect(order.prompts, order.seeds, size, state)
         metrics = rollouts.training_metrics()
-        if self._rates:
-            self._rates.observe(slots, rollouts, number)
-            metrics |= unbiased_metrics(slots, rollouts)
 
         lengths = [len(trajectory.tokens) for trajectory in rollouts.trajectories]
         settings = {"scale_rewards": config.scale_rewards}
-        values = advantages.compute_advantages(
-            self._advantage, rollouts.scores.totals, lengths, order.sizes, settings
+        advantage = advantages.compute_advantages(
+            self._advantage, rollouts.scores.totals, lengths, size, settings
         )
-        # A group that stopped early is filled up, so that a loss can tell groups by their places.
-        trained, advantage = (
-            [_untrained(rollouts.trajectories[0])] * len(rows) * size,
-            [0.0] * len(rows) * size,
-        )
-        for place, own, value in zip(places, rollouts.trajectories, values, strict=True):
-            trained[place] = own if own.finished or not config.mask_truncated else _untrained(own)
-            advantage[place] = value
+        trained = [
+            own if own.finished or not config.mask_truncated else _untrained(own)
+            for own in rollouts.trajectories
+        ]
         samples = [
             {"group": place // size, **record, "advantage": advantage[place]}
-            for place, record in zip(places, rollouts.records(), strict=True)
+            for place, record in enumerate(rollouts.records())
         ]
         if config.rollouts.is_off_policy:
             version = max(trajectory.version for trajectory in rollouts.trajectories)
@@ -180,16 +165,12 @@ class Grpo(Method[GrpoConfig, Prompt]):
     ) -> None:
         if checkpoint and (checkpoint / _EARNED).is_file():
             self.parts.rewards.expect(read_json(checkpoint / _EARNED))
-        if checkpoint and self._rates:
-            self._rates.load(checkpoint, batches)
         if checkpoint and self.batches_ahead:
             self._ahead.load(checkpoint)
 
     def save(self, checkpoint: Path) -> None:
         if self._config.environment:
             (checkpoint / _EARNED).write_text(to_json(self.parts.rewards.earned))
-        if self._rates:
-            self._rates.save(checkpoint)
 
     def save_begun(self, checkpoint: Path) -> None:
         if self.batches_ahead:

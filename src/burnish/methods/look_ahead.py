@@ -76,7 +76,7 @@ class LookAhead:
         begun, started = self._begun[order.state.global_step], time.perf_counter()
         assert begun.scored
         shares = self._collector.ranks.gather(begun.scored.result)
-        rollouts = self._collector.join(shares, order.sizes, begun.version)
+        rollouts = self._collector.join(shares, order.group_size, begun.version)
         return replace(rollouts, seconds=rollouts.seconds | {"time/wait": time.perf_counter() - started})
 
     def settle(self, gives_up: Callable[[], bool]) -> None:
@@ -138,7 +138,7 @@ class LookAhead:
         if whole.scores is not None and not self._collector.ranks.rank:
             drawn.set_result(self._collector.without_columns(whole))
         else:
-            own = self._collector.own_part(order.sizes) if whole.scores is None else slice(0)
+            own = self._collector.own_part(order) if whole.scores is None else slice(0)
             state = replace(order.state, num_input_tokens_seen=whole.batch.state.num_input_tokens_seen)
             drawn.set_result(
                 Share(whole.trajectories[own], Batch(whole.batch.completions[own], state), whole.seconds)

@@ -37,7 +37,7 @@ class ScoredRollouts:
     trajectories: list[Trajectory]
     batch: Batch
     scores: Scores
-    sizes: Sequence[int]  # of the groups
+    group_size: int
     seconds: Metrics
 
     @property
@@ -64,12 +64,12 @@ class ScoredRollouts:
             **self.scores.metrics(),
             **{
                 f"rewards/{name}/frac_zero_std": tied_share(
-                    [score if isinstance(score, float) else None for score in scores], self.sizes
+                    [score if isinstance(score, float) else None for score in scores], self.group_size
                 )
                 for name, scores in self.scores.by_reward.items()
             },
-            "reward_std": mean_spread(self.scores.totals, self.sizes),
-            "frac_reward_zero_std": tied_share(self.scores.totals, self.sizes),
+            "reward_std": mean_spread(self.scores.totals, self.group_size),
+            "frac_reward_zero_std": tied_share(self.scores.totals, self.group_size),
             **lengths,
             "completion_length": lengths["completions/mean_length"],
             "entropy": sum(each.entropy for each in self.trajectories) / tokens if tokens else None,

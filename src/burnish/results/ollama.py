@@ -91,7 +91,7 @@ class OllamaModel:
             trajectories,
             batch := Batch(completions, state),
             self.rewards.score(batch),
-            [size] * (len(asked) // size),
+            size,
             {},
         )
 
