@@ -7,6 +7,7 @@ for real GPUs, and not run.
 import os
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -197,15 +198,20 @@ def test_decoding_through_graphs_matches_the_model_while_the_pools_move(
 
 
 @interpreted
-def test_the_sampler_refills_its_batch_and_draws_what_torchs_path_does(with_triton, model_folder, launches):
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_the_sampler_refills_its_batch_and_draws_what_torchs_path_does(
+    with_triton, model_folder, launches, is_shared
+):
+    asked = [
+        replace(each, prompt=(50 if is_shared else 50 + row // 2, *each.prompt))
+        for row, each in enumerate(requests(2))
+    ]
     policy, sampling = (
         with_triton(model_folder("qwen2"), decode_rows=4),
         Sampling(6, frozenset(range(100, 170))),
     )
     policy.warn = pytest.fail
-    found, expected = (
-        sample(each, requests(2), sampling) for each in (policy, tiny.policy(model_folder("qwen2")))
-    )
+    found, expected = (sample(each, asked, sampling) for each in (policy, tiny.policy(model_folder("qwen2"))))
     assert [each.tokens for each in found] == [each.tokens for each in expected]
     torch.testing.assert_close(drawn(found), drawn(expected))
     assert launches[paged._attend] > 2 * 6

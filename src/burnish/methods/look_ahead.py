@@ -89,17 +89,14 @@ class LookAhead:
         """This rank's share of the batches that earlier weights began, as far as each has come."""
         deadline = time.monotonic() + _SECONDS_TO_SAVE
         self.settle(lambda: time.monotonic() > deadline)
-        rank, steps = (
-            self._collector.ranks.rank,
-            range(self._learner.version, self._learner.version + self._lag),
-        )
+        rank, version = self._collector.ranks.rank, self._learner.version
         shares = {step: [] if rank else stored for step, stored in self._stored.items()}
         for step, begun in self._begun.items():
             scored = _result(begun.scored)
             share = scored if scored and not _has_broken_reward(scored) else _result(begun.drawn)
             if share and not _has_broken_environment(share):
                 shares[step] = [stored_share(share) | {"version": begun.version}]
-        content = {step: stored for step, stored in shares.items() if step in steps}
+        content = {step: stored for step, stored in shares.items() if version <= step < version + self._lag}
         (checkpoint / _FILE.format(rank)).write_text(to_json(content))
 
     def load(self, checkpoint: Path) -> None:
