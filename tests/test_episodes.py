@@ -111,7 +111,9 @@ def test_episodes_do_not_depend_on_who_shares_their_batch(chatty_folder):
 
 
 @pytest.mark.skipif(not library(), reason="only the C kernels give the same bits in any batch")
-def test_an_episode_that_waits_holds_up_no_other_and_changes_no_number(chatty_folder):
+@pytest.mark.parametrize(("matmul", "has_copy"), [("native", True), ("torch", True), ("native", False)])
+def test_an_episode_that_waits_holds_up_no_other_and_changes_no_number(chatty_folder, matmul, has_copy):
+    engine = {"decode_rows": 6, "matmul": matmul, "sampler_copy": has_copy}
     places, finished = itertools.count(), threading.Semaphore(0)
 
     class OneWaitsForTheRest(Counting):
@@ -128,9 +130,7 @@ def test_an_episode_that_waits_holds_up_no_other_and_changes_no_number(chatty_fo
             finished.release()
 
     expected, found = (
-        roll_out(
-            chatty_folder(), environment, tiny.policy(chatty_folder(), decode_rows=6), max_new_tokens=200
-        )
+        roll_out(chatty_folder(), environment, tiny.policy(chatty_folder(), **engine), max_new_tokens=200)
         for environment in (Counting, OneWaitsForTheRest)
     )
     assert found.metrics["episodes/failures"] == 0 and found.metrics["episodes/mean_turns"] == 3

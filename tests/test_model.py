@@ -1,6 +1,7 @@
 """The fast path against the model's own forward pass."""
 
 import gc
+import itertools
 import random
 import weakref
 from dataclasses import replace
@@ -375,3 +376,13 @@ def test_a_prompt_over_the_budget_is_still_shared():
         len(split_sequences([TokenSequence(prompt + (n,) * 20, range(1100, 1120)) for n in range(8)], 1024))
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("rivals", "expected"),
+    [({"even": [1.0]}, "first"), ({"lucky": [0.6, 0.6, 1.4]}, "first"), ({"fast": [0.5] * 5 + [3]}, "fast"),
+     ({"fast": [0.8], "faster": [0.5], "slow": [2]}, "faster"), ({}, "first")],
+)  # fmt: skip
+def test_another_product_is_chosen_only_if_it_is_faster_in_most_rounds(rivals, expected):
+    times = {name: itertools.cycle(each) for name, each in ({"first": [1.0]} | rivals).items()}
+    assert matmul.clearly_fastest(tuple(times), lambda name: next(times[name])) == expected

@@ -19,6 +19,8 @@ from burnish.model.kernels.native.library import library
 from burnish.model.kernels.native.product import product
 from burnish.model.private_torch import half_linear, half_pack, onednn_linear, onednn_pack
 
+_ROUNDS = 27  # of timing, at most
+
 
 @dataclass(frozen=True)
 class Matmul:
@@ -111,10 +113,21 @@ def fastest_matmul(names: tuple[str, ...]) -> str:
         linear(linear(many, weight, None), weight.T, None)
         return time.perf_counter() - start
 
-    # Side by side and by the median, so that a busy moment does not decide a whole run.
-    rounds = [list(map(seconds, names)) for _ in range(9)]
-    ratio, name = min(
-        (statistics.median(times[index] / times[0] for times in rounds), name)
-        for index, name in enumerate(names)
-    )
-    return name if ratio < 0.9 else names[0]
+    return clearly_fastest(names, seconds)
+
+
+def clearly_fastest(names: tuple[str, ...], seconds: Callable[[str], float]) -> str:
+    """A rival to the first must be a tenth faster in three rounds of four.
+
+    They round differently, so a busy machine should choose as an idle one does. There a median often errs.
+    """
+    rivals: dict[str, list[float]] = {name: [] for name in names[1:]}
+    for _ in range(_ROUNDS):
+        first = seconds(names[0])
+        for name in list(rivals):
+            rivals[name].append(seconds(name) / first)
+            if sum(ratio >= 0.9 for ratio in rivals[name]) > _ROUNDS // 4:
+                del rivals[name]
+        if not rivals:
+            return names[0]
+    return min(rivals, key=lambda name: statistics.median(rivals[name]))
