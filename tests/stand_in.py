@@ -8,6 +8,7 @@ import json
 import os
 import threading
 from contextlib import suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import peft
@@ -115,17 +116,25 @@ class StandIn:
         if (model := self.models.get(body["model"])) is None:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         self.asked.append(body)
-        prompt, tokens, logprobs, stops = body["prompt"], [], [], body.get("stop_token_ids", [])
-        generator = torch.Generator().manual_seed(body.get("seed", 0))
+        predict = cache(lambda ids: model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1))
+        seeds = range(first := body.get("seed", 0), first + body.get("n", 1))
+        return {"choices": [self._choice(predict, body, seed) for seed in seeds]}
+
+    def _choice(self, predict, body, seed):
+        prompt, tokens, stops = body["prompt"], [], body.get("stop_token_ids", [])
+        generator, logprobs, tops = torch.Generator().manual_seed(seed), [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in stops):
-            raw = model(torch.tensor([prompt + tokens]), use_cache=False).logits[0].log_softmax(-1)
+            raw = predict((*prompt, *tokens))
             scores = raw[-1] / (body["temperature"] or 1)
             if top_k := body.get("top_k"):
                 scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -torch.inf)
             drawn = torch.multinomial(scores.softmax(-1), 1, generator=generator)
             tokens.append(int(drawn if body["temperature"] else scores.argmax()))
-            logprobs.append((raw[-1] if self.is_raw else scores.log_softmax(-1))[tokens[-1]].item())
-        choice = {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}
+            reported = raw[-1] if self.is_raw else scores.log_softmax(-1)
+            logprobs.append(reported[tokens[-1]].item())
+            named = (tokens[-1], *reported.topk(body.get("logprobs") or 0)[1].tolist())
+            tops.append({f"token_id:{token}": reported[token].item() for token in named})
+        choice = {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}
         choice["finish_reason"] = "stop" if tokens[-1] in stops else "length"
         if "prompt_logprobs" in body:
             given = [
@@ -136,7 +145,7 @@ class StandIn:
                 for token, row in zip(prompt[1:], raw, strict=False)
             ]
             choice["prompt_logprobs"] = [None, *given]
-        return {"choices": [choice]}
+        return choice
 
 
 def _read(folder):

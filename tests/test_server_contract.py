@@ -16,6 +16,7 @@ import transformers
 import burnish
 from burnish.errors import InputError, RunFailed
 from burnish.local_server import LocalServer
+from burnish.rollout.vllm.server import Server
 
 GAP = "sampling/sampling_logp_difference/max"
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
@@ -108,6 +109,25 @@ def test_an_adapter_is_sampled_at_each_version_and_leaves_nothing_behind(job, ur
     assert before[0] == before[1]
 
 
+def test_a_temperature_that_the_server_puts_in_place_of_ours_is_found(job, monkeypatch):
+    """As a proxy might. This server's log-probabilities do not show it."""
+    complete = Server._complete
+    monkeypatch.setattr(
+        Server,
+        "_complete",
+        lambda self, weights, asked: complete(self, weights, asked | {"temperature": 0.5}),
+    )
+    with pytest.raises(RunFailed, match=r"sampling settings of its own: its samples are .* more likely"):
+        burnish.train(job)
+
+
+def test_a_student_learns_from_what_a_server_draws(job, model, tmp_path, read_log):
+    teacher = burnish.train(jobs.job("sft", model, tmp_path / "sft"), optimizer={"lr": 0.1}).final
+    burnish.train(jobs.job("distill", model, tmp_path / "run", teacher=teacher, rollouts=job["rollouts"]))
+    assert agrees(records := read_log())
+    assert all(abs(record["teacher_kl"]) > 0.01 for record in records)
+
+
 def test_episodes_keep_their_token_ids(job, read_log):
     environment = {"use": f"{jobs.__file__}:Echo", "max_turns": 3, "max_tokens": 150}
     burnish.train(job, environment=environment, max_new_tokens=30, steps=2)
@@ -157,10 +177,13 @@ def servers():
     return found
 
 
-def test_burnish_starts_a_server_for_all_weights_and_again_when_it_dies(python, model, tmp_path, read_log):
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_burnish_starts_a_server_for_all_weights_and_again_when_it_dies_or_hangs(
+    python, model, tmp_path, read_log, fault
+):
     workers = []
 
-    class Kill:
+    class Fault:
         def on_step(self, run, record):
             (server,) = servers()
             family = [server, *server.children(recursive=True)]
@@ -168,11 +191,13 @@ def test_burnish_starts_a_server_for_all_weights_and_again_when_it_dies(python, 
             assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
             workers.extend(family)
             if run.step == 2:
-                server.kill()
+                getattr(server, fault)()
 
     rollouts = {"engine": "vllm", "python": python, "options": OPTIONS}
+    if fault == "suspend":
+        rollouts["timeout"] = 5 if python == sys.executable else 30
     job = jobs.job("grpo", model, tmp_path / "run", lora=None, temperature=0.8, rollouts=rollouts)
-    burnish.train(job, callbacks=[Kill()])
+    burnish.train(job, callbacks=[Fault()])
     assert agrees(records := read_log())
     assert len(records) == 4
     assert records[-1]["kl"] > 1e-3

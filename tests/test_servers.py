@@ -211,6 +211,34 @@ def test_settings_that_a_server_forces_end_the_run(serve, train, forced, is_raw,
         train([serve(), odd])
 
 
+@pytest.mark.parametrize(("lora", "staleness"), [({"rank": 4}, 0), (None, 1)])
+@pytest.mark.parametrize("is_late", [False, True], ids=["restarted", "late"])
+def test_settings_of_a_server_that_starts_during_the_run_end_it(
+    serve, train, read_log, lora, staleness, is_late
+):
+    odd = serve()
+    if is_late:
+        odd.stop()
+
+    class Start:
+        def on_step(self, run, record):
+            if run.step == 1:
+                odd.before = lambda _, body: "seed" in body and body.update(top_k=20)
+                odd.revive() if is_late else odd.restart()
+
+    with pytest.raises(RunFailed, match=f"{odd.url} applies sampling settings of its own"):
+        train(
+            [serve(), odd], callbacks=[Start()], lora=lora, rollouts={"max_staleness": staleness}, steps=999
+        )
+    assert read_log()
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4}, None])
+def test_sampling_is_tried_only_once_on_a_server_that_stays_up(serve, train, lora):
+    train([server := serve(before=at_requests({3}, refuse))], lora=lora)
+    assert sum(body["n"] for body in server.asked if body["n"] > 1) == 256
+
+
 @pytest.mark.parametrize(
     ("options", "lora", "advice"),
     [({"lora": False}, {"rank": 4}, "--enable-lora"), ({"dev_mode": False}, None, "VLLM_SERVER_DEV_MODE=1")],

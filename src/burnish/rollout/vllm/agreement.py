@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
 import torch
 
-from burnish.core.sequences import TokenSequence, Trajectory
+from burnish.core.sequences import Ids, TokenSequence
 from burnish.model.engines.base import Wanted
 from burnish.model.loading.quantization import Quantization
 from burnish.model.micro_batches import MicroBatch, in_micro_batches
@@ -23,8 +24,24 @@ _TOLERANCE, _QUANTIZED_TOLERANCE = 0.15, 0.6
 _ROUNDING = 1e-4  # in fp32
 _DRIFT = 10  # times its first gap, that a server's may grow to
 _REMEMBERED = 4  # versions, beside the first
+_TRIALS = 16  # places in the probe at which a server's sampling is tried
 
-Scored = tuple[list[float], list[float]]  # each token's log-probability, and the entropy that it was drawn at
+
+@dataclass(frozen=True)
+class Trial:
+    """What the trainer knows of the token after a prompt, at the run's temperature."""
+
+    prompt: Ids
+    top_logprob: float
+    entropy: float
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What a server reports of that token, when it is drawn several times."""
+
+    top_logprob: float
+    logprobs: list[float]
 
 
 class Agreement:
@@ -34,12 +51,14 @@ class Agreement:
         self._first_gaps: dict[str, float] = {}
         self._tolerance = _QUANTIZED_TOLERANCE if Quantization.of(policy.model.config) else _TOLERANCE
 
-    def expect(self, version: int) -> Mapping[int, list[float]]:
-        """The probe's log-probabilities under these weights, and some earlier ones. All ranks call it."""
-        ((logprobs, _),) = self.score([TokenSequence(self.probe, range(1, len(self.probe)))], 1.0)
+    def expect(self, version: int, temperature: float) -> tuple[Mapping[int, list[float]], list[Trial]]:
+        """The probe's log-probabilities under these weights and some earlier ones, and the trials of these
+        weights. All ranks call it.
+        """
+        logprobs, trials = self._score(1.0)
         kept = [*self._expected][:1] + [*self._expected][-_REMEMBERED:]
         self._expected = {old: self._expected[old] for old in kept} | {version: logprobs}
-        return self._expected
+        return self._expected, trials if temperature == 1 else self._score(temperature)[1]
 
     def weights_fault(
         self, version: int, expected: Mapping[int, list[float]], url: str, found: list[float]
@@ -65,17 +84,17 @@ class Agreement:
             )
         return None
 
-    def sampling_fault(self, trajectories: Sequence[Trajectory], scored: Sequence[Scored]) -> str | None:
+    def sampling_fault(self, trials: Sequence[Trial], found: Sequence[Draws]) -> str | None:
         """A token that is truly drawn from the policy is, on average, as surprising as the entropy says.
 
         That shows a temperature, a top-p or a penalty even where the reported log-probabilities hide it.
         """
-        theirs = [value for trajectory in trajectories for value in trajectory.logprobs]
-        ours, entropies = ([value for each in scored for value in each[side]] for side in (0, 1))
-        excess = [logprob + entropy for logprob, entropy in zip(ours, entropies, strict=True)]
+        pairs = zip(trials, found, strict=True)
+        excess = [logprob + trial.entropy for trial, draws in pairs for logprob in draws.logprobs]
         noise = 5 * stdev(excess) / math.sqrt(len(excess))
-        if (gap := _gap(ours, theirs)) > self._tolerance:
-            evidence = f"the log-probabilities of its samples differ from the trainer's by {gap:.2g} a token"
+        gap = _gap([trial.top_logprob for trial in trials], [draws.top_logprob for draws in found])
+        if gap > self._tolerance:
+            evidence = f"the log-probabilities of its likeliest tokens differ from the trainer's by {gap:.2g}"
         elif abs(shift := fmean(excess)) > max(noise, self._tolerance):
             way = "more" if shift > 0 else "less"
             evidence = f"its samples are {abs(shift):.2g} nats a token {way} likely than true ones"
@@ -87,18 +106,17 @@ class Agreement:
         )
 
     @torch.no_grad()
-    def score(self, sequences: Sequence[TokenSequence], temperature: float) -> list[Scored]:
-        """All ranks call it."""
+    def _score(self, temperature: float) -> tuple[list[float], list[Trial]]:
+        sequence = TokenSequence(self.probe, range(1, len(self.probe)))
 
-        def work(places: MicroBatch) -> dict[int, Scored]:
-            own = [sequences[place] for place in places]
-            scores, sizes = self._policy.score(own, temperature, Wanted(True)), [len(s.trained) for s in own]
-            assert scores.entropy is not None
-            parts = zip(places, scores.logprobs.split(sizes), scores.entropy.split(sizes), strict=True)
-            return {place: (logprobs.tolist(), entropy.tolist()) for place, logprobs, entropy in parts}
+        def work(_: MicroBatch) -> tuple[list[float], list[Trial]]:
+            scores = self._policy.score([sequence], temperature, Wanted(top=True))
+            assert scores.top_logprobs is not None and scores.entropy is not None
+            known = zip(sequence.trained, scores.top_logprobs.tolist(), scores.entropy.tolist(), strict=True)
+            trials = [Trial(self.probe[:place], top, entropy) for place, top, entropy in known]
+            return scores.logprobs.tolist(), trials[1::2][:_TRIALS]
 
-        parts = in_micro_batches(self._policy, [[each] for each in sequences], work, by_prompt=True)
-        return [scored for _, scored in sorted(item for part in parts for item in part.items())]
+        return in_micro_batches(self._policy, [[sequence]], work, by_prompt=True)[0]
 
 
 def _gap(first: Sequence[float], second: Sequence[float]) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from burnish.config.schema import Config
 from burnish.core.rollouts import Request, Sampling, WeightSource
 from burnish.core.sequences import Trajectory
-from burnish.errors import InputError, RunFailed
+from burnish.errors import InputError
 from burnish.logs.files import new_folder, scratch_path
 from burnish.model.policy import Policy
 from burnish.rollout.vllm.agreement import Agreement
@@ -18,7 +18,7 @@ from burnish.rollout.vllm.pool import Pool
 from burnish.rollout.vllm.server import Published
 from burnish.rollout.vllm.turns import Turns
 
-_TRIALS, _TRIAL_TOKENS = 16, 16  # sampled on each server at start-up
+_FIRST_TOKENS = 16  # sampled on each server at start-up
 
 
 class VllmEngine:
@@ -54,7 +54,7 @@ class VllmEngine:
         if self._version not in self._published:
             self._publish()
         if not self._is_tried:
-            self._try_sampling()
+            self._policy.ranks.on_main(self._try_servers)
             self._is_tried = True
         yield
 
@@ -91,37 +91,23 @@ class VllmEngine:
             policy.ranks.on_main(stack.close)
         if not self._pool:
             self._published.clear()
+        expected, trials = agreement.expect(version, self._temperature)
         self._published[version] = Published(
             version,
             f"{self._name}-{version}",
             folder,
             policy.weights.has_lora,
             agreement.probe,
-            partial(agreement.weights_fault, version, agreement.expect(version)),
-            self._temperature != 1,
+            partial(agreement.weights_fault, version, expected),
+            self._temperature,
+            trials,
+            partial(agreement.sampling_fault, trials),
             self._least_context,
         )
 
-    def _try_sampling(self) -> None:
-        agreement, sampling = self._agreement, Sampling(_TRIAL_TOKENS, frozenset(), self._temperature)
-
-        def sample() -> tuple[list[str], list[Trajectory]]:
-            """Also who drew each. A server that is down leaves its trials to the others."""
-            assert self._pool
-            rows = range(_TRIALS * len(self._pool.servers))
-            requests = [Request(agreement.probe, (row,), group=row // _TRIALS) for row in rows]
-            turns = Turns(self._pool, self._published[self._version], requests, sampling)
-            trajectories = turns.run()
-            return [self._pool.servers[home].url for home in turns.homes], trajectories
-
-        def judge() -> None:
-            for url in dict.fromkeys(urls):
-                own = [row for row, drawer in enumerate(urls) if drawer == url]
-                if fault := agreement.sampling_fault(
-                    [trajectories[i] for i in own], [scored[i] for i in own]
-                ):
-                    raise RunFailed(f"The server {url} {fault}")
-
-        urls, trajectories = self._policy.ranks.on_main(sample)
-        scored = agreement.score([trajectory.sequence for trajectory in trajectories], self._temperature)
-        self._policy.ranks.on_main(judge)
+    def _try_servers(self) -> None:
+        """A server is checked when it is first asked. One that is down leaves its request to the others."""
+        assert self._pool
+        rows = range(len(self._pool.servers))
+        requests = [Request(self._agreement.probe, (row,), group=row) for row in rows]
+        self.submit(requests, Sampling(_FIRST_TOKENS, frozenset(), self._temperature))

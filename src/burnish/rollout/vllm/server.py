@@ -14,6 +14,7 @@ from burnish.config.rollouts import RolloutsConfig
 from burnish.core.sequences import Ids
 from burnish.errors import InputError, RunFailed, describe
 from burnish.local_server import LocalServer
+from burnish.rollout.vllm.agreement import Draws, Trial
 
 # A server fills in what a request leaves out from its own defaults, and from the model's generation config.
 _NEUTRAL = {
@@ -29,6 +30,7 @@ _NOT_FOUND = {
     **dict.fromkeys(("/weight_info", "/collective_rpc", "/update_weight_version"), _DEV_MODE),
 }
 _QUICK_SECONDS, _QUIET_SECONDS = 60, 60  # for a question that takes no computing; between warnings
+_DRAWS = 16  # in each trial
 
 
 class Unavailable(Exception):
@@ -45,7 +47,9 @@ class Published:
     is_adapter: bool
     probe: Ids
     fault: Callable[[str, list[float]], str | None]  # from a server's URL and its log-probabilities of that
-    is_tempered: bool  # whether they will be sampled at a temperature other than 1
+    temperature: float  # at which they will be sampled
+    trials: list[Trial]
+    sampling_fault: Callable[[list[Draws]], str | None]
     least_context: int  # the tokens that a server must take, whatever the prompts
 
 
@@ -82,6 +86,7 @@ class Server:
         self._slots, self._loading = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
         self._verified: Published | None = None
         self._adapters: list[str] = []
+        self._tried_with: str | None = None  # its last weights, if its sampling was tried since it started
         self._model, self._loads, self._has_worked = "", 0, False
         self._strikes, self._struck_at, self._warned_at = 0, 0.0, -float("inf")
 
@@ -93,7 +98,7 @@ class Server:
         async with self._slots:
             await self._prepare(weights)
             with self._noting_faults():
-                loads, choice = self._loads, await self._complete(weights, options)
+                loads, (choice,) = self._loads, await self._complete(weights, options)
                 # An adapter is asked for by name. Other weights are lost without a word in a restart.
                 if not weights.is_adapter and (await self._label() != weights.name or loads != self._loads):
                     raise Unavailable("it has lost the run's weights")
@@ -116,7 +121,9 @@ class Server:
             with self._noting_faults():
                 await self._load(weights)
                 await self._verify(weights)
-            self._verified, self._has_worked = weights, True
+                if not self._tried_with:
+                    await self._try_sampling(weights)
+            self._verified, self._tried_with, self._has_worked = weights, weights.name, True
             await self._unload(keep=weights.name)
 
     async def _load(self, weights: Published) -> None:
@@ -128,10 +135,15 @@ class Server:
                 "environment.max_tokens."
             )
         self._model = weights.name if weights.is_adapter else cards[0]["id"]
-        if weights.is_adapter and all(card["id"] != weights.name for card in cards):
+        held = [card["id"] for card in cards] if weights.is_adapter else [await self._label()]
+        if self._tried_with not in held:  # it was started again, perhaps with other flags
+            self._tried_with = None
+        if weights.name in held:
+            return
+        if weights.is_adapter:
             self._adapters.append(weights.name)
             await self._call("/v1/load_lora_adapter", lora_name=weights.name, lora_path=str(weights.folder))
-        elif not weights.is_adapter and await self._label() != weights.name:
+        else:
             self._loads += 1
             path = {"weights_path": str(weights.folder)}
             await self._call("/collective_rpc", method="reload_weights", kwargs=path)
@@ -140,17 +152,33 @@ class Server:
     async def _verify(self, weights: Published) -> None:
         """The one token that top-k leaves has the log-probability 0, unless those are reported raw."""
         options = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "prompt_logprobs": 0}
-        choice = await self._complete(weights, {"prompt": weights.probe, **options})
+        (choice,) = await self._complete(weights, {"prompt": weights.probe, **options})
         pairs = zip(weights.probe[1:], choice["prompt_logprobs"][1:], strict=True)
-        if fault := weights.fault(self.url, [given[str(token)]["logprob"] for token, given in pairs]):
-            if not weights.is_adapter and await self._label() != weights.name:
-                raise Unavailable("it has lost the run's weights")
-            raise RunFailed(f"The server {self.url} {fault}")
-        if weights.is_tempered and choice["logprobs"]["token_logprobs"][0] < -1e-4:
+        found = [given[str(token)]["logprob"] for token, given in pairs]
+        await self._end_if(weights.fault(self.url, found), weights)
+        if weights.temperature != 1 and choice["logprobs"]["token_logprobs"][0] < -1e-4:
             raise InputError(
                 f"The server {self.url} reports log-probabilities without the temperature. Start it with "
                 "--logprobs-mode processed_logprobs, or set temperature=1."
             )
+
+    async def _try_sampling(self, weights: Published) -> None:
+        """vLLM gives each of `n` draws the next seed."""
+        options, found = {"max_tokens": 1, "temperature": weights.temperature, "n": _DRAWS, "logprobs": 1}, []
+        for index, trial in enumerate(weights.trials):
+            choices = await self._complete(
+                weights, {"prompt": trial.prompt, "seed": index * _DRAWS, **options}
+            )
+            given = [choice["logprobs"] for choice in choices]
+            top = max(given[0]["top_logprobs"][0].values())
+            found.append(Draws(top, [each["token_logprobs"][0] for each in given]))
+        await self._end_if(weights.sampling_fault(found), weights)
+
+    async def _end_if(self, fault: str | None, weights: Published) -> None:
+        if fault and not weights.is_adapter and await self._label() != weights.name:
+            raise Unavailable("it has lost the run's weights")
+        if fault:
+            raise RunFailed(f"The server {self.url} {fault}")
 
     async def _unload(self, keep: str | None) -> None:
         for name in {*self._adapters} - {keep}:
@@ -164,7 +192,7 @@ class Server:
     async def _complete(self, weights: Published, options: dict[str, Any]) -> Any:
         """The salt keeps the server from reusing keys and values that other weights computed."""
         own = {"model": self._model, "cache_salt": f"{weights.name}-{self._loads}"}
-        return (await self._call("/v1/completions", **_NEUTRAL | own | options))["choices"][0]
+        return (await self._call("/v1/completions", **_NEUTRAL | own | options))["choices"]
 
     def _turn(self, choice: Any, options: dict[str, Any]) -> Turn:
         tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
@@ -211,7 +239,7 @@ class Server:
         try:
             try:
                 yield
-            except (KeyError, IndexError, TypeError, ValueError) as error:
+            except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
                 raise Unavailable(f"its reply is not one of vLLM's ({describe(error)})") from None
         except Unavailable as fault:
             if began > self._struck_at:  # requests that fail together count once

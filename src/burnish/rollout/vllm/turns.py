@@ -28,7 +28,7 @@ class Turns:
             for request in requests
         ]
         groups = groupby(request.prompt if request.group is None else request.group for request in requests)
-        self.homes = [home for (_, group), home in zip(groups, pool.turns, strict=False) for _ in group]
+        self._homes = [home for (_, group), home in zip(groups, pool.turns, strict=False) for _ in group]
         self._replies: queue.SimpleQueue[tuple[int, Future[tuple[Turn, int]]]] = queue.SimpleQueue()
         self._waiting: dict[int, Dialogue] = {}
         self._open = len(requests)
@@ -59,12 +59,12 @@ class Turns:
             "stop_token_ids": sorted(sampling.stop_ids),
             "seed": int(stream.generate_state(1, np.uint64)[0]) >> 1,
         }
-        future = self._pool.ask(self._weights, options, self.homes[row])
+        future = self._pool.ask(self._weights, options, self._homes[row])
         future.add_done_callback(lambda done: self._replies.put((row, done)))
 
     def _append(self, row: int, turn: Turn, server: int) -> None:
         request, trajectory = self._requests[row], self._trajectories[row]
-        self.homes[row] = server
+        self._homes[row] = server
         trajectory.tokens += turn.tokens
         trajectory.logprobs += turn.logprobs
         trajectory.entropy -= sum(turn.logprobs)  # an unbiased estimate: a server gives no distributions
