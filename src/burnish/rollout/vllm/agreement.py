@@ -87,7 +87,7 @@ class Agreement:
     def sampling_fault(self, trials: Sequence[Trial], found: Sequence[Draws]) -> str | None:
         """A token that is truly drawn from the policy is, on average, as surprising as the entropy says.
 
-        That shows a temperature, a top-p or a penalty even where the reported log-probabilities hide it.
+        That shows a temperature, a top-k or a top-p even where the reported log-probabilities hide it.
         """
         pairs = zip(trials, found, strict=True)
         excess = [logprob + trial.entropy for trial, draws in pairs for logprob in draws.logprobs]

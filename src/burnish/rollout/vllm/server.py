@@ -19,7 +19,7 @@ from burnish.rollout.vllm.agreement import Draws, Trial
 # A server fills in what a request leaves out from its own defaults, and from the model's generation config.
 _NEUTRAL = {
     "n": 1, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "min_tokens": 0, "ignore_eos": True,
-    "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "watermarking": False,
     "logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True,
 }  # fmt: skip
 _DEV_MODE = "To train all weights, use vLLM 0.32 or newer, and start it with VLLM_SERVER_DEV_MODE=1."
