@@ -183,8 +183,8 @@ def test_a_group_shares_its_seed_and_episodes_run_together(chatty_folder):
 
 @pytest.mark.parametrize("fault", ["start", "crash", "exit", "sleep", "spin", "await", "score"])
 def test_a_faulty_episode_costs_only_itself(chatty_folder, fault):
-    made, closed, release = [], [], threading.Event()
-    lock = threading.Lock()
+    made, closed, release = [], threading.Semaphore(0), threading.Event()
+    lock, hangs = threading.Lock(), fault in ("sleep", "spin", "await")
 
     class Faulty(Counting):
         def __init__(self):
@@ -208,20 +208,21 @@ def test_a_faulty_episode_costs_only_itself(chatty_folder, fault):
             return {"end": 1 / (self.fault != "score")}
 
         def close(self):
-            closed.append(self)
+            closed.release()
 
-    batch = roll_out(chatty_folder(), {"use": Faulty, "timeout": 3}, max_new_tokens=200)
+    batch = roll_out(chatty_folder(), {"use": Faulty, "timeout": 5 if hangs else 60}, max_new_tokens=200)
     release.set()
     scores = batch.rollouts.scores
     assert (len(scores.totals), scores.totals.count(None), batch.metrics["episodes/failures"]) == (8, 1, 1)
     lost = scores.totals.index(None)
     assert batch.inputs["advantage"][lost] == 0
     assert [values[lost] for values in scores.by_reward.values()] == [None] * 3
-    assert ("timeout=3" in scores.lost[0].reason) == (fault in ("sleep", "spin", "await"))
+    assert ("timeout=5" in scores.lost[0].reason) == hangs
     for thread in made:
         thread.join(20)
     assert not any(thread.is_alive() for thread in made)
-    assert len(closed) == 8 - (fault == "start")
+    assert all(closed.acquire(timeout=20) for _ in range(8 - (fault == "start")))
+    assert not closed.acquire(blocking=False)
 
 
 def test_a_run_logs_named_rewards_resumes_exactly_and_is_evaluated(episodic, read_log, tmp_path, capsys):
@@ -432,6 +433,6 @@ def test_a_coroutine_that_blocks_its_loop_costs_no_later_batch(episodic, read_lo
                 release.wait(60)
             return None, len(action), True
 
-    burnish.train(episodic, environment={"use": Blocking, "timeout": 2}, data={"eval": None})
+    burnish.train(episodic, environment={"use": Blocking, "timeout": 5}, data={"eval": None})
     release.set()
     assert [record["episodes/failures"] > 0 for record in read_log()] == [True, False]

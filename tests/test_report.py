@@ -19,6 +19,7 @@ def browse():
     if not chromium:
         pytest.skip("there is no Chromium on the PATH")
     faults = []
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
 
@@ -41,9 +42,9 @@ def test_a_runs_report_shows_its_findings_charts_and_groups_and_text_stays_text(
     for scheme, width in (("light", 1300), ("dark", 360)):
         page = browse(run / "report.html", width, color_scheme=scheme)
         page.get_by_role("link", name="steps 1 to 4").first.click()
-        expect(page.locator(".annotation", has_text="truncation")).to_be_visible(timeout=30_000)
+        expect(page.locator(".annotation", has_text="truncation")).to_be_visible()
         page.locator("#chart-0").scroll_into_view_if_needed()
-        expect(page.locator("#chart-0 .scatterlayer .point")).to_have_count(4, timeout=30_000)
+        expect(page.locator("#chart-0 .scatterlayer .point")).to_have_count(4)
         drawn = page.evaluate("document.querySelector('#chart-0 .plot').data[0].y")
         assert drawn == pytest.approx([record["reward"] for record in read_log()], rel=1e-4)
         assert page.evaluate("document.documentElement.scrollWidth") == width
@@ -93,7 +94,7 @@ def test_long_runs_are_overlaid_and_keep_their_spikes(tmp_path, browse):
     page = browse(burnish.report(tmp_path / "log", output=path))
     assert page.locator("h1").all_text_contents() == [MARKUP, "b"]
     page.locator("#chart-0").scroll_into_view_if_needed()
-    expect(page.locator("#chart-0 .trace")).to_have_count(6, timeout=30_000)
+    expect(page.locator("#chart-0 .trace")).to_have_count(6)
     assert page.evaluate("Math.max(...document.querySelector('#chart-0 .plot').data[1].y)") == 500
     page.locator("#chart-0 .legend button").first.click()
     expect(page.locator("#chart-0 .trace")).to_have_count(3)

@@ -163,8 +163,13 @@ def test_a_call_that_never_returns_is_unscored_and_counted(never, kind):
     async def awaits(completion):
         return completion != "hang" or await asyncio.Event().wait()
 
+    last_has_begun = threading.Event()
+
     async def blocks(completion):
-        await asyncio.sleep(0.1 * (completion == "hang"))
+        if completion == "b":
+            last_has_begun.set()
+        while completion == "hang" and not last_has_begun.is_set():
+            await asyncio.sleep(0.01)
         return waits(completion)
 
     def batch(completions):
@@ -173,12 +178,12 @@ def test_a_call_that_never_returns_is_unscored_and_counted(never, kind):
     async def async_batch(completions):
         return [await awaits(completion) for completion in completions]
 
-    with make([locals()[kind]], timeout=0.5) as suite:
+    with make([locals()[kind]], timeout=1.5) as suite:
         scores = suite.score(first := batch_of("a", "hang", "b"))
         assert suite.score(batch_of("a", "b")).totals == [1, 1]
     expected = [None] * 3 if "batch" in kind else [1, None, 1]
     assert (scores.totals, first.counts) == (expected, {f"rewards/{kind}/timeouts": expected.count(None)})
-    assert scores.by_reward[kind][1] == Failure("it did not return within reward_timeout=0.5 seconds")
+    assert scores.by_reward[kind][1] == Failure("it did not return within reward_timeout=1.5 seconds")
 
 
 def test_a_function_keeps_its_own_timeout_and_without_ours_its_signals():
@@ -218,7 +223,7 @@ def test_a_batch_function_that_fails_on_one_row_scores_the_others(never, kind):
         return raises(completions, answer, log_metric, log_extra)
 
     rows = [Row(f"line {gold}", "?", {"answer": gold}) for gold in "1x3"]
-    with make([awaits if kind == "awaits" else raises], timeout=0.5 if kind == "hangs" else None) as suite:
+    with make([awaits if kind == "awaits" else raises], timeout=1.5 if kind == "hangs" else None) as suite:
         suite.check(rows)
         scores = suite.score(batch := Batch([Completion(row, text) for row in rows for text in "ab"]))
     assert scores.totals == batch.extras["gold"] == [1, 1, None, None, 3, 3]

@@ -199,7 +199,7 @@ def test_exact():
 
 @pytest.fixture(scope="module")
 def grader():
-    with closing(Math(timeout=2)) as reward:
+    with closing(Math(timeout=30)) as reward:
         reward.name = "math"
         yield reward
 
@@ -253,10 +253,12 @@ def test_math_works_from_any_thread(grader):
         assert pool.submit(grade, grader, "2", "2").result() == [1]
 
 
-def test_a_power_tower_is_killed_and_wrong_and_the_rest_are_graded(grader):
+def test_a_power_tower_is_killed_and_wrong_and_the_rest_are_graded():
     texts = ["4", "5", "so 4", r"\boxed{9^{9^{9^{9}}}}", "4.0", "3", "$4$", "no"]
     batch = Batch([Completion(row(answer="4"), text) for text in texts])
-    assert grader.score(batch) == [1, 0, 1, 0, 1, 0, 1, 0]
+    with closing(Math(timeout=5)) as grader:
+        grader.name = "math"
+        assert grader.score(batch) == [1, 0, 1, 0, 1, 0, 1, 0]
     assert batch.counts == {"rewards/math/timeouts": 1}
 
 

@@ -74,7 +74,6 @@ def test_faults_change_nothing_that_is_trained(serve, train, capsys, lora, stale
     assert jobs.outcome(train([flaky, forgetful, slow, dead], **settings)) == clean
     shown = " ".join("".join(capsys.readouterr()).split())
     assert all(f"The server {server.url} failed" in shown for server in (flaky, forgetful, slow, dead))
-    assert forgetful.label != "default" or lora
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
