@@ -99,9 +99,7 @@ class Server:
             await self._prepare(weights)
             with self._noting_faults():
                 loads, (choice,) = self._loads, await self._complete(weights, options)
-                # An adapter is asked for by name. Other weights are lost without a word in a restart.
-                if not weights.is_adapter and (await self._label() != weights.name or loads != self._loads):
-                    raise Unavailable("it has lost the run's weights")
+                await self._require_held(weights, loads)
                 turn = self._turn(choice, options)
         self._strikes = 0
         return turn
@@ -175,10 +173,14 @@ class Server:
         await self._end_if(weights.sampling_fault(found), weights)
 
     async def _end_if(self, fault: str | None, weights: Published) -> None:
-        if fault and not weights.is_adapter and await self._label() != weights.name:
-            raise Unavailable("it has lost the run's weights")
         if fault:
+            await self._require_held(weights, self._loads)
             raise RunFailed(f"The server {self.url} {fault}")
+
+    async def _require_held(self, weights: Published, loads: int) -> None:
+        """An adapter is asked for by name. Other weights are lost without a word in a restart."""
+        if not weights.is_adapter and (await self._label() != weights.name or loads != self._loads):
+            raise Unavailable("it has lost the run's weights")
 
     async def _unload(self, keep: str | None) -> None:
         for name in {*self._adapters} - {keep}:
