@@ -105,9 +105,9 @@ def test_a_program_that_dodges_its_tests_scores_0(program):
     ],
 )
 def test_limits(within, beyond):
-    limits, is_slow = {"memory_mb": 200, "output_kb": 10}, "while" in beyond or "sleep" in beyond
-    assert score(f"{ADD}{within}", timeout=30, **limits) == 1
-    assert score(f"{ADD}{beyond}", timeout=0.5 if is_slow else 30, **limits) == 0
+    is_slow = "while" in beyond or "sleep" in beyond
+    suite = started(timeout=2 if is_slow else 30, memory_mb=200, output_kb=10)
+    assert [score(f"{ADD}{extra}", suite=suite) for extra in (within, beyond)] == [1, 0]
 
 
 @needs_sandbox

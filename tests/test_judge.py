@@ -222,8 +222,8 @@ def test_the_timeout_is_each_trys_deadline(mock):
     mock.default = DRIP
     (failure,) = grade([mock.judge | {"timeout": 1, "retries": 0}], ["a"])[0].failures("judge")
     assert "timed out" in failure.reason
-    mock.script, mock.default = [DRIP], "Score: 7"
-    assert grade([mock.judge | {"timeout": 1, "retries": 3}], ["a"])[0].totals == [0.7]
+    mock.script = [DRIP, "Score: 7"]
+    assert grade([mock.judge | {"timeout": 3, "retries": 1}], ["a"])[0].totals == [0.7]
 
 
 def test_the_cache_survives_a_torn_line_and_knows_the_rubric(mock, tmp_path):

@@ -97,6 +97,15 @@ def test_with_no_server_left_the_run_saves_and_resumes(serve, train, tmp_path, r
     assert staleness or ours == clean
 
 
+def test_a_server_that_forgets_all_weights_during_a_batch_is_given_them_again(serve, train, read_log):
+    """It is the only one, so the run cannot end before that."""
+    labels = []
+    forgetful = serve(before=at_requests({14}, lambda: labels.append(forgetful.label) or forgetful.restart()))
+    train([forgetful], lora=None)
+    assert len(labels) == 1 and labels[0] != "default" and forgetful.label != "default"
+    assert all(record["sampling/sampling_logp_difference/max"] < 1e-4 for record in read_log())
+
+
 def test_a_server_that_comes_back_is_waited_for(serve, train, read_log):
     server = serve()
 
